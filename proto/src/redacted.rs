@@ -1,0 +1,25 @@
+//! `Debug` for the messages that hold secrets: it shows the fields listed here and no others.
+
+#[cfg(any(feature = "api", feature = "provider"))]
+macro_rules! debug_only {
+    ($($message:ident { $($field:ident),* })*) => {$(
+        impl std::fmt::Debug for $message {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($message))
+                    $(.field(stringify!($field), &self.$field))*
+                    .finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+#[cfg(feature = "provider")]
+mod provider {
+    use crate::provider::v1::{ExecStart, Scope, ValidateConfigRequest};
+
+    debug_only! {
+        Scope { deployment_id, config, account }
+        ValidateConfigRequest { config }
+        ExecStart { scope, sandbox, argv, cwd, timeout, pty }
+    }
+}
