@@ -6,6 +6,11 @@ use std::{env, fs};
 
 /// Messages that hold secrets. Their `Debug` is written by hand, in `src/redacted.rs`.
 const REDACTED: &[&str] = &[
+    ".leasehold.v1.Command",
+    ".leasehold.v1.CreateKeyResponse",
+    ".leasehold.v1.CreateProviderRequest",
+    ".leasehold.v1.SetSecretRequest",
+    ".leasehold.v1.UpdateProviderRequest",
     ".leasehold.provider.v1.Scope",
     ".leasehold.provider.v1.ValidateConfigRequest",
     ".leasehold.provider.v1.ExecStart",

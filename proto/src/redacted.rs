@@ -13,6 +13,21 @@ macro_rules! debug_only {
     )*};
 }
 
+#[cfg(feature = "api")]
+mod api {
+    use crate::v1::{
+        Command, CreateKeyResponse, CreateProviderRequest, SetSecretRequest, UpdateProviderRequest,
+    };
+
+    debug_only! {
+        Command { argv, cwd, secret_env, timeout }
+        CreateKeyResponse { key }
+        CreateProviderRequest { name, endpoints }
+        SetSecretRequest { name, tenant }
+        UpdateProviderRequest { name, endpoints, update_mask }
+    }
+}
+
 #[cfg(feature = "provider")]
 mod provider {
     use crate::provider::v1::{ExecStart, Scope, ValidateConfigRequest};
