@@ -9,7 +9,11 @@ pub mod transport;
 
 /// The public API, `leasehold.v1`.
 #[cfg(feature = "api")]
-#[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]
+#[allow(
+    clippy::large_enum_variant,
+    clippy::doc_overindented_list_items,
+    clippy::doc_lazy_continuation
+)]
 pub mod v1 {
     tonic::include_proto!("leasehold.v1");
 
@@ -26,7 +30,11 @@ pub mod v1 {
 #[cfg(feature = "provider")]
 pub mod provider {
     /// `leasehold.provider.v1`.
-    #[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]
+    #[allow(
+        clippy::large_enum_variant,
+        clippy::doc_overindented_list_items,
+        clippy::doc_lazy_continuation
+    )]
     pub mod v1 {
         tonic::include_proto!("leasehold.provider.v1");
 

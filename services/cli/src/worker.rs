@@ -1,0 +1,16 @@
+//! `leasehold worker`: runs one of the built-in providers as a process of its own.
+
+/// The built-in providers.
+#[derive(clap::Subcommand)]
+pub(crate) enum Worker {
+    /// Sandboxes that are confined directories on this machine
+    Local(leasehold_sdk::ServeArgs),
+}
+
+impl Worker {
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Local(_) => anyhow::bail!("this build has no local provider"),
+        }
+    }
+}

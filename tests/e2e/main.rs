@@ -1,0 +1,1 @@
+//! End-to-end tests. Each module drives the real `leasehold` binary.
