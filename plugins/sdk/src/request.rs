@@ -45,6 +45,9 @@ pub struct Ref {
 pub struct NotAfter(Option<SystemTime>);
 
 impl NotAfter {
+    /// No limit.
+    pub const NEVER: Self = Self(None);
+
     /// Fails with `TOO_LATE` if the time has passed.
     pub fn check(self) -> Result<()> {
         match self.0.and_then(|limit| limit.elapsed().ok()) {

@@ -24,6 +24,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    leasehold_local::run_helper_if_asked();
     match run(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

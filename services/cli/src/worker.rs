@@ -4,13 +4,13 @@
 #[derive(clap::Subcommand)]
 pub(crate) enum Worker {
     /// Sandboxes that are confined directories on this machine
-    Local(leasehold_sdk::ServeArgs),
+    Local(leasehold_local::Args),
 }
 
 impl Worker {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Local(_) => anyhow::bail!("this build has no local provider"),
+            Self::Local(args) => Ok(leasehold_local::run(args).await?),
         }
     }
 }

@@ -1,0 +1,166 @@
+//! The monitor: the process that starts one command and answers for its descendants.
+//!
+//! It hands the command's streams to the worker, so no output passes through it. It kills the
+//! descendants at the timeout, or if the worker hangs up early, whether by choice or by dying.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Instant;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, FdFlags};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
+use rustix::pty::{self, OpenptFlags};
+
+use super::processes;
+use super::signals::{self, Wakeups};
+use crate::control::{self, Job, Outcome};
+
+pub(super) fn run(worker: UnixStream) -> io::Result<()> {
+    signals::block_all_but_children();
+    processes::adopt_orphans()?;
+    let wakeups = Wakeups::install()?;
+    let job: Job = control::receive(&worker)?;
+    let (command, mut streams) = match spawn(&job) {
+        Ok(started) => started,
+        Err(outcome) => return refuse(&worker, &outcome),
+    };
+    let deadline = job.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let released = control::send_streams(&worker, &streams).and_then(|()| {
+        // The command sees the end of its input only if the worker holds the last copy.
+        streams.remove(0);
+        supervise(&worker, &wakeups, command, deadline)
+    });
+    drop(worker);
+    match released {
+        Ok(()) => discard_output(streams, &wakeups),
+        Err(error) => {
+            processes::kill_descendants();
+            Err(error)
+        }
+    }
+}
+
+pub(super) fn refuse(worker: &UnixStream, outcome: &Outcome) -> io::Result<()> {
+    control::send_streams(worker, &[])?;
+    control::send(worker, outcome)
+}
+
+pub(super) fn failed(error: io::Error) -> Outcome {
+    Outcome::Failed(format!("cannot start the command: {error}"))
+}
+
+/// Starts the command in a session of its own, and returns the far ends of its streams.
+fn spawn(job: &Job) -> Result<(Pid, Vec<OwnedFd>), Outcome> {
+    std::env::set_current_dir(&job.cwd)
+        .map_err(|error| Outcome::BadRequest(format!("cannot start in {:?}: {error}", job.cwd)))?;
+    let mut command = Command::new(&job.program);
+    command.args(&job.args).env_clear().envs(&job.env);
+    let streams = match job.terminal {
+        Some(size) => attach_terminal(&mut command, size),
+        None => attach_pipes(&mut command),
+    };
+    let streams = streams.map_err(failed)?;
+    let has_terminal = job.terminal.is_some();
+    // SAFETY: a monitor has one thread, and the closure makes only system calls.
+    unsafe {
+        command.pre_exec(move || {
+            rustix::process::setsid()?;
+            if has_terminal {
+                rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+            }
+            signals::unblock_all();
+            Ok(())
+        });
+    }
+    let child = command.spawn().map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE) => failed(error),
+        Some(Errno::TOOBIG) => Outcome::BadRequest("argv or env is too long".into()),
+        _ => Outcome::NoProgram(format!("cannot run {:?} in the sandbox: {error}", job.program)),
+    })?;
+    Ok((Pid::from_child(&child), streams))
+}
+
+fn attach_pipes(command: &mut Command) -> io::Result<Vec<OwnedFd>> {
+    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    // A larger pipe means fewer wake-ups. A user who has used up their share keeps the small one.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::pipe::fcntl_setpipe_size(&stdout.0, crate::exec::CHUNK_BYTES);
+    command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
+    Ok(vec![stdin.1.into(), stdout.0.into(), stderr.0.into()])
+}
+
+fn attach_terminal(command: &mut Command, size: (u32, u32)) -> io::Result<Vec<OwnedFd>> {
+    let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+    rustix::io::fcntl_setfd(&master, FdFlags::CLOEXEC)?;
+    pty::grantpt(&master)?;
+    pty::unlockpt(&master)?;
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let terminal = rustix::fs::open(pty::ptsname(&master, [])?, flags, Mode::empty())?;
+    control::resize(&master, size)?;
+    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
+    Ok(vec![master.try_clone()?, master])
+}
+
+/// Relays signals and reports the outcome. It succeeds once the worker has released the exec.
+fn supervise(
+    mut worker: &UnixStream,
+    wakeups: &Wakeups,
+    command: Pid,
+    deadline: Option<Instant>,
+) -> io::Result<()> {
+    let mut running = true;
+    loop {
+        let time_left = (deadline.filter(|_| running))
+            .map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let mut outcome = reap(command);
+        if outcome.is_none() && time_left.is_some_and(|left| left.is_zero()) {
+            _ = kill_process_group(command, Signal::KILL);
+            processes::kill_descendants();
+            outcome = Some(Outcome::TimedOut);
+        }
+        if let Some(outcome) = outcome.filter(|_| running) {
+            running = false;
+            control::send(worker, &outcome)?;
+        } else if wakeups.wait(&[worker.as_fd()], time_left)? {
+            let mut byte = [0];
+            worker.read_exact(&mut byte)?;
+            if byte == [control::RELEASE] {
+                return Ok(());
+            }
+            if let Some(signal) = Signal::from_named_raw(byte[0].into()).filter(|_| running) {
+                _ = kill_process_group(command, signal);
+            }
+        }
+    }
+}
+
+/// Reaps whatever has ended, and says how the command did if it is among them.
+fn reap(command: Pid) -> Option<Outcome> {
+    let mut outcome = None;
+    while let Ok(Some((child, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+        if child == command {
+            let killed = status.terminating_signal().map(Outcome::Killed);
+            outcome = status.exit_status().map(Outcome::Exited).or(killed);
+        }
+    }
+    outcome
+}
+
+/// Reads on for the children that still hold the command's output, which SIGPIPE would kill.
+fn discard_output(mut streams: Vec<OwnedFd>, wakeups: &Wakeups) -> io::Result<()> {
+    let mut buffer = [0; 16 * 1024];
+    loop {
+        // The worker has made them non-blocking.
+        streams
+            .retain(|it| matches!(rustix::io::read(it, &mut buffer), Ok(1..) | Err(Errno::AGAIN)));
+        if streams.is_empty() {
+            return Ok(());
+        }
+        processes::has_children();
+        wakeups.wait(&streams.iter().map(AsFd::as_fd).collect::<Vec<_>>(), None)?;
+    }
+}

@@ -1,0 +1,170 @@
+//! The plugin API's calls, each handed to a blocking thread. A thread finishes its change even if
+//! the call is cancelled, and holds the entry's lock until then.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehold_sdk::{
+    Capability, Capture, Command, Create, Description, DestroyOutcome, ExecInput, ExecOutput, Exit,
+    NotAfter, Page, PageRequest, Provider, Ref, Result, Sandbox, Secrets, Started, Template,
+    Validation,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Context;
+use crate::policy::Policy;
+use crate::store::{Entry, Kind, Store};
+use crate::{exec, sandbox, template};
+
+/// `not_after` is checked once a change is visible or locked, so only clock skew needs covering.
+const SETTLE_WINDOW: Duration = Duration::from_secs(5);
+/// How long a destroy waits for another change before it answers "in progress".
+const DESTROY_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The local provider takes no settings. What a sandbox may see is set by the worker's flags.
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Config {}
+
+type Scope = leasehold_sdk::Scope<Config>;
+
+pub(crate) struct Local {
+    pub(crate) store: Arc<Store>,
+    pub(crate) policy: Arc<Policy>,
+}
+
+impl Local {
+    fn sandbox(&self, scope: &Scope, sandbox: &Ref) -> Entry {
+        self.store.entry(Kind::Sandbox, scope.deployment_id, sandbox.id)
+    }
+
+    fn template(&self, scope: &Scope, template: &Ref) -> Entry {
+        self.store.entry(Kind::Template, scope.deployment_id, template.id)
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.or_fail("finish the call")?
+}
+
+fn outcome(destroyed: io::Result<()>) -> Result<DestroyOutcome> {
+    match destroyed {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(DestroyOutcome::InProgress),
+        destroyed => destroyed.map(|()| DestroyOutcome::Gone).or_fail("remove it"),
+    }
+}
+
+impl Provider for Local {
+    type Config = Config;
+
+    fn describe(&self) -> Description {
+        use Capability::*;
+        Description {
+            name: "local".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            capabilities: vec![
+                IdempotentCreate,
+                List,
+                Start,
+                Stop,
+                Exec,
+                ExecBinarySafe,
+                ExecPty,
+                Templates,
+            ],
+            settle_window: Some(SETTLE_WINDOW),
+            max_lifetime: None,
+        }
+    }
+
+    async fn validate_config(&self, _: &mut Config, _: &Secrets) -> Result<Validation> {
+        Ok(Validation::default())
+    }
+
+    async fn account(&self, _: &Config, _: &Secrets) -> Result<Option<String>> {
+        self.store.account().map(Some).or_fail("read the id of the worker's state directory")
+    }
+
+    async fn is_serving(&self) -> bool {
+        self.store.account().is_ok()
+    }
+
+    async fn create(&self, scope: Scope, request: Create) -> Result<Sandbox> {
+        let entry = self.store.entry(Kind::Sandbox, scope.deployment_id, request.id);
+        let template = request.template.map(|template| self.template(&scope, &template));
+        let policy = self.policy.clone();
+        blocking(move || {
+            let lock = entry.claim(request.not_after)?;
+            sandbox::create(&entry, &lock, &policy, template.as_ref(), request.hard_deadline)
+        })
+        .await
+    }
+
+    async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
+        let entry = self.sandbox(&scope, &sandbox);
+        blocking(move || sandbox::inspect(&entry)?.ok_or_else(|| sandbox::missing(&entry))).await
+    }
+
+    async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
+        let entry = self.sandbox(&scope, &sandbox);
+        blocking(move || outcome(sandbox::destroy(&entry, DESTROY_PATIENCE))).await
+    }
+
+    async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
+        let store = self.store.clone();
+        blocking(move || store.page(Kind::Sandbox, scope.deployment_id, &page, sandbox::inspect))
+            .await
+    }
+
+    async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {
+        let (entry, policy) = (self.sandbox(&scope, &sandbox), self.policy.clone());
+        blocking(move || sandbox::start(&entry, &policy)).await
+    }
+
+    async fn stop(&self, scope: Scope, sandbox: Ref, not_after: NotAfter) -> Result<()> {
+        let entry = self.sandbox(&scope, &sandbox);
+        blocking(move || sandbox::stop(&entry, not_after)).await
+    }
+
+    async fn exec(
+        &self,
+        scope: Scope,
+        sandbox: Ref,
+        command: Command,
+        input: ExecInput,
+        output: ExecOutput,
+    ) -> Result<Exit> {
+        let (entry, policy) = (self.sandbox(&scope, &sandbox), self.policy.clone());
+        let (keeper, job) = blocking(move || sandbox::begin_exec(&entry, &policy, command)).await?;
+        tokio::select! {
+            biased;
+            gone = output.disconnected() => Err(gone.into()),
+            exit = exec::run(keeper, job, input, &output) => exit,
+        }
+    }
+
+    async fn capture_template(&self, scope: Scope, request: Capture) -> Result<Template> {
+        let entry = self.store.entry(Kind::Template, scope.deployment_id, request.template_id);
+        let source = self.sandbox(&scope, &request.sandbox);
+        blocking(move || template::capture(&entry, source, request)).await
+    }
+
+    async fn get_template(&self, scope: Scope, template: Ref) -> Result<Template> {
+        let entry = self.template(&scope, &template);
+        blocking(move || template::inspect(&entry)?.ok_or_else(|| template::missing(&entry))).await
+    }
+
+    async fn list_templates(&self, scope: Scope, page: PageRequest) -> Result<Page<Template>> {
+        let store = self.store.clone();
+        blocking(move || store.page(Kind::Template, scope.deployment_id, &page, template::inspect))
+            .await
+    }
+
+    async fn destroy_template(&self, scope: Scope, template: Ref) -> Result<DestroyOutcome> {
+        let entry = self.template(&scope, &template);
+        blocking(move || outcome(template::destroy(&entry, DESTROY_PATIENCE))).await
+    }
+}

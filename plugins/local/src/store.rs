@@ -1,0 +1,268 @@
+//! The state directory: where things are, their records, and the locks that order changes to them.
+//!
+//! ```text
+//! account                        this directory's id
+//! sandboxes/DEPLOYMENT/ID/       record.json, workspace/, home/, tmp/, and the keeper's two files
+//! templates/DEPLOYMENT/ID/       record.json, workspace/, home/
+//! ```
+//!
+//! A directory's path carries both ids, so it is marked from the moment it exists. Its record is
+//! written last and removed first, so one without a record is being changed, or was left half done.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use leasehold_sdk::{Error, NotAfter, Page, PageRequest, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::failure::{Context, if_present};
+use crate::tree;
+
+pub(crate) const WORKSPACE: &str = "workspace";
+pub(crate) const HOME: &str = "home";
+pub(crate) const TMP: &str = "tmp";
+const ACCOUNT: &str = "account";
+const RECORD: &str = "record.json";
+const RECORD_VERSION: u32 = 1;
+/// How long a change waits for another change to the same thing.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_RETRY: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Sandbox,
+    Template,
+}
+
+pub(crate) struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    /// A store that may not exist.
+    pub(crate) fn at(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+
+    /// Opens a store, and on first use makes it and gives it its id.
+    pub(crate) fn open(root: &Path) -> io::Result<Self> {
+        make_private_dir(root)?;
+        let store = Self { root: root.canonicalize()? };
+        if if_present(store.account())?.is_none() {
+            let mut draft = tempfile::NamedTempFile::new_in(root)?;
+            writeln!(draft, "{}", Uuid::new_v4())?;
+            draft.as_file().sync_all()?;
+            match draft.persist_noclobber(root.join(ACCOUNT)) {
+                Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => {
+                    return Err(lost.error);
+                }
+                _ => File::open(root)?.sync_all()?,
+            }
+        }
+        Ok(store)
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Read afresh each time, so that an unmounted or replaced directory is not taken for empty.
+    pub(crate) fn account(&self) -> io::Result<String> {
+        Ok(format!("local:{}", fs::read_to_string(self.root.join(ACCOUNT))?.trim()))
+    }
+
+    fn shelf(&self, kind: Kind) -> PathBuf {
+        self.root.join(match kind {
+            Kind::Sandbox => "sandboxes",
+            Kind::Template => "templates",
+        })
+    }
+
+    pub(crate) fn entry(&self, kind: Kind, deployment: Uuid, id: Uuid) -> Entry {
+        Entry { id, path: self.shelf(kind).join(deployment.to_string()).join(id.to_string()) }
+    }
+
+    /// The entries of every deployment.
+    pub(crate) fn all(&self, kind: Kind) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for deployment in ids_in(&self.shelf(kind))? {
+            let ids = ids_in(&self.shelf(kind).join(deployment.to_string()))?;
+            entries.extend(ids.into_iter().map(|id| self.entry(kind, deployment, id)));
+        }
+        Ok(entries)
+    }
+
+    /// A page of one deployment's entries, in order of id, without those that `inspect` finds gone.
+    pub(crate) fn page<T>(
+        &self,
+        kind: Kind,
+        deployment: Uuid,
+        page: &PageRequest,
+        inspect: impl Fn(&Entry) -> Result<Option<T>>,
+    ) -> Result<Page<T>> {
+        let after = (page.token.as_deref().map(Uuid::try_parse).transpose())
+            .map_err(|_| Error::invalid_request("page_token is not from this worker"))?;
+        let mut ids = ids_in(&self.shelf(kind).join(deployment.to_string()))
+            .or_fail("list the state directory")?;
+        ids.retain(|id| Some(*id) > after);
+        ids.sort_unstable();
+        let next_token = (ids.len() > page.size).then(|| ids[page.size - 1].to_string());
+        let items = (ids.into_iter().take(page.size))
+            .filter_map(|id| inspect(&self.entry(kind, deployment, id)).transpose())
+            .collect::<Result<_>>()?;
+        Ok(Page { items, next_token })
+    }
+}
+
+fn ids_in(dir: &Path) -> io::Result<Vec<Uuid>> {
+    let mut ids = Vec::new();
+    for child in if_present(fs::read_dir(dir))?.into_iter().flatten() {
+        ids.extend(child?.file_name().to_str().and_then(|name| Uuid::try_parse(name).ok()));
+    }
+    Ok(ids)
+}
+
+fn make_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// The directory of one sandbox or template, which may not exist.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub(crate) id: Uuid,
+    pub(crate) path: PathBuf,
+}
+
+/// What an entry holds at one moment.
+pub(crate) enum Contents<R> {
+    Absent,
+    /// It is being made or removed.
+    Changing,
+    /// Its making or removal was cut short.
+    Abandoned,
+    Complete(R),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<R> {
+    version: u32,
+    #[serde(flatten)]
+    record: R,
+}
+
+/// Holds off changes to an entry, by this worker or another, until it is dropped.
+pub(crate) struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // A process that is being spawned shares the file for a moment, so closing is not enough.
+        _ = self.0.unlock();
+    }
+}
+
+impl Entry {
+    /// Makes the directory if need be, and locks it. A late request leaves nothing behind.
+    pub(crate) fn claim(&self, not_after: NotAfter) -> Result<Lock> {
+        loop {
+            not_after.check()?;
+            make_private_dir(&self.path).or_fail("write to the state directory")?;
+            let Some(lock) = self.lock().or_fail("lock its directory")? else { continue };
+            // The directory is in plain sight by now, so no stall after this check can hide it.
+            return not_after
+                .check()
+                .map(|()| lock)
+                .inspect_err(|_| _ = fs::remove_dir(&self.path));
+        }
+    }
+
+    /// Locks the entry for a change. None means that it does not exist.
+    pub(crate) fn lock(&self) -> io::Result<Option<Lock>> {
+        self.acquire(File::try_lock, LOCK_PATIENCE)
+    }
+
+    /// As [`lock`](Self::lock), but fails with `WouldBlock` after `patience`.
+    pub(crate) fn lock_within(&self, patience: Duration) -> io::Result<Option<Lock>> {
+        self.acquire(File::try_lock, patience)
+    }
+
+    /// Locks the entry against changes, beside other readers.
+    pub(crate) fn lock_shared(&self) -> io::Result<Option<Lock>> {
+        self.acquire(File::try_lock_shared, LOCK_PATIENCE)
+    }
+
+    fn acquire(
+        &self,
+        try_lock: fn(&File) -> Result<(), TryLockError>,
+        patience: Duration,
+    ) -> io::Result<Option<Lock>> {
+        let began = Instant::now();
+        while let Some(dir) = if_present(File::open(&self.path))? {
+            match try_lock(&dir) {
+                Ok(()) => {
+                    // Its last holder may have removed the directory.
+                    let current = if_present(fs::metadata(&self.path))?.map(|it| it.ino());
+                    if current == Some(dir.metadata()?.ino()) {
+                        return Ok(Some(Lock(dir)));
+                    }
+                }
+                Err(TryLockError::Error(error)) => return Err(error),
+                Err(TryLockError::WouldBlock) if began.elapsed() >= patience => {
+                    return Err(io::Error::new(ErrorKind::WouldBlock, "another call is using it"));
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_RETRY),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Looks at the entry without waiting. Not for a caller that holds its lock.
+    pub(crate) fn contents<R: DeserializeOwned>(&self) -> Result<Contents<R>> {
+        if let Some(record) = self.record()? {
+            return Ok(Contents::Complete(record));
+        }
+        match self.acquire(File::try_lock_shared, Duration::ZERO) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Contents::Changing),
+            lock => Ok(match lock.or_fail("lock its directory")? {
+                Some(_held) => self.record()?.map_or(Contents::Abandoned, Contents::Complete),
+                None => Contents::Absent,
+            }),
+        }
+    }
+
+    /// The record, unless it is missing or was torn by a power cut.
+    pub(crate) fn record<R: DeserializeOwned>(&self) -> Result<Option<R>> {
+        let text = if_present(fs::read(self.path.join(RECORD))).or_fail("read its record")?;
+        match serde_json::from_slice::<Versioned<serde_json::Value>>(&text.unwrap_or_default()) {
+            Ok(Versioned { version: RECORD_VERSION, record }) => {
+                serde_json::from_value(record).map(Some).or_fail("read its record")
+            }
+            Ok(_) => Err(Error::transient(format!(
+                "{} was made by a newer Leasehold; upgrade this worker",
+                self.id
+            ))),
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub(crate) fn write_record(&self, record: &impl Serialize) -> io::Result<()> {
+        // Written in place: a reader takes half a record for none.
+        let text = serde_json::to_vec(&Versioned { version: RECORD_VERSION, record })?;
+        fs::write(self.path.join(RECORD), text)
+    }
+
+    /// Removes all that the directory holds.
+    pub(crate) fn clear(&self, _: &Lock) -> io::Result<()> {
+        if_present(fs::remove_file(self.path.join(RECORD)))?;
+        tree::clear(&self.path)
+    }
+
+    pub(crate) fn remove(&self, lock: Lock) -> io::Result<()> {
+        self.clear(&lock)?;
+        fs::remove_dir(&self.path)
+    }
+}
