@@ -6,7 +6,7 @@
 //!
 //! 1. The worker sends a [`Job`].
 //! 2. The monitor sends one byte, with the command's streams attached if it started.
-//! 3. The worker sends a byte for each signal, and the monitor sends one [`Outcome`].
+//! 3. The worker sends signal numbers and [`CLOSE_STDIN`], and the monitor sends one [`Outcome`].
 //! 4. The worker sends [`RELEASE`]. If it hangs up before that, the command's descendants die.
 //!
 //! Each message is a line of JSON.
@@ -36,6 +36,7 @@ pub(crate) const LIFELINE: &str = "keeper.lock";
 pub(crate) const STOP: u8 = b'S';
 pub(crate) const EXEC: u8 = b'E';
 pub(crate) const RELEASE: u8 = 0;
+pub(crate) const CLOSE_STDIN: u8 = u8::MAX;
 
 /// What a new keeper is told on its standard input. It answers with a `Result<(), String>`.
 #[derive(Serialize, Deserialize)]

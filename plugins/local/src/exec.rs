@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::WriteHalf;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Mutex, mpsc, watch};
 
 use crate::control::{self, Job, Outcome};
 use crate::failure::Context;
@@ -137,13 +137,15 @@ async fn forward(
     mut input: ExecInput,
     stdin: AsyncFd<OwnedFd>,
     terminal: Option<&AsyncFd<OwnedFd>>,
-    mut monitor: WriteHalf<'_>,
+    monitor: WriteHalf<'_>,
 ) -> Infallible {
+    let monitor = Mutex::new(monitor);
+    let order = async |byte| _ = monitor.lock().await.write_all(&[byte]).await;
     let (queue, queued) = mpsc::channel(QUEUED_INPUTS);
     let dispatch = async {
         while let Some(input) = input.next().await {
             match (input, terminal) {
-                (Input::Signal(signal), _) => _ = monitor.write_all(&[native(signal)]).await,
+                (Input::Signal(signal), _) => order(native(signal)).await,
                 (Input::Resize(size), Some(terminal)) => {
                     _ = control::resize(terminal, (size.rows, size.columns));
                 }
@@ -152,7 +154,10 @@ async fn forward(
             }
         }
     };
-    _ = tokio::join!(dispatch, feed(queued, stdin, terminal.is_some()));
+    tokio::join!(dispatch, async {
+        _ = feed(queued, stdin, terminal.is_some()).await;
+        order(control::CLOSE_STDIN).await;
+    });
     std::future::pending().await
 }
 

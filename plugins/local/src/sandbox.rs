@@ -127,6 +127,13 @@ fn hold(entry: &Entry) -> Result<(Lock, Record)> {
 }
 
 pub(crate) fn start(entry: &Entry, policy: &Policy) -> Result<Started> {
+    // One that runs needs no change, and so need not wait for a capture to let go of it.
+    if let Some(_lock) = entry.lock_shared().or_fail("lock the sandbox")?
+        && let Some(record) = entry.record()?
+        && state(entry, &record)?.0 == SandboxState::Running
+    {
+        return record.check_confinement(policy).map(|()| Started::Intact);
+    }
     let (_lock, record) = hold(entry)?;
     run(entry, &record, policy)
 }

@@ -89,8 +89,8 @@ impl ExecInput {
 
     /// The next input, or None when there will be no more. It is safe to use in `select!`.
     ///
-    /// A stream that breaks gives no [`Input::CloseStdin`]: the command must not take half of its
-    /// input for the whole.
+    /// The end of the stream gives an [`Input::CloseStdin`], and a lost connection does not. A
+    /// cancelled call can look like either.
     pub async fn next(&mut self) -> Option<Input> {
         use exec_request::Input as Wire;
         loop {

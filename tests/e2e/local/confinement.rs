@@ -74,6 +74,22 @@ async fn a_sandbox_has_a_user_of_its_own_and_none_of_roots_powers() {
     assert_eq!(worker.sh(&id, "echo alive").await, "alive\n");
 }
 
+#[tokio::test]
+async fn the_state_directory_is_hidden_even_inside_a_readable_one() {
+    let shown = scratch();
+    open_to_all(shown.path());
+    let mut worker = Worker::start(&[&format!("--allow-read={}", shown.path().display())]).await;
+    worker.end(rustix::process::Signal::TERM).await;
+    let (link, state) = (worker.dir.path().join("state"), shown.path().join("state"));
+    fs::rename(&link, &state).unwrap();
+    std::os::unix::fs::symlink(&state, link).unwrap();
+    open_to_all(&state);
+    worker.launch().await;
+
+    let listing = format!("cd {} && find .", shown.path().display());
+    assert_eq!(worker.sh(&worker.create().await, &listing).await, ".\n./state\n");
+}
+
 #[test]
 fn a_worker_that_cannot_confine_refuses_to_start_and_says_why() {
     let dir = scratch();

@@ -76,8 +76,9 @@ async fn a_workers_end_kills_its_open_execs_and_spares_the_rest() {
         let mut worker = Worker::start(&[]).await;
         let (id, detached, attached) = (worker.create().await, Sleeper::new(), Sleeper::new());
         worker.sh(&id, &format!("setsid {detached} & echo $! > $TMPDIR/pid")).await;
-        let mut exec = worker.spawn(&id, &format!("(setsid {attached} &); {attached}")).await;
-        attached.reaches(2).await;
+        let mut exec =
+            worker.spawn(&id, &format!("(setsid {attached} &); read line; : > saw-the-end")).await;
+        attached.reaches(1).await;
         detached.reaches(1).await;
 
         assert_eq!(worker.end(signal).await.success(), signal == Signal::INT);
@@ -85,7 +86,7 @@ async fn a_workers_end_kills_its_open_execs_and_spares_the_rest() {
         attached.reaches(0).await;
         worker.launch().await;
         assert_eq!(detached.count(), 1);
-        worker.sh(&id, "kill $(cat $TMPDIR/pid)").await;
+        worker.sh(&id, "test ! -e saw-the-end && kill $(cat $TMPDIR/pid)").await;
         detached.reaches(0).await;
     }
 }

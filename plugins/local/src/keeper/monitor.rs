@@ -29,14 +29,16 @@ pub(super) fn run(worker: UnixStream) -> io::Result<()> {
         Err(outcome) => return refuse(&worker, &outcome),
     };
     let deadline = job.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-    let released = control::send_streams(&worker, &streams).and_then(|()| {
-        // The command sees the end of its input only if the worker holds the last copy.
-        streams.remove(0);
-        supervise(&worker, &wakeups, command, deadline)
-    });
+    let sent = control::send_streams(&worker, &streams);
+    // Held until the worker says so, or its death would pass half of an input off as the whole.
+    let mut stdin = Some(streams.remove(0));
+    let released = sent.and_then(|()| supervise(&worker, &wakeups, command, deadline, &mut stdin));
     drop(worker);
     match released {
-        Ok(()) => discard_output(streams, &wakeups),
+        Ok(()) => {
+            drop(stdin);
+            discard_output(streams, &wakeups)
+        }
         Err(error) => {
             processes::kill_descendants();
             Err(error)
@@ -111,6 +113,7 @@ fn supervise(
     wakeups: &Wakeups,
     command: Pid,
     deadline: Option<Instant>,
+    stdin: &mut Option<OwnedFd>,
 ) -> io::Result<()> {
     let mut running = true;
     loop {
@@ -128,11 +131,11 @@ fn supervise(
         } else if wakeups.wait(&[worker.as_fd()], time_left)? {
             let mut byte = [0];
             worker.read_exact(&mut byte)?;
-            if byte == [control::RELEASE] {
-                return Ok(());
-            }
-            if let Some(signal) = Signal::from_named_raw(byte[0].into()).filter(|_| running) {
-                _ = kill_process_group(command, signal);
+            match (byte[0], Signal::from_named_raw(byte[0].into())) {
+                (control::RELEASE, _) => return Ok(()),
+                (control::CLOSE_STDIN, _) => *stdin = None,
+                (_, Some(signal)) if running => _ = kill_process_group(command, signal),
+                _ => {}
             }
         }
     }

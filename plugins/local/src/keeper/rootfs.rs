@@ -48,13 +48,13 @@ pub(super) fn enter(dir: &Path, confinement: &Confinement, shell: &str) -> io::R
     for path in shown.into_iter().chain(DEVICES.map(Path::new)) {
         root.show(path).doing(format_args!("mount {}", path.display()))?;
     }
+    for path in hidden {
+        root.hide(&path).doing(format_args!("hide {}", path.display()))?;
+    }
     let aliases = confinement.readable.iter().filter(|(named, real)| named != real);
     let aliases = aliases.map(|(named, real)| (named.as_path(), real.as_path()));
     for (link, target) in aliases.chain(LINKS.map(|(link, to)| (link.as_ref(), to.as_ref()))) {
         root.link(link, target).doing(format_args!("link {}", link.display()))?;
-    }
-    for path in hidden {
-        root.hide(&path).doing(format_args!("hide {}", path.display()))?;
     }
     root.name_the_user(confinement, shell).doing("write the sandbox's /etc/passwd")?;
     for path in OWN_MOUNTS.map(|(_, at)| at).into_iter().chain(INSTANCES.map(|(at, ..)| at)) {
