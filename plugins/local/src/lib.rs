@@ -5,7 +5,7 @@
 //!                    one a sandbox    one an exec
 //! ```
 //!
-//! The worker keeps nothing in memory. A sandbox's files and record are in the state directory,
+//! The worker keeps nothing in memory but a cache of file hashes. A sandbox's files and record are in the state directory,
 //! and its processes belong to its *keeper*, which outlives any worker. On Linux the keeper is the
 //! first process of the namespaces that confine the sandbox.
 

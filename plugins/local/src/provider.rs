@@ -2,13 +2,14 @@
 //! the call is cancelled, and holds the entry's lock until then.
 
 use std::io::{self, ErrorKind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use leasehold_sdk::{
-    Capability, Capture, Command, Create, Description, DestroyOutcome, ExecInput, ExecOutput, Exit,
-    NotAfter, Page, PageRequest, Provider, Ref, Result, Sandbox, Secrets, Started, Template,
-    Validation,
+    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Description, DestroyOutcome,
+    DirectorySync, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Provider,
+    Ref, RelPath, Result, Rules, Sandbox, Secrets, Started, Template, Tree, Validation,
 };
 use serde::{Deserialize, Serialize};
 
@@ -32,11 +33,17 @@ type Scope = leasehold_sdk::Scope<Config>;
 pub(crate) struct Local {
     pub(crate) store: Arc<Store>,
     pub(crate) policy: Arc<Policy>,
+    pub(crate) files: DirectorySync,
 }
 
 impl Local {
     fn sandbox(&self, scope: &Scope, sandbox: &Ref) -> Entry {
         self.store.entry(Kind::Sandbox, scope.deployment_id, sandbox.id)
+    }
+
+    async fn work_dir(&self, scope: &Scope, place: &Place) -> Result<PathBuf> {
+        let (entry, policy) = (self.sandbox(scope, &place.sandbox), self.policy.clone());
+        blocking(move || sandbox::work_dir(&entry, &policy)).await
     }
 
     fn template(&self, scope: &Scope, template: &Ref) -> Entry {
@@ -74,6 +81,9 @@ impl Provider for Local {
                 ExecBinarySafe,
                 ExecPty,
                 Templates,
+                SyncIn,
+                SyncOut,
+                Scan,
             ],
             settle_window: Some(SETTLE_WINDOW),
             max_lifetime: None,
@@ -144,6 +154,25 @@ impl Provider for Local {
             gone = output.disconnected() => Err(gone.into()),
             exit = exec::run(keeper, job, input, &output) => exit,
         }
+    }
+
+    async fn sync_in(&self, scope: Scope, place: Place, input: ArchiveInput) -> Result<()> {
+        self.files.sync_in(self.work_dir(&scope, &place).await?, place.directory, input).await
+    }
+
+    async fn sync_out(
+        &self,
+        scope: Scope,
+        place: Place,
+        paths: Vec<RelPath>,
+        output: ArchiveOutput,
+    ) -> Result<Hash> {
+        let work_dir = self.work_dir(&scope, &place).await?;
+        self.files.sync_out(work_dir, place.directory, paths, output).await
+    }
+
+    async fn scan(&self, scope: Scope, place: Place, rules: Rules) -> Result<Tree> {
+        self.files.scan(self.work_dir(&scope, &place).await?, place.directory, rules).await
     }
 
     async fn capture_template(&self, scope: Scope, request: Capture) -> Result<Template> {

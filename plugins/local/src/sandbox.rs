@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::chown;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use leasehold_sdk::{Command, Error, NotAfter, Result, Sandbox, SandboxState, Started};
@@ -183,21 +184,34 @@ pub(crate) fn is_overdue(entry: &Entry) -> bool {
     matches!(entry.record::<Record>(), Ok(Some(record)) if record.is_overdue())
 }
 
+fn not_running(entry: &Entry) -> Error {
+    Error::not_running(format!("sandbox {} is not running", entry.id))
+}
+
+/// The record of a sandbox that this worker can use right now.
+fn running(entry: &Entry, policy: &Policy) -> Result<Record> {
+    let record = match entry.contents::<Record>()? {
+        Contents::Absent => return Err(missing(entry)),
+        Contents::Complete(record) if state(entry, &record)?.0 == SandboxState::Running => record,
+        _ => return Err(not_running(entry)),
+    };
+    record.check_confinement(policy).map(|()| record)
+}
+
+/// Where the worker finds a running sandbox's work directory.
+pub(crate) fn work_dir(entry: &Entry, policy: &Policy) -> Result<PathBuf> {
+    running(entry, policy).map(|_| entry.path.join(WORKSPACE))
+}
+
 /// Opens an exec with the sandbox's keeper, and says what to ask of it.
 pub(crate) fn begin_exec(
     entry: &Entry,
     policy: &Policy,
     mut command: Command,
 ) -> Result<(UnixStream, Job)> {
-    let not_running = || Error::not_running(format!("sandbox {} is not running", entry.id));
-    let record = match entry.contents::<Record>()? {
-        Contents::Absent => return Err(missing(entry)),
-        Contents::Complete(record) if state(entry, &record)?.0 == SandboxState::Running => record,
-        _ => return Err(not_running()),
-    };
-    record.check_confinement(policy)?;
+    let record = running(entry, policy)?;
     let mut keeper = control::connect(&entry.path).or_fail("reach the sandbox's keeper")?;
-    keeper.write_all(&[control::EXEC]).map_err(|_| not_running())?;
+    keeper.write_all(&[control::EXEC]).map_err(|_| not_running(entry))?;
 
     let [work_dir, ..] = own_paths(&entry.path, record.confined);
     let mut env = policy.environment(&entry.path);

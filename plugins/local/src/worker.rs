@@ -83,7 +83,8 @@ pub async fn run(args: Args) -> Result<(), StartError> {
         rehearse(&store, &policy)?;
         policy
     };
-    let local = Local { store: Arc::new(store), policy: Arc::new(policy) };
+    let local =
+        Local { store: Arc::new(store), policy: Arc::new(policy), files: Default::default() };
     let sweeper = tokio::spawn(sweep_for_ever(local.store.clone()));
     let served = leasehold_sdk::serve(local, &args.serve).await;
     sweeper.abort();

@@ -90,8 +90,12 @@ impl From<Error> for Status {
             Credentials => Code::PermissionDenied,
             BadConfig | ProgramNotFound | InvalidRequest => Code::InvalidArgument,
             Unsupported => Code::Unimplemented,
-            NotFound => Code::NotFound,
-            AccountMismatch | Unrecoverable | TooLate | NotRunning => Code::FailedPrecondition,
+            NotFound | FileNotFound => Code::NotFound,
+            LimitExceeded => Code::OutOfRange,
+            DigestMismatch => Code::DataLoss,
+            AccountMismatch | Unrecoverable | TooLate | NotRunning | FileError => {
+                Code::FailedPrecondition
+            }
         };
         let mut details =
             ErrorDetails::with_error_info(error.reason.short_name(), ERROR_DOMAIN, HashMap::new());

@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use crate::{
-    Capability, Capture, Command, Create, DestroyOutcome, Error, ExecInput, ExecOutput, Exit,
-    NotAfter, PageRequest, Ref, Result, SandboxState, Scope, Secrets, TemplateState, Violation,
+    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, DestroyOutcome, Error,
+    ExecInput, ExecOutput, Exit, Hash, NotAfter, PageRequest, Place, Ref, RelPath, Result, Rules,
+    SandboxState, Scope, Secrets, TemplateState, Tree, Violation,
 };
 
 /// One kind of backend. Write each method as an `async fn`; `provider.proto` has its rules.
@@ -118,6 +119,39 @@ pub trait Provider: Send + Sync + 'static {
         output: ExecOutput,
     ) -> impl Future<Output = Result<Exit>> + Send {
         unsupported("run commands")
+    }
+
+    /// Unpacks an archive, and changes nothing unless it arrives whole. Without this and the next
+    /// two, the core does their work over [`exec`](Self::exec). If the sandbox's files are on this
+    /// machine, [`DirectorySync`](crate::DirectorySync) does it all.
+    fn sync_in(
+        &self,
+        scope: Scope<Self::Config>,
+        place: Place,
+        input: ArchiveInput,
+    ) -> impl Future<Output = Result<()>> + Send {
+        unsupported("unpack archives")
+    }
+
+    /// Sends `paths` and all below them as an archive, and returns its SHA-256.
+    fn sync_out(
+        &self,
+        scope: Scope<Self::Config>,
+        place: Place,
+        paths: Vec<RelPath>,
+        output: ArchiveOutput,
+    ) -> impl Future<Output = Result<Hash>> + Send {
+        unsupported("pack archives")
+    }
+
+    /// Lists and hashes all below a directory.
+    fn scan(
+        &self,
+        scope: Scope<Self::Config>,
+        place: Place,
+        rules: Rules,
+    ) -> impl Future<Output = Result<Tree>> + Send {
+        unsupported("scan directories")
     }
 
     /// Begins to capture a sandbox's files as a template.

@@ -13,6 +13,7 @@ use crate::request::{into_secrets, parse_id, parse_time};
 use crate::{
     Capability, Capture, Command, Create, Error, ErrorReason, ExecInput, ExecOutput, Exit,
     NotAfter, PageRequest, Provider, Ref, Result, Sandbox, Scope, Started, Template, config, exec,
+    sync,
 };
 
 /// How long a caller may take to say what an exec is to run.
@@ -24,7 +25,7 @@ pub(crate) struct Service<P>(pub(crate) Arc<P>);
 
 impl<P: Provider> Service<P> {
     /// Decodes a scope, and refuses one whose config points at another account than it names.
-    async fn scope(&self, scope: Option<wire::Scope>) -> Result<Scope<P::Config>> {
+    pub(crate) async fn scope(&self, scope: Option<wire::Scope>) -> Result<Scope<P::Config>> {
         let scope = scope.unwrap_or_default();
         let deployment_id = parse_id("scope.deployment_id", &scope.deployment_id)?;
         let config = config::decode(scope.config).map_err(|fault| {
@@ -65,7 +66,10 @@ impl<P: Provider> Service<P> {
 }
 
 /// Runs one call in its span, and logs how it ended.
-async fn traced<T>(rpc: &str, call: impl Future<Output = Result<T>>) -> Result<T, Status> {
+pub(crate) async fn traced<T>(
+    rpc: &str,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T, Status> {
     let span = tracing::info_span!("call", rpc, id = field::Empty);
     let outcome = call.instrument(span.clone()).await;
     span.in_scope(|| match &outcome {
@@ -81,7 +85,7 @@ async fn answer<T>(rpc: &str, call: impl Future<Output = Result<T>>) -> Answer<T
 }
 
 /// Parses the name of what a call is about, and notes it in the call's span.
-fn subject(name: &str, reference: Option<wire::Ref>) -> Result<Ref> {
+pub(crate) fn subject(name: &str, reference: Option<wire::Ref>) -> Result<Ref> {
     let reference = Ref::parse(name, reference)?;
     Span::current().record("id", field::display(reference.id));
     Ok(reference)
@@ -90,6 +94,9 @@ fn subject(name: &str, reference: Option<wire::Ref>) -> Result<Ref> {
 #[tonic::async_trait]
 impl<P: Provider> WorkerService for Service<P> {
     type ExecStream = ReceiverStream<exec::Response>;
+    type SyncInStream = sync::Responses<wire::SyncInResponse>;
+    type SyncOutStream = sync::Responses<wire::SyncOutResponse>;
+    type ScanStream = sync::Responses<wire::ScanResponse>;
 
     async fn describe(&self, _: Request<wire::DescribeRequest>) -> Answer<wire::DescribeResponse> {
         answer("Describe", async {
@@ -237,6 +244,24 @@ impl<P: Provider> WorkerService for Service<P> {
             _ = last.send(exit.map(Into::into)).await;
         });
         Ok(Response::new(ReceiverStream::new(responses)))
+    }
+
+    async fn sync_in(
+        &self,
+        request: Request<Streaming<wire::SyncInRequest>>,
+    ) -> Answer<Self::SyncInStream> {
+        Ok(Response::new(Self(self.0.clone()).unpack(request.into_inner())))
+    }
+
+    async fn sync_out(
+        &self,
+        request: Request<wire::SyncOutRequest>,
+    ) -> Answer<Self::SyncOutStream> {
+        Ok(Response::new(Self(self.0.clone()).pack(request.into_inner())))
+    }
+
+    async fn scan(&self, request: Request<wire::ScanRequest>) -> Answer<Self::ScanStream> {
+        traced("Scan", self.list_tree(request.into_inner())).await.map(Response::new)
     }
 
     async fn capture_template(

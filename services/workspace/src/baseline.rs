@@ -1,0 +1,254 @@
+//! What a directory and a sandbox had when they last agreed, and the file that keeps it.
+//!
+//! Without its baseline a pull deletes nothing and overwrites nothing, so losing one is safe.
+
+use std::borrow::Cow;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+use crate::error::Doing;
+use crate::git::Position;
+use crate::hashes::Stamp;
+use crate::{Entry, Error, HashCache, Node, RelPath, Result, Step, Tree, merge};
+
+/// The first line of the file. What follows is a protobuf, to which fields can be added.
+const MAGIC: &[u8] = b"leasehold baseline 1\n";
+/// Far longer than a sandbox lives.
+const KEEP_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
+
+/// The state that one directory's pushes to and pulls from one sandbox share.
+#[derive(Debug, Default)]
+pub struct Baseline {
+    files: Tree,
+    /// What the sandbox held before the first push and the host never had, as from a template. It
+    /// does not come back unless it changes, and no push deletes it.
+    found: Tree,
+    /// The hashes of the host's files.
+    pub hashes: HashCache,
+    /// Where the workspace is, from the sandbox's work directory.
+    pub directory: RelPath,
+    /// The exclude patterns of the last push.
+    pub excludes: Vec<String>,
+    /// Whether the last push turned the default excludes off.
+    pub no_default_excludes: bool,
+    /// Where both repositories last stood, if one was pushed.
+    pub git: Option<Position>,
+    /// When the sandbox was last recovered from a failure, in nanoseconds since 1970.
+    recovered: u64,
+}
+
+impl Baseline {
+    /// The baseline before a first push, which may then replace what the sandbox holds.
+    pub fn start_from(&mut self, sandbox: &Tree) {
+        let held = sandbox.iter().filter(|(_, node)| !node.is_skipped());
+        self.found = held.map(|(path, node)| (path.clone(), node.clone())).collect();
+        self.files.clear();
+    }
+
+    /// Notes when the sandbox was last recovered. If that is news, it may have lost writes, which a
+    /// merge would take for edits, so all agreement is forgotten. Says whether it was.
+    pub fn note_recovery(&mut self, time: Option<u64>) -> bool {
+        let Some(time) = time.filter(|time| *time != self.recovered) else { return false };
+        self.recovered = time;
+        !std::mem::take(&mut self.files).is_empty()
+    }
+
+    /// The steps of a push.
+    pub fn plan_push(&mut self, host: &Tree, sandbox: &Tree) -> Vec<Step> {
+        self.found.retain(|path, node| sandbox.get(path) == Some(node));
+        let on_host = |path: &RelPath| host.get(path).is_some_and(|node| !node.is_skipped());
+        self.files.extend(self.found.extract_if(.., |path, _| on_host(path)));
+        merge(&self.files, host, sandbox)
+    }
+
+    /// The steps of a pull.
+    pub fn plan_pull(&mut self, host: &Tree, sandbox: &Tree) -> Vec<Step> {
+        self.found.retain(|path, node| sandbox.get(path) == Some(node));
+        let mut base = Cow::Borrowed(&self.files);
+        if !self.found.is_empty() {
+            base.to_mut().extend(self.found.clone());
+        }
+        merge(&base, sandbox, host)
+    }
+
+    /// Records that a step is done.
+    pub fn settle(&mut self, path: &RelPath, node: Option<Node>) {
+        self.found.remove(path);
+        match node {
+            Some(node) => self.files.insert(path.clone(), node),
+            None => self.files.remove(path),
+        };
+    }
+}
+
+/// The place of one baseline. While this lives, no other process can use it.
+#[derive(Debug)]
+pub struct BaselineFile {
+    dir: PathBuf,
+    _lock: File,
+}
+
+impl BaselineFile {
+    /// Locks the baseline of the canonical path `workspace` and a sandbox, in the directory `store`.
+    pub fn lock(store: &Path, sandbox_id: &str, workspace: &Path) -> Result<Self> {
+        let key = [sandbox_id.as_bytes(), workspace.as_os_str().as_encoded_bytes()].join(&0);
+        let dir = store.join(format!("baseline-{}", hex::encode(&Sha256::digest(key)[..16])));
+        if !dir.exists() {
+            remove_stale(store);
+        }
+        let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+        let lock = created.and_then(|()| File::open(&dir)).doing("create", dir.display())?;
+        // A child between fork and exec can hold a released lock for a moment longer.
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while lock.try_lock().is_err() {
+            if Instant::now() > deadline {
+                return Err(Error::Failed(format!(
+                    "another push or pull of {workspace:?} with this sandbox is running; wait for it"
+                )));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(Self { dir, _lock: lock })
+    }
+
+    /// `None` if none was saved.
+    pub fn load(&self) -> Result<Option<Baseline>> {
+        let path = self.dir.join("baseline");
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.doing("read", path.display())?,
+        };
+        let stored = bytes.strip_prefix(MAGIC).and_then(|bytes| Stored::decode(bytes).ok());
+        let baseline = stored.filter(|stored| stored.whole).and_then(Stored::into_baseline);
+        baseline.map(Some).ok_or_else(|| {
+            Error::Failed(format!(
+                "{path:?} is damaged or from a later release. Remove it, and pull: without a \
+                 baseline, a pull keeps both versions of whatever differs"
+            ))
+        })
+    }
+
+    /// Replaces the saved baseline atomically.
+    pub fn save(&self, baseline: &Baseline) -> Result<()> {
+        let (path, next) = (self.dir.join("baseline"), self.dir.join("baseline.new"));
+        let write = || {
+            let mut file = File::create(&next)?;
+            file.write_all(MAGIC)?;
+            file.write_all(&Stored::new(baseline).encode_to_vec())?;
+            fs::rename(&next, &path)
+        };
+        write().doing("write", path.display())
+    }
+
+    /// Removes the baseline, once its sandbox is gone.
+    pub fn remove(self) -> Result<()> {
+        fs::remove_dir_all(&self.dir).doing("remove", self.dir.display())
+    }
+}
+
+impl Drop for BaselineFile {
+    fn drop(&mut self) {
+        // This succeeds only if nothing was ever saved.
+        let _ = fs::remove_dir(&self.dir);
+    }
+}
+
+fn remove_stale(store: &Path) {
+    for entry in fs::read_dir(store).into_iter().flatten().flatten() {
+        let age =
+            entry.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        if entry.file_name().as_encoded_bytes().starts_with(b"baseline-") && age > Some(KEEP_FOR) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
+#[derive(Message)]
+struct Stored {
+    #[prost(message, repeated, tag = 1)]
+    files: Vec<Entry>,
+    #[prost(message, repeated, tag = 2)]
+    found: Vec<Entry>,
+    /// Five numbers for each hash in `hashes`.
+    #[prost(fixed64, repeated, tag = 3)]
+    stamps: Vec<u64>,
+    #[prost(bytes = "vec", tag = 4)]
+    hashes: Vec<u8>,
+    #[prost(bytes = "vec", tag = 5)]
+    directory: Vec<u8>,
+    #[prost(string, repeated, tag = 6)]
+    excludes: Vec<String>,
+    #[prost(bool, tag = 7)]
+    no_default_excludes: bool,
+    #[prost(message, optional, tag = 8)]
+    git: Option<Position>,
+    #[prost(uint64, tag = 9)]
+    recovered: u64,
+    /// Written last, so that a file that was cut short lacks it.
+    #[prost(bool, tag = 1000)]
+    whole: bool,
+}
+
+impl Stored {
+    fn new(baseline: &Baseline) -> Self {
+        let entries =
+            |tree: &Tree| tree.iter().map(|(path, node)| Entry::new(path, node)).collect();
+        let (stamps, hashes): (Vec<_>, Vec<[u8; 32]>) =
+            baseline.hashes.0.iter().map(|(stamp, hash)| (stamp.0, *hash)).unzip();
+        Self {
+            files: entries(&baseline.files),
+            found: entries(&baseline.found),
+            stamps: stamps.into_flattened(),
+            hashes: hashes.into_flattened(),
+            directory: baseline.directory.as_bytes().into(),
+            excludes: baseline.excludes.clone(),
+            no_default_excludes: baseline.no_default_excludes,
+            git: baseline.git.clone(),
+            recovered: baseline.recovered,
+            whole: true,
+        }
+    }
+
+    fn into_baseline(self) -> Option<Baseline> {
+        let tree = |entries: Vec<Entry>| {
+            entries.into_iter().map(|it| it.parse().ok()).collect::<Option<Tree>>()
+        };
+        let stamps = self.stamps.as_chunks().0.iter().copied().map(Stamp);
+        Some(Baseline {
+            files: tree(self.files)?,
+            found: tree(self.found)?,
+            hashes: HashCache(stamps.zip(self.hashes.as_chunks().0.iter().copied()).collect()),
+            directory: RelPath::parse(&self.directory).ok()?,
+            excludes: self.excludes,
+            no_default_excludes: self.no_default_excludes,
+            git: self.git,
+            recovered: self.recovered,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_format_opens_and_a_cut_file_does_not() {
+        let store = tempfile::tempdir().unwrap();
+        let file = BaselineFile::lock(store.path(), "sandbox", Path::new("/project")).unwrap();
+        let first =
+            b"leasehold baseline 1\n\x0a\x08\x0a\x01d\x10\x02\x18\xed\x03\x32\x01*\xc0\x3e\x01";
+        fs::write(file.dir.join("baseline"), first).unwrap();
+        let baseline = file.load().unwrap().unwrap();
+        assert_eq!(baseline.files[&b"d"[..]], Node::Dir { mode: 0o755 });
+        assert_eq!(baseline.excludes, ["*"]);
+
+        fs::write(file.dir.join("baseline"), &first[..first.len() - 3]).unwrap();
+        assert!(file.load().unwrap_err().to_string().contains("damaged"));
+    }
+}

@@ -1,0 +1,241 @@
+//! The one matcher that decides what a sync leaves alone, on either side and in either direction.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use crate::limits::MAX_PATTERNS;
+use crate::path::is_git_name;
+use crate::{Error, Node, RelPath, Result, STAGE_PREFIX, Skip, Tree};
+
+/// The name of the files from which a tree's own rules are read.
+pub const IGNORE_FILE: &[u8] = b".gitignore";
+
+/// Folders that tools fill by themselves, and that nobody writes source in.
+pub const DEPENDENCY_FOLDERS: &[&str] = &[
+    "node_modules/",
+    ".venv/",
+    "__pycache__/",
+    ".pytest_cache/",
+    ".mypy_cache/",
+    ".ruff_cache/",
+    ".tox/",
+    ".gradle/",
+    ".next/",
+    ".turbo/",
+    ".terraform/",
+    ".cache/",
+];
+
+/// Folders that usually hold what a build made.
+pub const BUILD_FOLDERS: &[&str] = &["build/", "dist/", "target/"];
+
+/// What to leave out, strongest first. Patterns are lines of a `.gitignore` in the root.
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    /// Patterns that win over all the rest.
+    pub excludes: Vec<String>,
+    /// Paths that are kept, with all below them, whatever the two fields below say.
+    pub includes: Vec<RelPath>,
+    /// Whether the tree's `.gitignore` files count.
+    pub use_ignore_files: bool,
+    /// Patterns that count where nothing else has a say.
+    pub default_excludes: Vec<String>,
+}
+
+/// [`Rules`], compiled for one walk of a tree.
+pub struct Matcher {
+    excludes: Gitignore,
+    includes: HashSet<RelPath>,
+    above_includes: HashSet<Box<[u8]>>,
+    use_ignore_files: bool,
+    default_excludes: Gitignore,
+    patterns: AtomicUsize,
+}
+
+/// What the directories above a path have decided. The default is for the root.
+#[derive(Clone, Default)]
+pub struct Scope {
+    ignore_files: Option<Arc<IgnoreFile>>,
+    /// `Some(true)` in an included directory, and `Some(false)` in an ignored one that was entered
+    /// only to reach something included.
+    kept: Option<bool>,
+}
+
+struct IgnoreFile {
+    dir: RelPath,
+    patterns: Gitignore,
+    outer: Option<Arc<IgnoreFile>>,
+}
+
+impl Matcher {
+    /// Refuses a malformed pattern in `excludes`. Elsewhere one matches nothing, as in git.
+    pub fn new(rules: &Rules) -> Result<Self> {
+        let patterns = AtomicUsize::new(0);
+        let above_includes = rules.includes.iter().flat_map(RelPath::ancestors);
+        Ok(Self {
+            excludes: compile(rules.excludes.iter().map(String::as_str), true, &patterns)?,
+            includes: rules.includes.iter().cloned().collect(),
+            above_includes: above_includes.map(Into::into).collect(),
+            use_ignore_files: rules.use_ignore_files,
+            default_excludes: compile(
+                rules.default_excludes.iter().map(String::as_str),
+                false,
+                &patterns,
+            )?,
+            patterns,
+        })
+    }
+
+    /// Whether an ignore file in this scope could decide anything.
+    pub fn reads_ignore_file(&self, scope: &Scope) -> bool {
+        self.use_ignore_files && scope.kept.is_none()
+    }
+
+    /// Adds the ignore file of `dir` to that directory's scope.
+    pub fn add_ignore_file(&self, scope: &mut Scope, dir: &RelPath, text: &[u8]) -> Result<()> {
+        let text = String::from_utf8_lossy(text);
+        let patterns = compile(text.trim_start_matches('\u{feff}').lines(), false, &self.patterns)?;
+        if !patterns.is_empty() {
+            let outer = scope.ignore_files.take();
+            scope.ignore_files = Some(Arc::new(IgnoreFile { dir: dir.clone(), patterns, outer }));
+        }
+        Ok(())
+    }
+
+    /// `None` if `path` is excluded, and otherwise the scope of what it holds. `scope` is that of
+    /// its directory.
+    pub fn admit(&self, scope: &Scope, path: &RelPath, is_dir: bool) -> Option<Scope> {
+        let stated = self.excludes.matched(path.as_path(), is_dir);
+        if is_reserved(path) || stated.is_ignore() {
+            return None;
+        }
+        let kept = match scope.kept {
+            Some(true) => Some(true),
+            _ if self.includes.contains(path) => Some(true),
+            None if stated.is_whitelist() || !self.is_ignored(scope, path, is_dir) => None,
+            _ if self.above_includes.contains(path.as_bytes()) => Some(false),
+            _ => return None,
+        };
+        Some(Scope { ignore_files: scope.ignore_files.clone(), kept })
+    }
+
+    fn is_ignored(&self, scope: &Scope, path: &RelPath, is_dir: bool) -> bool {
+        let mut files =
+            std::iter::successors(scope.ignore_files.as_ref(), |file| file.outer.as_ref());
+        let nearest = files.find_map(|file| {
+            let within = path.as_path().strip_prefix(file.dir.as_path()).ok()?;
+            Some(file.patterns.matched(within, is_dir)).filter(|verdict| !verdict.is_none())
+        });
+        nearest.unwrap_or_else(|| self.default_excludes.matched(path.as_path(), is_dir)).is_ignore()
+    }
+
+    /// Whether `path`, or a directory above it, is out whatever any ignore file says.
+    pub fn forbids(&self, path: &RelPath) -> bool {
+        is_reserved(path)
+            || self.excludes.matched_path_or_any_parents(path.as_path(), false).is_ignore()
+    }
+
+    /// Makes a tree of an untrusted listing. Whatever the lister did with the rules, nothing that
+    /// `excludes` or the reserved names rule out is left in it, nor anything below a link.
+    pub fn vet(&self, listing: Tree) -> Result<Tree> {
+        let mut tree = Tree::new();
+        for (path, node) in listing {
+            match path.ancestors().last().map(|parent| tree.get(parent)) {
+                None | Some(Some(Node::Dir { .. })) => {}
+                _ if path.ancestors().any(|dir| tree.get(dir).is_some_and(Node::is_skipped)) => {
+                    continue;
+                }
+                _ => {
+                    return Err(Error::Invalid(format!(
+                        "refused `{path}`, which is listed below something that is not a directory"
+                    )));
+                }
+            }
+            let stated = self.excludes.matched(path.as_path(), node.is_dir());
+            let out = is_reserved(&path) || stated.is_ignore();
+            tree.insert(path, if out { Node::Skipped(Skip::Excluded) } else { node });
+        }
+        Ok(tree)
+    }
+}
+
+/// Repositories never move as files, and unfinished transfers never move at all.
+fn is_reserved(path: &RelPath) -> bool {
+    is_git_name(path.name()) || path.name().starts_with(STAGE_PREFIX.as_bytes())
+}
+
+fn compile<'a>(
+    lines: impl Iterator<Item = &'a str>,
+    strict: bool,
+    count: &AtomicUsize,
+) -> Result<Gitignore> {
+    let mut builder = GitignoreBuilder::new(".");
+    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        if count.fetch_add(1, Ordering::Relaxed) >= MAX_PATTERNS {
+            return Err(Error::Limit(format!("there are over {MAX_PATTERNS} exclude patterns")));
+        }
+        // To git, braces are ordinary characters.
+        let literal = line.replace(r"\{", "{").replace(r"\}", "}");
+        let added = builder.add_line(None, &literal.replace('{', r"\{").replace('}', r"\}"));
+        if let (Err(fault), true) = (added, strict) {
+            return Err(Error::Invalid(format!("the exclude pattern {line:?} is wrong: {fault}")));
+        }
+    }
+    builder.build().map_err(|fault| Error::Limit(format!("the patterns are too complex: {fault}")))
+}
+
+/// Rewrites a directory's `pattern` so that it means the same in the subdirectory `name`.
+pub(crate) fn descend(pattern: &str, name: &[u8]) -> Vec<String> {
+    let (negation, glob) = pattern.strip_prefix('!').map_or(("", pattern), |glob| ("!", glob));
+    if !glob.trim_end().trim_end_matches('/').contains('/') {
+        return vec![pattern.to_owned()];
+    }
+    let Some((first, rest)) = glob.trim_start_matches('/').split_once('/') else { return vec![] };
+    let matches = || {
+        let first = compile([format!("/{first}").as_str()].into_iter(), false, &0.into()).ok()?;
+        Some(first.matched(RelPath::parse(name).ok()?.as_path(), true).is_ignore())
+    };
+    match first {
+        "**" => [vec![pattern.to_owned()], descend(&format!("{negation}/{rest}"), name)].concat(),
+        _ if rest.trim_end().is_empty() || matches() != Some(true) => vec![],
+        _ => vec![format!("{negation}/{rest}")],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parents_patterns_keep_their_meaning_in_a_subdirectory() {
+        for (pattern, expected) in [
+            ("*.log", &["*.log"][..]),
+            ("out/", &["out/"]),
+            ("/out", &[]),
+            ("/app/", &[]),
+            ("app/out/", &["/out/"]),
+            ("!/a*/x/y", &["!/x/y"]),
+            ("lib/out", &[]),
+            ("**/app/out", &["**/app/out", "/out"]),
+        ] {
+            assert_eq!(descend(pattern, b"app"), expected, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_listing_cannot_smuggle_in_git_or_excluded_paths_or_paths_through_a_link() {
+        let path = |text: &str| RelPath::parse(text.as_bytes()).unwrap();
+        let (dir, out) = (Node::Dir { mode: 0o755 }, Node::Skipped(Skip::Excluded));
+        let matcher = Matcher::new(&Rules { excludes: vec!["keys".into()], ..Rules::default() });
+        let matcher = matcher.unwrap();
+        let listing = [".GIT", ".GIT/hooks", ".GIT/hooks/x", "keys", "keys/x"];
+        let vetted = matcher.vet(listing.map(|name| (path(name), dir.clone())).into()).unwrap();
+        assert_eq!(vetted, [(path(".GIT"), out.clone()), (path("keys"), out)].into());
+
+        let link = Node::Symlink { target: b"/tmp"[..].into() };
+        assert!(matcher.vet([(path("a"), link), (path("a/b"), dir)].into()).is_err());
+    }
+}

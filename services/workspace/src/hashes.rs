@@ -1,0 +1,71 @@
+//! Hashes files, and remembers the hashes of those that have not been touched since.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::fs::Stat;
+use sha2::{Digest, Sha256};
+
+use crate::Hash;
+
+const SECOND: u64 = 1_000_000_000;
+
+/// A file's device, inode, size, mtime and ctime. No write leaves them all the same, unless it falls
+/// in the same tick of the file system's clock as the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Stamp(pub(crate) [u64; 5]);
+
+impl Stamp {
+    #[allow(clippy::unnecessary_cast)] // The fields' types vary with the platform.
+    pub(crate) fn of(stat: &Stat) -> Self {
+        let time = |seconds: u64, nanos: u64| seconds.wrapping_mul(SECOND).wrapping_add(nanos);
+        Self([
+            stat.st_dev as u64,
+            stat.st_ino as u64,
+            stat.st_size as u64,
+            time(stat.st_mtime as u64, stat.st_mtime_nsec as u64),
+            time(stat.st_ctime as u64, stat.st_ctime_nsec as u64),
+        ])
+    }
+
+    pub(crate) fn size(self) -> u64 {
+        self.0[2]
+    }
+
+    /// Whether that tick is over, so that any write from now on will show.
+    pub(crate) fn has_settled(self) -> bool {
+        let ctime = self.0[4];
+        let tick = if ctime.is_multiple_of(SECOND) { 2 * SECOND } else { SECOND / 20 };
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        now.as_nanos() > u128::from(ctime) + u128::from(tick)
+    }
+}
+
+/// The hashes that the last scan of a tree found. Losing it costs only time.
+#[derive(Clone, Debug, Default)]
+pub struct HashCache(pub(crate) HashMap<Stamp, Hash>);
+
+impl HashCache {
+    /// How many files it knows.
+    pub fn files(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn get(&self, stamp: Stamp) -> Option<Hash> {
+        self.0.get(&stamp).copied()
+    }
+}
+
+/// Hashes no more than `size` bytes, so that a file that keeps growing has an end.
+pub(crate) fn hash_file(file: File, size: u64) -> io::Result<Hash> {
+    let (mut file, mut hasher) = (file.take(size), Sha256::new());
+    let mut buffer = vec![0; size.min(128 << 10) as usize];
+    loop {
+        match file.read(&mut buffer)? {
+            0 => return Ok(hasher.finalize().into()),
+            count => hasher.update(&buffer[..count]),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! File trees, and how two of them are kept in step without losing anything.
+//!
+//! A sync [scans](scan) both trees, [merges](merge) them against the [`Baseline`], moves the
+//! content in an [archive] to a [`Stage`], and only then changes the other tree. Everything here
+//! blocks, and nothing here knows how bytes reach a sandbox.
+//!
+//! Trees, archives and listings may be hostile, and a tree may change while it is being read.
+
+mod apply;
+pub mod archive;
+mod baseline;
+mod dir;
+mod error;
+mod exclude;
+pub mod git;
+mod hashes;
+pub mod limits;
+mod merge;
+mod pack;
+mod path;
+mod scan;
+mod stage;
+mod tree;
+
+pub use apply::{Applied, apply, leads_outside};
+pub use baseline::{Baseline, BaselineFile};
+pub use dir::Dir;
+pub use error::{Error, Result};
+pub use exclude::{BUILD_FOLDERS, DEPENDENCY_FOLDERS, IGNORE_FILE, Matcher, Rules, Scope};
+pub use hashes::HashCache;
+pub use merge::{Action, Clash, Step, merge};
+pub use pack::Packer;
+pub use path::RelPath;
+pub use scan::scan;
+pub use stage::{STAGE_PREFIX, Stage};
+pub use tree::{Entry, Hash, Node, Skip, Tree};

@@ -1,0 +1,195 @@
+//! Reads a directory into a [`Tree`], on several threads.
+//!
+//! All of it is listed before any of it is hashed, so that a tree past a limit is refused quickly.
+
+use std::io::Read;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::dir::{self, Cursor};
+use crate::error::Doing;
+use crate::hashes::{Stamp, hash_file};
+use crate::limits::{Budget, MAX_IGNORE_FILE_BYTES};
+use crate::{
+    Dir, HashCache, IGNORE_FILE, Matcher, Node, RelPath, Result, Rules, Scope, Skip, Tree,
+};
+
+const MAX_THREADS: usize = 8;
+
+/// Lists and hashes all below `root`, and leaves in `cache` what will speed up the next scan.
+pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
+    let lister = Lister { root, matcher: Matcher::new(rules)?, budget: Mutex::default() };
+    let (mut nodes, mut files) = (Vec::new(), Vec::new());
+    let mut level = vec![(RelPath::default(), 0, Scope::default())];
+    while !level.is_empty() {
+        let listings = in_parallel(root, &level, |_, (path, mode, scope)| {
+            lister.list(path, *mode, scope.clone())
+        })?;
+        level.clear();
+        for listing in listings {
+            nodes.extend(listing.nodes);
+            files.extend(listing.files);
+            level.extend(listing.dirs);
+        }
+    }
+
+    let (mut unknown, mut fresh) = (Vec::new(), HashCache::default());
+    fresh.0.reserve(files.len());
+    for (path, mode, stamp) in files {
+        let Some(hash) = cache.get(stamp) else {
+            unknown.push(path);
+            continue;
+        };
+        fresh.0.insert(stamp, hash);
+        nodes.push((path, Node::File { mode, size: stamp.size(), hash }));
+    }
+    let hashed = in_parallel(root, &unknown, |cursor, path| Ok(read_file(cursor, path)))?;
+    for (path, (node, stamp)) in unknown.into_iter().zip(hashed) {
+        if let (Node::File { hash, .. }, Some(stamp)) = (&node, stamp) {
+            fresh.0.insert(stamp, *hash);
+        }
+        nodes.push((path, node));
+    }
+    *cache = fresh;
+    Ok(nodes.into_iter().collect())
+}
+
+struct Lister<'a> {
+    root: &'a Dir,
+    matcher: Matcher,
+    budget: Mutex<Budget>,
+}
+
+/// One directory. Its files and subdirectories come with their modes, and are not yet nodes.
+#[derive(Default)]
+struct Listing {
+    nodes: Vec<(RelPath, Node)>,
+    files: Vec<(RelPath, u32, Stamp)>,
+    dirs: Vec<(RelPath, u32, Scope)>,
+}
+
+impl Lister<'_> {
+    fn list(&self, at: &RelPath, mode: u32, mut scope: Scope) -> Result<Listing> {
+        let mut listing = Listing::default();
+        let (names, dir) = match self.root.walk(at).and_then(|dir| Ok((dir.names()?, dir))) {
+            Err(errno) if !at.is_root() && (errno == Errno::ACCESS || dir::is_absent(errno)) => {
+                listing.nodes.push((at.clone(), Node::Skipped(Skip::Unreadable)));
+                return Ok(listing);
+            }
+            opened => opened.doing("list", at)?,
+        };
+        if !at.is_root() {
+            listing.nodes.push((at.clone(), Node::Dir { mode }));
+        }
+        if self.matcher.reads_ignore_file(&scope)
+            && let Ok((file, stat)) = dir.open_file(IGNORE_FILE)
+            && Stamp::of(&stat).size() <= MAX_IGNORE_FILE_BYTES
+        {
+            let mut text = Vec::new();
+            file.take(MAX_IGNORE_FILE_BYTES).read_to_end(&mut text).doing("read rules in", at)?;
+            self.matcher.add_ignore_file(&mut scope, at, &text)?;
+        }
+
+        for name in names {
+            let name = name.doing("list", at)?;
+            let path = at.join(&name)?;
+            let Some(stat) = dir.stat(&name).doing("examine", &path)? else { continue };
+            let node =
+                match (self.matcher.admit(&scope, &path, dir::is_dir(&stat)), dir::kind(&stat)) {
+                    (None, _) => Node::Skipped(Skip::Excluded),
+                    (Some(scope), FileType::Directory) => {
+                        self.spend(&path, 0, &[])?;
+                        listing.dirs.push((path, dir::mode(&stat), scope));
+                        continue;
+                    }
+                    (_, FileType::RegularFile) => {
+                        let stamp = Stamp::of(&stat);
+                        self.spend(&path, stamp.size(), &[])?;
+                        listing.files.push((path, dir::mode(&stat), stamp));
+                        continue;
+                    }
+                    (_, FileType::Symlink) => read_link(&dir, &name),
+                    _ => Node::Skipped(Skip::Special),
+                };
+            self.spend(&path, 0, if let Node::Symlink { target } = &node { target } else { &[] })?;
+            listing.nodes.push((path, node));
+        }
+        Ok(listing)
+    }
+
+    fn spend(&self, path: &RelPath, size: u64, target: &[u8]) -> Result<()> {
+        self.budget.lock().unwrap_or_else(PoisonError::into_inner).spend(path, size, target)
+    }
+}
+
+fn read_link(dir: &Dir, name: &[u8]) -> Node {
+    dir.read_link(name).map_or(Node::Skipped(Skip::Unreadable), |target| Node::Symlink { target })
+}
+
+/// A file's node, and the stamp under which its hash may be remembered.
+fn read_file(cursor: &mut Cursor, path: &RelPath) -> (Node, Option<Stamp>) {
+    let mut read = || {
+        let (file, stat) = cursor.parent_of(path).ok()?.open_file(path.name()).ok()?;
+        let stamp = Stamp::of(&stat);
+        let settled = stamp.has_settled().then_some(stamp);
+        let size = stamp.size().min(crate::limits::MAX_BYTES);
+        Some((
+            Node::File { mode: dir::mode(&stat), size, hash: hash_file(file, size).ok()? },
+            settled,
+        ))
+    };
+    read().unwrap_or((Node::Skipped(Skip::Unreadable), None))
+}
+
+/// What is at one path right now, whatever the rules say.
+pub(crate) fn node_at(root: &Dir, path: &RelPath, cache: &HashCache) -> Result<Option<Node>> {
+    let dir = match root.walk(&path.parent()) {
+        Err(errno) if dir::is_absent(errno) => return Ok(None),
+        opened => opened.doing("examine", path)?,
+    };
+    let Some(stat) = dir.stat(path.name()).doing("examine", path)? else { return Ok(None) };
+    let (mode, stamp) = (dir::mode(&stat), Stamp::of(&stat));
+    Ok(Some(match (dir::kind(&stat), cache.get(stamp)) {
+        (FileType::RegularFile, Some(hash)) => Node::File { mode, size: stamp.size(), hash },
+        (FileType::RegularFile, None) => read_file(&mut Cursor::new(root), path).0,
+        (FileType::Directory, _) => Node::Dir { mode },
+        (FileType::Symlink, _) => read_link(&dir, path.name()),
+        _ => Node::Skipped(Skip::Special),
+    }))
+}
+
+/// Maps `items` in order, or stops at the first error. The calling thread does its share.
+fn in_parallel<T: Sync, U: Send>(
+    root: &Dir,
+    items: &[T],
+    work: impl Fn(&mut Cursor, &T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    let next = AtomicUsize::new(0);
+    let share = || -> Result<Vec<(usize, U)>> {
+        let (mut cursor, mut done) = (Cursor::new(root), Vec::new());
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(item) = items.get(index) else { return Ok(done) };
+            let give_up = |_: &_| next.store(items.len(), Ordering::Relaxed);
+            done.push((index, work(&mut cursor, item).inspect_err(give_up)?));
+        }
+    };
+    static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    let cores = *CORES.get_or_init(|| thread::available_parallelism().map_or(1, usize::from));
+    let mut done = thread::scope(|scope| {
+        let helpers: Vec<_> = (1..cores.min(MAX_THREADS).min(items.len()))
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, share).ok())
+            .collect();
+        let mut done = share()?;
+        for helper in helpers {
+            done.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Result::<_>::Ok(done)
+    })?;
+    done.sort_unstable_by_key(|(index, _)| *index);
+    Ok(done.into_iter().map(|(_, result)| result).collect())
+}

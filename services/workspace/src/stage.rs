@@ -1,0 +1,192 @@
+//! Unpacks an archive into a hidden directory of its target, so that a transfer that is cut, or
+//! that fills the disk, changes nothing, and each file arrives by one rename.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::Write;
+use std::mem;
+
+use rustix::io::Errno;
+use sha2::{Digest, Sha256};
+
+use crate::archive::{Event, Kind, Member, Reader};
+use crate::dir::{self, Cursor};
+use crate::error::Doing;
+use crate::{Dir, Error, Node, RelPath, Result};
+
+/// How the name of a stage begins. No scan lists one.
+pub const STAGE_PREFIX: &str = ".leasehold-stage-";
+
+/// What has arrived and is not yet in place. Dropping it removes that.
+pub struct Stage {
+    target: Dir,
+    name: String,
+    pub(crate) dir: Dir,
+    cursor: Cursor,
+    reader: Reader,
+    digest: Sha256,
+    file: Option<Arriving>,
+    dir_modes: BTreeMap<RelPath, u32>,
+    /// If set, the only files that may still come, with the modes to give them.
+    expected: Option<HashMap<RelPath, u32>>,
+    /// The expected files as they came.
+    pub(crate) received: HashMap<RelPath, Node>,
+}
+
+/// The file that is being written.
+struct Arriving {
+    path: RelPath,
+    file: File,
+    mode: u32,
+    /// Only an expected file is hashed.
+    hasher: Option<Sha256>,
+}
+
+impl Stage {
+    /// Makes a stage in `target`, and removes those that killed processes left there.
+    pub fn new(target: &Dir) -> Result<Self> {
+        let name = format!("{STAGE_PREFIX}{:016x}", rand::random::<u64>());
+        let dir = target.create_dir(name.as_bytes(), 0o700).doing("create", &name)?;
+        dir.try_lock();
+        for other in target.names().into_iter().flatten().flatten() {
+            // A stage is locked before anything is put in it.
+            let abandoned =
+                |dir: Dir| dir.names().is_ok_and(|mut it| it.next().is_some()) && dir.try_lock();
+            if other.starts_with(STAGE_PREFIX.as_bytes())
+                && target.child(&other).is_ok_and(abandoned)
+            {
+                let _ = target.remove_tree(&other);
+            }
+        }
+        let (reader, digest, dir_modes, received) = Default::default();
+        let (target, cursor) = (target.clone(), Cursor::new(&dir));
+        Ok(Self {
+            target,
+            name,
+            dir,
+            cursor,
+            reader,
+            digest,
+            file: None,
+            dir_modes,
+            expected: None,
+            received,
+        })
+    }
+
+    /// From now on accepts these files, each once, and refuses all else. Each gets its node's mode.
+    pub fn expect<'a>(&mut self, files: impl IntoIterator<Item = (&'a RelPath, &'a Node)>) {
+        let modes = files.into_iter().filter_map(|(path, node)| Some((path.clone(), node.mode()?)));
+        self.expected.get_or_insert_default().extend(modes);
+    }
+
+    /// Unpacks the next bytes of an archive.
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.digest.update(bytes);
+        while let Some(event) = self.reader.next(&mut bytes)? {
+            match (event, &mut self.file) {
+                (Event::Member(member), _) => self.begin(member)?,
+                (Event::Data(data), Some(Arriving { path, file, hasher, .. })) => {
+                    file.write_all(data).doing("write", path)?;
+                    hasher.iter_mut().for_each(|hasher| hasher.update(data));
+                }
+                (Event::EndOfFile(size), file) => {
+                    if let Some(Arriving { path, mode, hasher: Some(hasher), .. }) = file.take() {
+                        let hash = hasher.finalize().into();
+                        self.received.insert(path, Node::File { mode, size, hash });
+                    }
+                }
+                (Event::Data(_), None) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that the archive is whole, against its sender's SHA-256. Another may follow.
+    pub fn verify(&mut self, sha256: &[u8]) -> Result<()> {
+        self.reader.finish()?;
+        let all_came = self.expected.as_ref().is_none_or(HashMap::is_empty);
+        let whole = all_came && mem::take(&mut self.digest).finalize()[..] == *sha256;
+        whole.then_some(()).ok_or(Error::Incomplete)
+    }
+
+    /// Removes `deletions` from the target in order, and moves in all that arrived, over whatever is
+    /// there. Neither removes a directory that is not empty.
+    pub fn commit(self, deletions: &[RelPath]) -> Result<()> {
+        for path in deletions {
+            match self.target.walk(&path.parent()) {
+                Err(errno) if dir::is_absent(errno) => {}
+                parent => {
+                    _ = parent.and_then(|dir| dir.remove(path.name())).doing("remove", path)?
+                }
+            }
+        }
+        let mut pending = vec![RelPath::default()];
+        while let Some(at) = pending.pop() {
+            let (from, to) = (self.dir.descend(&at)?, self.target.descend(&at)?);
+            let names = from.names().and_then(|names| {
+                names.take(crate::limits::MAX_ENTRIES as usize).collect::<Result<Vec<_>, _>>()
+            });
+            for name in names.doing("list", &at)? {
+                let path = at.join(&name)?;
+                let is_dir = |dir: &Dir| dir.stat(&name).map(|it| it.as_ref().map(dir::is_dir));
+                let kinds =
+                    (is_dir(&from).doing("move", &path)?, is_dir(&to).doing("move", &path)?);
+                if kinds == (Some(true), Some(true)) {
+                    pending.push(path);
+                    continue;
+                }
+                if kinds.0 != kinds.1 && !to.remove(&name).doing("replace", &path)? {
+                    return Err(Errno::NOTEMPTY).doing("replace", &path);
+                }
+                match from.rename(&name, &to, &name) {
+                    // Another transfer has just made this directory.
+                    Err(Errno::NOTEMPTY | Errno::EXIST) => pending.push(path),
+                    moved => moved.doing("replace", &path)?,
+                }
+            }
+        }
+        // Innermost first, as a mode may shut us out.
+        for (path, mode) in self.dir_modes.iter().rev() {
+            self.target.descend(path)?.set_mode(*mode).doing("set the mode of", path)?;
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, Member { path, mut mode, kind }: Member) -> Result<()> {
+        let mut hasher = None;
+        if let Some(expected) = &mut self.expected {
+            let (Some(wanted), Kind::File(_)) = (expected.remove(&path), &kind) else {
+                return Err(Error::Invalid(format!("refused `{path}`, which was not asked for")));
+            };
+            (mode, hasher) = (wanted, Some(Sha256::new()));
+        }
+        let (parent, name) =
+            (self.cursor.created_parent_of(&path).doing("unpack", &path)?, path.name());
+        match kind {
+            Kind::Dir => {
+                parent.child_creating(name).doing("create", &path)?;
+                self.dir_modes.insert(path, mode);
+            }
+            Kind::Symlink(target) => parent.create_symlink(name, &target).doing("create", &path)?,
+            Kind::File(_) => {
+                let file = match parent.create_file(name, mode) {
+                    // In tar, the last of a name wins.
+                    Err(Errno::EXIST) if hasher.is_none() => {
+                        parent.remove(name).and_then(|_| parent.create_file(name, mode))
+                    }
+                    created => created,
+                };
+                let file = file.doing("create", &path)?;
+                self.file = Some(Arriving { path, file, mode, hasher });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let _ = self.target.remove_tree(self.name.as_bytes());
+    }
+}
