@@ -10,6 +10,7 @@ use std::{fmt, fs, io};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio_stream::wrappers::UnixListenerStream;
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
@@ -71,12 +72,21 @@ impl fmt::Display for Address {
 impl Address {
     /// A channel that connects on first use, and again after a failure.
     pub fn channel(&self) -> Channel {
+        self.channel_until(CancellationToken::new())
+    }
+
+    /// A channel that hangs up when `hang_up` is cancelled.
+    ///
+    /// hyper cannot reset a call whose request stream is blocked by flow control, so a call with
+    /// unbounded input can be cancelled for sure only by closing a connection of its own.
+    pub fn channel_until(&self, hang_up: CancellationToken) -> Channel {
         let authority = match self {
             Self::Tcp(authority) => authority.clone(),
             Self::Unix(_) => http::uri::Authority::from_static("localhost"),
         };
         let uri = http::Uri::builder().scheme("http").authority(authority).path_and_query("/");
         let endpoint = Endpoint::from(uri.build().expect("all three parts are valid"))
+            .executor(SpawnUntil(hang_up))
             .connect_timeout(CONNECT_TIMEOUT)
             .tcp_keepalive(Some(PING_INTERVAL))
             .initial_stream_window_size(STREAM_WINDOW)
@@ -100,6 +110,16 @@ impl Address {
             Self::Unix(path) => bind_unix(path).await,
         };
         bound.map_err(|cause| BindError { address: self.clone(), cause })
+    }
+}
+
+/// Runs a channel's tasks, which own its socket, until the token is cancelled.
+#[derive(Clone)]
+struct SpawnUntil(CancellationToken);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for SpawnUntil {
+    fn execute(&self, task: F) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
     }
 }
 
@@ -173,7 +193,7 @@ impl Listener {
             .http2_keepalive_timeout(Some(PING_INTERVAL))
             .http2_max_pending_accept_reset_streams(Some(MAX_PENDING_RESETS))
             .add_routes(routes);
-        let draining = tokio_util::sync::CancellationToken::new();
+        let draining = CancellationToken::new();
         let serving = async {
             match self.socket {
                 Socket::Tcp(listener) => {

@@ -1,0 +1,146 @@
+//! `LeaseService`.
+
+use leasehold_proto::v1::lease_service_server::LeaseService;
+use leasehold_proto::v1::{self, *};
+use prost::Message;
+use sha2::{Digest, Sha256};
+use tonic::Request;
+
+use super::access::Call;
+use super::{Api, Reply, or_empty, parse, reply};
+use crate::error::{Error, Result};
+use crate::operations::acquire::Acquire;
+use crate::store::leases::{Lease, LeaseFilter};
+use crate::store::placement::NewLease;
+use crate::timestamps::encode;
+
+#[tonic::async_trait]
+impl LeaseService for Api {
+    async fn acquire_lease(
+        &self,
+        request: Request<AcquireLeaseRequest>,
+    ) -> Reply<AcquireLeaseResponse> {
+        let (call, request) = Call::split(request)?;
+        let no_wait = request.no_wait;
+        let lease = self.core.acquire(&call.caller, parse_acquire(&call, request)?).await?;
+        let lease = if no_wait { lease } else { self.core.await_active(lease).await? };
+        reply(AcquireLeaseResponse { lease: Some(lease.into()) })
+    }
+
+    async fn wait_lease(&self, request: Request<WaitLeaseRequest>) -> Reply<WaitLeaseResponse> {
+        let (call, request) = Call::split(request)?;
+        let lease =
+            self.core.lease(&call.caller, parse::id("lease_id", &request.lease_id)?).await?;
+        reply(WaitLeaseResponse { lease: Some(self.core.await_active(lease).await?.into()) })
+    }
+
+    async fn get_lease(&self, request: Request<GetLeaseRequest>) -> Reply<GetLeaseResponse> {
+        let (call, request) = Call::split(request)?;
+        let lease =
+            self.core.lease(&call.caller, parse::id("lease_id", &request.lease_id)?).await?;
+        reply(GetLeaseResponse { lease: Some(lease.into()) })
+    }
+
+    async fn list_leases(&self, request: Request<ListLeasesRequest>) -> Reply<ListLeasesResponse> {
+        let (call, request) = Call::split(request)?;
+        let filter = LeaseFilter {
+            tenant: call.tenant_filter(&request.tenant)?,
+            environment: parse::optional_name("environment", &request.environment)?,
+            holder: parse::text("holder", &request.holder)?,
+            labels: parse::labels(request.labels)?,
+            include_ended: request.include_ended,
+        };
+        let page = parse::page(request.page_size, &request.page_token)?;
+        let (leases, next_page_token) = self.core.store.list_leases(filter, page).await?.convert();
+        reply(ListLeasesResponse { leases, next_page_token })
+    }
+
+    async fn renew_lease(&self, request: Request<RenewLeaseRequest>) -> Reply<RenewLeaseResponse> {
+        let (call, request) = Call::split(request)?;
+        let (id, ttl) =
+            (parse::id("lease_id", &request.lease_id)?, parse::duration("ttl", request.ttl)?);
+        reply(RenewLeaseResponse {
+            lease: Some(self.core.renew(&call.caller, id, ttl).await?.into()),
+        })
+    }
+
+    async fn release_lease(
+        &self,
+        request: Request<ReleaseLeaseRequest>,
+    ) -> Reply<ReleaseLeaseResponse> {
+        let (call, request) = Call::split(request)?;
+        let (id, keep) =
+            (parse::id("lease_id", &request.lease_id)?, parse::choice("keep", request.keep)?);
+        let lease = self
+            .core
+            .release(&call.caller, id, keep, request.wait.then_some(call.patience))
+            .await?;
+        reply(ReleaseLeaseResponse { lease: Some(lease.into()) })
+    }
+
+    async fn release_holder_leases(
+        &self,
+        request: Request<ReleaseHolderLeasesRequest>,
+    ) -> Reply<ReleaseHolderLeasesResponse> {
+        let (call, request) = Call::split(request)?;
+        let holder = parse::required("holder", parse::text("holder", &request.holder)?)?;
+        let (tenant, wait) = (call.tenant(&request.tenant)?, request.wait.then_some(call.patience));
+        let ended = self.core.release_holder(&call.caller, &tenant, &holder, wait).await?;
+        reply(ReleaseHolderLeasesResponse {
+            lease_ids: ended.iter().map(ToString::to_string).collect(),
+        })
+    }
+}
+
+fn parse_acquire(call: &Call, request: AcquireLeaseRequest) -> Result<Acquire> {
+    // Maps encode in key order and unset fields not at all, so this hash holds across releases.
+    let content = AcquireLeaseRequest { no_wait: false, tenant: String::new(), ..request.clone() };
+    let lease = NewLease {
+        holder: parse::text("holder", &request.holder)?,
+        labels: parse::labels(request.labels)?,
+        request_id: parse::text("request_id", &request.request_id)?,
+        request_sha256: Sha256::digest(content.encode_to_vec()).into(),
+        reuse_key: parse::text("reuse_key", &request.reuse_key)?,
+        on_expiry: parse::choice("on_expiry", request.on_expiry)?,
+    };
+    if lease.on_expiry.is_some() && lease.reuse_key.is_none() {
+        return Err(Error::invalid("on_expiry", "needs a reuse_key to keep the sandbox under"));
+    }
+    Ok(Acquire {
+        tenant: call.tenant(&request.tenant)?,
+        environment: parse::name("environment", &request.environment)?,
+        ttl: parse::duration("ttl", request.ttl)?,
+        min_lifetime: parse::duration("min_lifetime", request.min_lifetime)?.unwrap_or_default(),
+        template_setup: request.template_setup,
+        lease,
+    })
+}
+
+impl From<Lease> for v1::Lease {
+    fn from(lease: Lease) -> Self {
+        Self {
+            id: lease.id.to_string(),
+            tenant: lease.tenant,
+            environment: lease.environment,
+            state: lease.state.into(),
+            end_reason: lease.end_reason.map_or(0, Into::into),
+            end_detail: or_empty(lease.end_detail),
+            holder: or_empty(lease.holder),
+            labels: lease.labels,
+            request_id: or_empty(lease.request_id),
+            reuse_key: or_empty(lease.reuse_key),
+            sandbox_id: lease.sandbox.id.to_string(),
+            origin: lease.origin.into(),
+            replace_reason: or_empty(lease.replace_reason),
+            template_id: or_empty(lease.template_id),
+            work_dir: lease.work_dir,
+            shell: lease.shell,
+            ttl: lease.ttl.try_into().ok(),
+            create_time: Some(encode(lease.created_at)),
+            expire_time: Some(encode(lease.expires_at)),
+            max_expire_time: Some(encode(lease.max_expires_at)),
+            end_time: lease.ended_at.map(encode),
+            recover_time: lease.recovered_at.map(encode),
+        }
+    }
+}

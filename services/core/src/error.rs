@@ -1,0 +1,150 @@
+//! The one error type of the core's operations, and the one place that makes it a gRPC status.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::time::Duration;
+
+use leasehold_proto::v1::ERROR_DOMAIN;
+pub(crate) use leasehold_proto::v1::ErrorReason as Reason;
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+const DEFAULT_RETRY_DELAY: Duration = Duration::from_secs(1);
+
+/// What a caller is told. The message names the cause and the remedy, and holds no secret.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Error {
+    pub(crate) reason: Reason,
+    pub(crate) message: String,
+    extras: Box<Extras>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Extras {
+    metadata: HashMap<String, String>,
+    details: ErrorDetails,
+}
+
+impl Error {
+    pub(crate) fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), extras: Box::default() }
+    }
+
+    /// `problem` continues a sentence that begins with the field's name.
+    pub(crate) fn invalid(field: &str, problem: impl Display) -> Self {
+        Self::new(Reason::InvalidArgument, format!("{field} {problem}")).with("field", field)
+    }
+
+    pub(crate) fn not_found(kind: &str, name: impl Display) -> Self {
+        let command = match kind {
+            "environment" => "env",
+            other => other,
+        };
+        let message =
+            format!("there is no {kind} {name}; `leasehold {command} list` shows those that exist");
+        Self::new(Reason::NotFound, message).with("kind", kind)
+    }
+
+    pub(crate) fn conflict(what: &str) -> Self {
+        Self::new(Reason::Conflict, format!("{what} changed during the call; send it again"))
+    }
+
+    /// Logs the cause, which callers are not shown.
+    pub(crate) fn internal(cause: impl Display) -> Self {
+        tracing::error!(%cause, "internal error");
+        Self::new(Reason::Internal, "Leasehold failed; the server's log has the cause")
+    }
+
+    /// Adds to the `ErrorInfo`'s metadata.
+    pub(crate) fn with(mut self, key: &str, value: impl Display) -> Self {
+        self.extras.metadata.insert(key.to_owned(), value.to_string());
+        self
+    }
+
+    /// Adds other standard details.
+    pub(crate) fn with_details(mut self, add: impl FnOnce(&mut ErrorDetails)) -> Self {
+        add(&mut self.extras.details);
+        self
+    }
+
+    /// The form in which the ledger keeps it.
+    pub(crate) fn summary(&self) -> String {
+        format!("{}: {}", self.reason.short_name(), self.message)
+    }
+
+    fn code(&self) -> Code {
+        use Reason::*;
+        match self.reason {
+            Unspecified | Internal => Code::Internal,
+            InvalidArgument | InvalidConfig | ProgramNotFound => Code::InvalidArgument,
+            Unauthenticated => Code::Unauthenticated,
+            PermissionDenied => Code::PermissionDenied,
+            NotFound => Code::NotFound,
+            AlreadyExists | RequestIdReused => Code::AlreadyExists,
+            DatabaseUnavailable | WorkerNotReady | ProviderUnavailable | ShuttingDown => {
+                Code::Unavailable
+            }
+            Conflict | ReuseKeyBusy => Code::Aborted,
+            QuotaExceeded | ProviderQuota => Code::ResourceExhausted,
+            ProviderTimeout => Code::DeadlineExceeded,
+            InUse
+            | WrongState
+            | LeaseEnded
+            | LeaseNotActive
+            | MaxLifetimeReached
+            | SandboxUnrecoverable
+            | ProviderCredentials
+            | ProviderRefused
+            | AccountMismatch
+            | CapabilityUnsupported
+            | TeardownUnsupported
+            | EnvironmentDeleting
+            | Protected
+            | ActiveLeases
+            | ReusableSandboxes
+            | PendingSandboxCleanup
+            | Templates
+            | EncryptionKeyMissing
+            | ExecLost => Code::FailedPrecondition,
+        }
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = error.code();
+        let Extras { metadata, mut details } = *error.extras;
+        details.set_error_info(error.reason.short_name(), ERROR_DOMAIN, metadata);
+        let worth_retrying =
+            matches!(code, Code::Unavailable | Code::Aborted | Code::ResourceExhausted);
+        if worth_retrying && details.retry_info().is_none() {
+            details.set_retry_info(Some(DEFAULT_RETRY_DELAY));
+        }
+        Self::with_error_details(code, error.message, details)
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        use sqlx::Error::{Io, PoolClosed, PoolTimedOut, Protocol, Tls};
+        let state = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
+        // Connection trouble, a lack of resources, a shutdown, a standby, or our own timeouts.
+        let outage = ["08", "53", "57", "58", "25006", "25P03"];
+        if matches!(error, Io(_) | Tls(_) | Protocol(_) | PoolTimedOut | PoolClosed)
+            || outage.iter().any(|class| state.starts_with(class))
+        {
+            let message = format!(
+                "Postgres is unavailable ({error}); check that it runs and can be reached, \
+                 then try again"
+            );
+            Self::new(Reason::DatabaseUnavailable, message)
+        } else if state.starts_with("40") {
+            Self::conflict("the database")
+        } else {
+            Self::internal(error)
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Leasehold's lease service.
+//!
+//! Calls come in through `api` and timers through `reconcilers`. Both use `operations`, which use
+//! `store` for all SQL and `workers` for all provider calls. A replica keeps nothing that matters in
+//! memory, so any number of them can share one database.
+
+mod api;
+mod backoff;
+mod cache;
+mod caller;
+mod error;
+mod ids;
+mod keyring;
+mod operations;
+mod reconcilers;
+mod settings;
+mod states;
+mod store;
+mod timestamps;
+mod watcher;
+mod workers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehold_proto::transport::Listener;
+use leasehold_proto::v1;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::cache::{Cache, if_ok};
+pub use crate::keyring::{InvalidKeyring, Keyring};
+pub use crate::settings::Settings;
+use crate::store::Store;
+
+/// At shutdown, how long open calls may take to finish, and then how long steps may.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+
+/// Why a replica cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The URL is not shown, since it may hold a password.
+    #[error("the database URL is malformed; write it like postgres://USER:PASSWORD@HOST/DATABASE")]
+    DatabaseUrl,
+    /// Postgres cannot be reached, or refused us.
+    #[error("cannot use Postgres ({0}); check that it runs, and the database URL")]
+    Database(String),
+    /// A later release has migrated the database.
+    #[error(
+        "the database has migration {0}, which this build does not know; run a newer Leasehold"
+    )]
+    SchemaTooNew(i64),
+    /// A migration failed, and was rolled back.
+    #[error(
+        "cannot migrate the database ({0}); Leasehold needs a database of its own, and must own it"
+    )]
+    Migration(String),
+    /// Something stored is encrypted under a key that was not given.
+    #[error(
+        "the database holds secrets encrypted under the key with the fingerprint {0}, which was not \
+         given; add that key to --encryption-key-file or LEASEHOLD_ENCRYPTION_KEY"
+    )]
+    WrongKey(String),
+}
+
+/// What every call and reconciler of a replica shares.
+pub(crate) struct Core {
+    settings: Settings,
+    store: Store,
+    keyring: Keyring,
+    workers: workers::Workers,
+    watcher: watcher::Watcher,
+    lanes: reconcilers::lanes::Lanes,
+    claims: reconcilers::claims::Claims,
+    callers: Cache<store::keys::TokenHash, error::Result<caller::Caller>>,
+    reaches_database: watch::Sender<bool>,
+    /// Cancelled when the replica stops taking work.
+    draining: CancellationToken,
+    /// Cancelled when it stops doing any.
+    stopped: CancellationToken,
+}
+
+/// One replica of the core, connected and ready to serve.
+pub struct Replica(Arc<Core>);
+
+impl Replica {
+    /// Connects to Postgres, applies any new migrations, and checks the encryption keys.
+    pub async fn open(
+        database_url: &str,
+        keyring: Keyring,
+        settings: Settings,
+    ) -> Result<Self, StartError> {
+        let store = Store::open(database_url, settings.database_connections).await?;
+        let in_use = store.key_fingerprints_in_use().await;
+        let in_use = in_use.map_err(|error| StartError::Database(error.message))?;
+        if let Some(missing) = in_use.iter().find(|fingerprint| !keyring.has(fingerprint)) {
+            return Err(StartError::WrongKey(hex::encode(missing)));
+        }
+        Ok(Self(Arc::new(Core {
+            workers: workers::Workers::new(store.clone(), keyring.clone(), settings.clone()),
+            settings,
+            store,
+            keyring,
+            watcher: Default::default(),
+            lanes: Default::default(),
+            claims: Default::default(),
+            callers: Cache::new(if_ok::<_, _, 1_000>),
+            reaches_database: watch::Sender::new(true),
+            draining: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+        })))
+    }
+
+    /// Serves the API and runs the reconcilers until `shutdown` completes. It then stops taking
+    /// work, gives what is under way a few seconds, and hands back its claims.
+    pub async fn serve(
+        self,
+        listener: Listener,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), tonic::transport::Error> {
+        let Self(core) = self;
+        reconcilers::start(&core);
+        let drain = async {
+            shutdown.await;
+            core.draining.cancel();
+        };
+        let served = listener.serve(api::routes(&core), drain, SHUTDOWN_GRACE).await;
+        core.draining.cancel();
+        core.finish_steps(SHUTDOWN_GRACE).await;
+        served
+    }
+}
+
+/// Creates a key straight in the database, which is migrated first. That is how the first is made.
+pub async fn create_key_in_database(
+    database_url: &str,
+    request: v1::CreateKeyRequest,
+) -> Result<v1::CreateKeyResponse, Box<dyn std::error::Error + Send + Sync>> {
+    let store = Store::open(database_url, 1).await?;
+    Ok(api::keys::create(&store, "database", request).await?)
+}

@@ -1,0 +1,145 @@
+//! Acquire: check what can be checked, commit the lease and its row, and only then set to work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use humantime::format_duration;
+use leasehold_proto::provider::v1::Capability;
+use tokio::time::Instant;
+
+use super::leases::{check_ttl, ended_error, require_keep};
+use crate::Core;
+use crate::caller::Caller;
+use crate::error::{Error, Reason, Result};
+use crate::states::{LeaseState, Origin};
+use crate::store::environments::Environment;
+use crate::store::leases::Lease;
+use crate::store::placement::{Blueprint, NewLease, Placed};
+use crate::workers::Description;
+
+/// How long an acquire waits for the sandbox under its key to finish stopping.
+const PARKING_PATIENCE: Duration = Duration::from_secs(10);
+/// How often it starts over because something changed under it.
+const MAX_ROUNDS: usize = 10;
+
+pub(crate) struct Acquire {
+    pub(crate) tenant: String,
+    pub(crate) environment: String,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) min_lifetime: Duration,
+    pub(crate) template_setup: bool,
+    pub(crate) lease: NewLease,
+}
+
+impl Core {
+    /// Returns the lease as soon as it is committed, which may be before it is active.
+    pub(crate) async fn acquire(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: Acquire,
+    ) -> Result<Lease> {
+        // Apart from the call, so that a caller who leaves cannot part the commit from the step.
+        let (core, actor) = (self.clone(), caller.actor());
+        let placing = tokio::spawn(async move { core.place(&actor, &request).await });
+        placing.await.map_err(Error::internal)?
+    }
+
+    async fn place(self: &Arc<Self>, actor: &str, request: &Acquire) -> Result<Lease> {
+        let patience = Instant::now() + PARKING_PATIENCE;
+        for _ in 0..MAX_ROUNDS {
+            if let Some(lease) = self.earlier_answer(request).await? {
+                return Ok(lease);
+            }
+            match self.try_to_place(actor, request).await {
+                Ok(Placed::Lease(placed)) => {
+                    let (lease, work) = *placed;
+                    if let Some(work) = work {
+                        self.start_step(work, ());
+                    }
+                    if lease.origin == Origin::Replaced {
+                        self.teardown_is_owed(&lease.sandbox);
+                    }
+                    return Ok(lease);
+                }
+                Ok(Placed::Parking(sandbox)) => {
+                    self.await_rest(sandbox, patience).await.map_err(|error| {
+                        let message = format!(
+                            "the sandbox under this reuse key is still being stopped: {error}"
+                        );
+                        Error::new(Reason::ReuseKeyBusy, message)
+                    })?
+                }
+                Ok(Placed::Stale) => {}
+                // A twin of this request may have taken the key, or the last of a quota.
+                Err(refusal) => return self.earlier_answer(request).await?.ok_or(refusal),
+            }
+        }
+        Err(Error::conflict("the environment"))
+    }
+
+    async fn earlier_answer(&self, request: &Acquire) -> Result<Option<Lease>> {
+        let Some(request_id) = &request.lease.request_id else { return Ok(None) };
+        let Some(lease) = self.store.lease_for_request(&request.tenant, request_id).await? else {
+            return Ok(None);
+        };
+        if lease.request_sha256.as_deref() != Some(&request.lease.request_sha256) {
+            let message = format!(
+                "this request_id was used for the lease {} with other content; repeat that request \
+                 exactly, or use a new id",
+                lease.id
+            );
+            return Err(Error::new(Reason::RequestIdReused, message).with("lease_id", lease.id));
+        }
+        if lease.state == LeaseState::Ended { Err(ended_error(&lease)) } else { Ok(Some(lease)) }
+    }
+
+    async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<Placed> {
+        let environment = self.store.environment(&request.tenant, &request.environment).await?;
+        environment.ensure_active()?;
+        let spec = &environment.revision.spec;
+        let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
+
+        let (provider, blueprint) =
+            self.blueprint(&environment, request.lease.reuse_key.is_some()).await?;
+        require_keep(&provider, request.lease.on_expiry)?;
+        if request.template_setup {
+            provider.require(Capability::Templates, "capture a template")?;
+            self.require_capture_now(&environment.revision).await?;
+        }
+        let longest = blueprint.lifetime - blueprint.margin;
+        if request.min_lifetime > longest {
+            let problem = format!(
+                "is more than a sandbox here can give; the most is {}",
+                format_duration(longest)
+            );
+            return Err(Error::invalid("min_lifetime", problem));
+        }
+        self.store
+            .place_lease(actor, &blueprint, &request.lease, ttl, ttl.max(request.min_lifetime))
+            .await
+    }
+
+    /// How the environment's provider would make a sandbox now. Fails if no worker is ready.
+    pub(crate) async fn blueprint<'a>(
+        &self,
+        environment: &'a Environment,
+        has_reuse_key: bool,
+    ) -> Result<(Description, Blueprint<'a>)> {
+        let (revision, settings) = (&environment.revision, &self.settings);
+        let provider =
+            self.workers.describe(&revision.spec.provider).await?.narrowed(&revision.findings);
+        let wanted = if has_reuse_key { settings.reuse_lifetime } else { settings.lifetime };
+        let lifetime = provider.max_lifetime.map_or(wanted, |longest| longest.min(wanted));
+        let blueprint = Blueprint {
+            environment,
+            lifetime,
+            margin: settings.margin(lifetime),
+            keep_alive_interval: provider
+                .can(Capability::KeepAlive)
+                .then_some(revision.findings.keep_alive_interval),
+            acquire_timeout: settings.acquire_timeout,
+            claim_ttl: settings.claim_ttl,
+        };
+        Ok((provider, blueprint))
+    }
+}

@@ -1,0 +1,99 @@
+//! The step for a sandbox that is CREATING, for a lease or for a pool.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehold_proto::provider::v1::Capability;
+
+use crate::Core;
+use crate::error::{Error, Reason, Result};
+use crate::store::Written;
+use crate::store::endings::Ending;
+use crate::store::work::{Created, LateCall, Work};
+use crate::workers::Fault;
+
+pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
+    let Core { store, workers, settings, .. } = &**core;
+    let provider = match workers.describe_for(&work.address).await {
+        Ok(provider) => provider,
+        Err(fault) => return retry_or_give_up(core, work, fault, work.tries).await,
+    };
+    let can_repeat = provider.can(Capability::IdempotentCreate);
+    if work.tries > 0 && !can_repeat {
+        let message = format!(
+            "provider {}: a create went unanswered, and it cannot be sent twice; try again",
+            work.address.provider
+        );
+        return give_up(core, work, &Error::new(Reason::ProviderUnavailable, message)).await;
+    }
+
+    let record =
+        store.record_call(work.claim, LateCall::Create, settings.claim_ttl, provider.settle_window);
+    let Some(not_after) = record.await? else { return Ok(()) };
+    match workers.create(work, not_after).await {
+        Ok(created) => hand_over(core, work, &created).await,
+        Err(fault) => {
+            if !fault.may_land() {
+                store.clear_call(work).await?;
+            }
+            match fault {
+                Fault::Failed(_) if !can_repeat => give_up(core, work, &fault.into()).await,
+                _ => retry_or_give_up(core, work, fault, work.tries + 1).await,
+            }
+        }
+    }
+}
+
+async fn hand_over(core: &Arc<Core>, work: &Work, created: &Created) -> Result<()> {
+    let written = match (work.lease_id, work.environment_id) {
+        (None, Some(environment)) => {
+            let revision = core.workers.revision(work.address.revision_id).await?;
+            core.store.pace_pool(environment, 0, Duration::ZERO).await?;
+            core.store.add_to_pool(work, created, revision.spec.default_ttl).await?
+        }
+        _ => core.store.activate(work, Some(created)).await?,
+    };
+    if written == Written::Stale {
+        // The row went to cleanup meanwhile, and is being watched for just this.
+        core.store.check_soon(work.claim.id).await?;
+        core.teardown_is_owed(&work.address);
+    }
+    Ok(())
+}
+
+/// Also for a resume. `tries` counts the call that has just failed.
+pub(super) async fn retry_or_give_up(
+    core: &Arc<Core>,
+    work: &Work,
+    fault: Fault,
+    tries: i32,
+) -> Result<()> {
+    if let Fault::NotSent(_) = fault {
+        return core.store.give_back(work).await.map(drop);
+    }
+    let may_retry =
+        fault.may_pass() && i64::from(tries) < i64::from(core.settings.acquire_attempts);
+    let wait = fault.wait_at_least(core.settings.eager().after(tries));
+    let error = Error::from(fault);
+    if may_retry {
+        core.store.postpone(work.claim, wait, tries, Some(&error.summary())).await.map(drop)
+    } else {
+        give_up(core, work, &error).await
+    }
+}
+
+pub(super) async fn give_up(core: &Arc<Core>, work: &Work, error: &Error) -> Result<()> {
+    tracing::warn!(%error, "the sandbox could not be made ready");
+    match (work.lease_id, work.environment_id) {
+        (None, Some(id)) => {
+            // The pool is held back first, or its shortfall could be refilled in between.
+            let failures =
+                core.store.environment_by_id(id).await?.map_or(0, |it| it.pool_failures) + 1;
+            core.store.pace_pool(id, failures, core.settings.patient().after(failures)).await?;
+            core.store.discard(work.claim, &error.summary(), None).await?;
+        }
+        _ => drop(core.store.end_claimed_lease(&Ending::failure(error), work.claim).await?),
+    }
+    core.teardown_is_owed(&work.address);
+    Ok(())
+}

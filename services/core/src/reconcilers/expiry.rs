@@ -1,0 +1,28 @@
+//! Ends what has run out of time: leases, and rows that waited too long. It needs no worker.
+
+use std::sync::Arc;
+
+use crate::Core;
+use crate::error::Result;
+use crate::store::BATCH;
+
+pub(super) async fn expire(core: Arc<Core>) -> Result<()> {
+    let graced = core.store.heartbeat(core.settings.outage_threshold).await;
+    core.reaches_database
+        .send_if_modified(|known| std::mem::replace(known, graced.is_ok()) != graced.is_ok());
+    if let leases @ 1.. = graced? {
+        tracing::warn!(leases, "after an outage, live leases got a fresh TTL");
+    }
+    // Bounded, so that a backlog cannot hold up the heartbeat until it looks like an outage.
+    for _ in 0..10 {
+        let ended = core.store.expire_leases().await?;
+        let retired = core.store.retire_expired().await?;
+        for address in ended.iter().map(|it| &it.sandbox).chain(&retired) {
+            core.teardown_is_owed(address);
+        }
+        if ended.len().max(retired.len()) < BATCH as usize {
+            break;
+        }
+    }
+    Ok(())
+}

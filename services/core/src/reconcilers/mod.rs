@@ -1,0 +1,82 @@
+//! The work that nobody asks for. Every replica runs all of it, and none is a leader.
+//!
+//! A *task* looks for rows that are due, and is run on a timer. It is idempotent and never retries:
+//! what fails is still due next time. A *step* is one provider call on one claimed row, and ends by
+//! writing down the outcome or a new due time. Recovery from a crash is no more than these two.
+
+mod capture;
+pub(crate) mod claims;
+mod create;
+mod expiry;
+mod housekeeping;
+mod keep_alive;
+pub(crate) mod lanes;
+mod park;
+mod pools;
+mod resume;
+mod rounds;
+mod teardown;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Core;
+use crate::error::Result;
+use crate::states::{LeaseState, ResourceKind, ResourceState};
+use crate::store::work::Work;
+
+/// A task that takes longer is stuck on a dead connection.
+const TASK_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Starts every task. They run until `core.stopped`.
+pub(crate) fn start(core: &Arc<Core>) {
+    let poll = core.settings.poll_interval;
+    every(core, "claims", core.settings.claim_ttl / 3, claims::renew);
+    every(core, "watcher", poll / 2, |core| async move { core.watcher.poll(&core.store).await });
+    every(core, "lanes", poll, lanes::open_where_due);
+    every(core, "expiry", poll.min(core.settings.outage_threshold / 3), expiry::expire);
+    every(core, "pools", poll, pools::refill);
+    every(core, "housekeeping", poll * 2, housekeeping::tidy);
+    every(core, "pruning", poll * 20, housekeeping::prune);
+    every(core, "inventory", poll * 4, rounds::take_due_inventories);
+}
+
+fn every<F>(core: &Arc<Core>, name: &'static str, period: Duration, task: fn(Arc<Core>) -> F)
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let (core, stopped) = (core.clone(), core.stopped.clone());
+    tokio::spawn(stopped.run_until_cancelled_owned(async move {
+        let mut was_failing = false;
+        loop {
+            let failure = match tokio::time::timeout(TASK_TIMEOUT, task(core.clone())).await {
+                Ok(outcome) => outcome.err().map(|error| error.message),
+                Err(_) => Some("it took too long".into()),
+            };
+            // An outage is two lines in the log, not two a second.
+            match &failure {
+                Some(error) if !was_failing => tracing::warn!(task = name, error, "task failed"),
+                None if was_failing => tracing::info!(task = name, "task works again"),
+                _ => {}
+            }
+            was_failing = failure.is_some();
+            tokio::time::sleep(period).await;
+        }
+    }));
+}
+
+/// Takes the step that a claimed row's state calls for.
+async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
+    use ResourceState::*;
+    match work.state {
+        Creating if work.address.kind == ResourceKind::Template => capture::step(core, work).await,
+        Creating => create::step(core, work).await,
+        Leased if work.lease_state == Some(LeaseState::Acquiring) => resume::step(core, work).await,
+        Leased | Idle => keep_alive::step(core, work).await,
+        Parking => park::step(core, work).await,
+        PendingCleanup => teardown::attempt(core, work).await,
+        Unconfirmed => teardown::check(core, work).await,
+        // The schema gives these no due time, so they cannot be claimed.
+        Ready | Destroyed | Abandoned => Ok(()),
+    }
+}

@@ -1,0 +1,194 @@
+//! Ending leases. One statement ends a lease and settles what becomes of its sandbox, whoever asks.
+
+use sqlx::postgres::PgArguments;
+use sqlx::query::QueryAs;
+use sqlx::{PgConnection, Postgres};
+
+use super::ledger::Address;
+use super::work::Claim;
+use super::{BATCH, Store};
+use crate::caller::SYSTEM;
+use crate::error::{Error, Reason, Result};
+use crate::ids::{EnvironmentId, LeaseId, ResourceId};
+use crate::states::{EndReason, KeepMode};
+
+/// Who ends a lease, and why.
+pub(crate) struct Ending<'a> {
+    actor: &'a str,
+    reason: EndReason,
+    detail: Option<&'a str>,
+    error: Option<Reason>,
+    keep: Option<KeepMode>,
+    is_dead: bool,
+}
+
+impl<'a> Ending<'a> {
+    pub(crate) fn new(actor: &'a str, reason: EndReason) -> Self {
+        Self { actor, reason, detail: None, error: None, keep: None, is_dead: false }
+    }
+
+    pub(crate) fn failure(error: &'a Error) -> Self {
+        Self {
+            error: Some(error.reason),
+            ..Self::new(SYSTEM, EndReason::Failed).because(&error.message)
+        }
+    }
+
+    pub(crate) fn because(self, detail: &'a str) -> Self {
+        Self { detail: Some(detail), ..self }
+    }
+
+    pub(crate) fn keeping(self, keep: Option<KeepMode>) -> Self {
+        Self { keep, ..self }
+    }
+
+    pub(crate) fn of_dead_sandbox(self) -> Self {
+        Self { is_dead: true, ..self }
+    }
+
+    fn query(&self, sql: &'static str) -> QueryAs<'_, Postgres, Ended, PgArguments> {
+        sqlx::query_as(sql)
+            .bind(self.actor)
+            .bind(self.reason)
+            .bind(self.detail)
+            .bind(self.error.map(Reason::short_name))
+            .bind(self.keep)
+            .bind(self.is_dead)
+    }
+}
+
+#[derive(sqlx::FromRow)]
+pub(crate) struct Ended {
+    pub(crate) lease_id: LeaseId,
+    #[sqlx(flatten)]
+    pub(crate) sandbox: Address,
+}
+
+/// Ends the unended leases `l`, with sandboxes `r`, that `$which` selects and locks. It takes an
+/// [`Ending`] as `$1` to `$6`.
+///
+/// A sandbox is kept only if it has been ready, has a reuse key, and is still what its environment
+/// would make. A failed resume puts it back as it was: a passing outage must not cost its files.
+/// A lease whose sandbox is replaced at the same moment is passed over, so callers look again.
+macro_rules! end_leases {
+    ($which:literal) => {
+        concat!(
+            "WITH chosen AS (
+                SELECT l.id AS ending_id, l.state = 'acquiring' AND $2 = 'expired' AS timed_out,
+                    r.state = 'leased' AND l.reuse_key IS NOT NULL AND NOT $6 AS can_be_kept,
+                    r.keep_mode AS kept_as
+                FROM leases l JOIN resources r ON r.id = l.sandbox_id
+                WHERE l.state <> 'ended' AND ",
+            $which,
+            "), ended AS (
+                UPDATE leases SET state = 'ended', ended_at = now(), actor = $1,
+                    end_reason = CASE WHEN timed_out THEN 'failed' ELSE $2 END,
+                    end_detail = CASE WHEN timed_out THEN 'its sandbox was not ready in time' ELSE $3 END,
+                    error_reason = CASE WHEN timed_out THEN 'PROVIDER_TIMEOUT' ELSE $4 END
+                FROM chosen WHERE id = ending_id
+                RETURNING id, sandbox_id, end_reason <> 'failed' AS was_used,
+                    'its lease ended: ' || concat_ws(': ', end_reason, end_detail) AS why,
+                    CASE WHEN can_be_kept THEN CASE end_reason
+                        WHEN 'released' THEN $5
+                        WHEN 'expired' THEN on_expiry
+                        WHEN 'failed' THEN kept_as
+                    END END AS keep
+            ), kept AS (
+                UPDATE resources r SET actor = $1, reason = why, keep_mode = keep,
+                    state = CASE WHEN keep = 'stopped' AND was_used THEN 'parking' ELSE 'idle' END::resource_state,
+                    due_at = CASE WHEN keep = 'running' THEN now() + r.keep_alive_interval WHEN was_used THEN now() END,
+                    claim = NULL, tries = 0, last_error = NULL,
+                    expires_at = least(now() + current.keep_duration, r.usable_until)
+                FROM ended, revisions made, environments e, revisions current
+                WHERE r.id = ended.sandbox_id AND keep IS NOT NULL
+                    AND made.id = r.revision_id AND e.id = r.environment_id
+                    AND current.id = e.revision_id AND current.generation = made.generation
+                RETURNING ended.id AS lease_id,",
+            address_columns!(),
+            "), owed AS (
+                UPDATE resources r SET ",
+            owe_teardown!("why"),
+            "FROM ended WHERE r.id = ended.sandbox_id AND ended.id NOT IN (SELECT lease_id FROM kept)
+                RETURNING ended.id AS lease_id,",
+            address_columns!(),
+            ") SELECT * FROM kept UNION ALL SELECT * FROM owed"
+        )
+    };
+}
+
+/// The caller holds the environment exclusively, so no sandbox can be replaced meanwhile.
+pub(super) async fn end_leases_of_environment(
+    tx: &mut PgConnection,
+    ending: &Ending<'_>,
+    id: EnvironmentId,
+) -> Result<()> {
+    let end = ending.query(end_leases!("l.environment_id = $7 ORDER BY l.id FOR UPDATE OF l, r"));
+    end.bind(id).fetch_all(tx).await?;
+    Ok(())
+}
+
+impl Store {
+    /// `None` if there is no such lease in the tenant, it has ended, or it must be tried again.
+    pub(crate) async fn end_lease(
+        &self,
+        ending: &Ending<'_>,
+        tenant: Option<&str>,
+        id: LeaseId,
+    ) -> Result<Option<Ended>> {
+        let end = end_leases!("l.id = $7 AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r");
+        Ok(ending.query(end).bind(id).bind(tenant).fetch_optional(&self.pool).await?)
+    }
+
+    /// Ends the lease whose sandbox is being made ready under this claim.
+    pub(crate) async fn end_claimed_lease(
+        &self,
+        ending: &Ending<'_>,
+        claim: Claim,
+    ) -> Result<Option<Ended>> {
+        let end = ending.query(end_leases!("r.id = $7 AND r.claim = $8 FOR UPDATE OF l, r"));
+        Ok(end.bind(claim.id).bind(claim.token).fetch_optional(&self.pool).await?)
+    }
+
+    /// Ends a sandbox's active lease, if the sandbox's row is still at this version.
+    pub(crate) async fn end_lease_of_unchanged(
+        &self,
+        ending: &Ending<'_>,
+        sandbox: ResourceId,
+        version: i64,
+    ) -> Result<Option<Ended>> {
+        let end = ending.query(end_leases!(
+            "l.state = 'active' AND r.id = $7 AND r.version = $8 FOR UPDATE OF l, r"
+        ));
+        Ok(end.bind(sandbox).bind(version).fetch_optional(&self.pool).await?)
+    }
+
+    pub(crate) async fn unended_leases_of_holder(
+        &self,
+        tenant: &str,
+        holder: &str,
+    ) -> Result<Vec<LeaseId>> {
+        let select = sqlx::query_scalar(
+            "SELECT id FROM leases WHERE tenant = $1 AND holder = $2 AND state <> 'ended' LIMIT $3",
+        );
+        Ok(select.bind(tenant).bind(holder).bind(BATCH).fetch_all(&self.pool).await?)
+    }
+
+    pub(crate) async fn end_leases(
+        &self,
+        ending: &Ending<'_>,
+        ids: &[LeaseId],
+    ) -> Result<Vec<Ended>> {
+        let end = ending.query(end_leases!("l.id = ANY($7) ORDER BY l.id FOR UPDATE OF l, r"));
+        Ok(end.bind(ids).fetch_all(&self.pool).await?)
+    }
+
+    /// Ends a batch of the leases that were due at the last heartbeat.
+    pub(crate) async fn expire_leases(&self) -> Result<Vec<Ended>> {
+        let ending = Ending::new(SYSTEM, EndReason::Expired);
+        let end = ending.query(end_leases!(
+            "l.expires_at <= (SELECT heartbeat_at FROM deployment)
+             ORDER BY l.expires_at LIMIT $7 FOR UPDATE OF l, r SKIP LOCKED"
+        ));
+        Ok(end.bind(BATCH).fetch_all(&self.pool).await?)
+    }
+}

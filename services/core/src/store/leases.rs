@@ -1,0 +1,179 @@
+//! Reading and renewing leases. Making one is in `placement`, and ending one in `endings`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use sqlx::PgExecutor;
+use sqlx::types::Json;
+use time::OffsetDateTime;
+
+use super::ledger::Address;
+use super::paging::{Listing, Order, Page, Select};
+use super::{Interval, Store, Written};
+use crate::error::Result;
+use crate::ids::{LeaseId, ResourceId, RevisionId};
+use crate::states::{EndReason, LeaseState, Origin};
+
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub(crate) struct Lease {
+    pub(crate) id: LeaseId,
+    pub(crate) tenant: String,
+    pub(crate) environment: String,
+    /// Its environment's, which may be newer than its sandbox's.
+    pub(crate) current_revision_id: Option<RevisionId>,
+    pub(crate) origin: Origin,
+    pub(crate) replace_reason: Option<String>,
+    pub(crate) holder: Option<String>,
+    #[sqlx(json)]
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) request_id: Option<String>,
+    pub(crate) request_sha256: Option<Vec<u8>>,
+    pub(crate) reuse_key: Option<String>,
+    #[sqlx(try_from = "Interval")]
+    pub(crate) ttl: Duration,
+    pub(crate) state: LeaseState,
+    pub(crate) end_reason: Option<EndReason>,
+    pub(crate) end_detail: Option<String>,
+    pub(crate) error_reason: Option<String>,
+    pub(crate) created_at: OffsetDateTime,
+    pub(crate) expires_at: OffsetDateTime,
+    pub(crate) max_expires_at: OffsetDateTime,
+    pub(crate) recovered_at: Option<OffsetDateTime>,
+    pub(crate) ended_at: Option<OffsetDateTime>,
+    #[sqlx(flatten)]
+    pub(crate) sandbox: Address,
+    pub(crate) template_id: Option<ResourceId>,
+    pub(crate) work_dir: String,
+    pub(crate) shell: String,
+}
+
+/// The columns of a [`Lease`], from a lease `l` and its sandbox `r`.
+macro_rules! lease_columns {
+    () => {
+        concat!(
+            " l.*, r.source_id AS template_id, r.work_dir, r.shell,
+              (SELECT revision_id FROM environments WHERE id = l.environment_id) AS current_revision_id,",
+            address_columns!()
+        )
+    };
+}
+
+macro_rules! select_leases {
+    ($condition:literal) => {
+        concat!(
+            "SELECT",
+            lease_columns!(),
+            "FROM leases l JOIN resources r ON r.id = l.sandbox_id WHERE ",
+            $condition
+        )
+    };
+}
+
+pub(crate) struct LeaseFilter {
+    pub(crate) tenant: Option<String>,
+    pub(crate) environment: Option<String>,
+    pub(crate) holder: Option<String>,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) include_ended: bool,
+}
+
+pub(super) async fn lease(executor: impl PgExecutor<'_>, id: LeaseId) -> Result<Option<Lease>> {
+    Ok(sqlx::query_as(select_leases!("l.id = $1")).bind(id).fetch_optional(executor).await?)
+}
+
+impl Store {
+    pub(crate) async fn lease(&self, id: LeaseId) -> Result<Option<Lease>> {
+        lease(&self.pool, id).await
+    }
+
+    pub(crate) async fn lease_for_request(&self, tenant: &str, id: &str) -> Result<Option<Lease>> {
+        let select = sqlx::query_as(select_leases!("l.tenant = $1 AND l.request_id = $2"));
+        Ok(select.bind(tenant).bind(id).fetch_optional(&self.pool).await?)
+    }
+
+    pub(crate) async fn list_leases(
+        &self,
+        filter: LeaseFilter,
+        page: Page<LeaseId>,
+    ) -> Result<Listing<Lease>> {
+        Select::new(select_leases!("true"))
+            .and(!filter.include_ended, "l.state <> 'ended'")
+            .filter("l.tenant =", filter.tenant)
+            .filter("l.environment =", filter.environment)
+            .filter("l.holder =", filter.holder)
+            .filter("l.labels @>", Some(Json(filter.labels)).filter(|labels| !labels.is_empty()))
+            .page(&self.pool, Order::Descending("l.id"), page, |lease: &Lease| lease.id)
+            .await
+    }
+
+    /// Renews a lease unless it has ended, is at its end of life, or is another tenant's.
+    ///
+    /// Expiry updates the same row, so one of the two wins whole. While a lease is acquiring its
+    /// TTL has not begun to run, and only the TTL's length can change.
+    pub(crate) async fn renew_lease(
+        &self,
+        tenant: Option<&str>,
+        id: LeaseId,
+        ttl: Option<Duration>,
+    ) -> Result<Option<Lease>> {
+        let renew = sqlx::query_as(concat!(
+            "WITH l AS (
+                UPDATE leases SET ttl = coalesce($3, ttl), expires_at = CASE state
+                    WHEN 'active' THEN least(now() + coalesce($3, ttl), max_expires_at)
+                    ELSE expires_at
+                END
+                WHERE id = $1 AND tenant = coalesce($2, tenant)
+                    AND state <> 'ended' AND max_expires_at > now()
+                RETURNING *
+            )
+            SELECT",
+            lease_columns!(),
+            "FROM l JOIN resources r ON r.id = l.sandbox_id"
+        ));
+        Ok(renew.bind(id).bind(tenant).bind(ttl).fetch_optional(&self.pool).await?)
+    }
+
+    pub(crate) async fn note_recovery(&self, id: LeaseId) -> Result<Written> {
+        let note = sqlx::query(
+            "WITH l AS (
+                UPDATE leases SET recovered_at = now() WHERE id = $1 AND state <> 'ended' RETURNING *
+            )
+            INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id)
+            SELECT 'sandbox_recovered', 'system', 'recent writes may have been lost',
+                tenant, environment, id, sandbox_id FROM l",
+        );
+        Ok(note.bind(id).execute(&self.pool).await?.into())
+    }
+
+    /// Records that a replica can reach the database. If none has for longer than `outage`, the
+    /// leases that were live at the last heartbeat get a fresh TTL. Returns how many did.
+    ///
+    /// Expiry goes by the heartbeat and not by the clock, so it cannot run ahead of this.
+    pub(crate) async fn heartbeat(&self, outage: Duration) -> Result<i64> {
+        let beat = sqlx::query_scalar(
+            "WITH last AS (
+                SELECT heartbeat_at FROM deployment WHERE heartbeat_at < now() FOR UPDATE SKIP LOCKED
+            ), beat AS (
+                UPDATE deployment SET heartbeat_at = now() WHERE EXISTS (SELECT FROM last)
+            ), outage AS (
+                SELECT heartbeat_at AS began_at FROM last WHERE heartbeat_at < now() - $1
+            ), live AS (
+                SELECT id FROM leases
+                WHERE EXISTS (SELECT FROM outage) AND state <> 'ended'
+                    AND expires_at > (SELECT began_at FROM outage)
+                ORDER BY id FOR UPDATE
+            ), graced AS (
+                UPDATE leases SET expires_at = least(greatest(expires_at, now() + ttl), max_expires_at)
+                WHERE id IN (SELECT id FROM live) RETURNING id
+            ), recorded AS (
+                INSERT INTO events (type, actor, reason)
+                SELECT 'outage_ended', 'system', format(
+                    'no replica reached the database for %s; %s leases got a fresh TTL',
+                    date_trunc('second', now() - began_at), (SELECT count(*) FROM graced))
+                FROM outage
+            )
+            SELECT count(*) FROM graced",
+        );
+        Ok(beat.bind(outage).fetch_one(&self.pool).await?)
+    }
+}

@@ -1,0 +1,167 @@
+//! All the SQL. The store decides nothing and calls no provider, and no transaction outlives one of
+//! its methods. Times come from the database's clock.
+//!
+//! Changes of state write their own events, by triggers in the schema.
+
+/// Assignments that send a resource to cleanup, whoever had a claim on it. `$1` is the actor.
+macro_rules! owe_teardown {
+    ($reason:literal) => {
+        concat!(
+            "state = 'pending_cleanup', actor = $1, reason = ",
+            $reason,
+            ", due_at = now(), claim = NULL, tries = 0, last_error = NULL, expires_at = NULL, \
+             stuck_at = NULL "
+        )
+    };
+}
+
+/// The states in which a resource counts against quotas and holds up its environment's delete.
+macro_rules! costs_money {
+    () => {
+        " state IN ('creating', 'leased', 'parking', 'idle', 'ready', 'pending_cleanup') "
+    };
+}
+
+/// True of a sandbox that is in a warm pool, or on its way there.
+macro_rules! in_pool {
+    () => {
+        " (state IN ('creating', 'idle') AND kind = 'sandbox' AND lease_id IS NULL) "
+    };
+}
+
+/// True of a resource `r` from which something is being made right now.
+macro_rules! has_dependent {
+    () => {
+        " EXISTS (SELECT FROM resources d WHERE d.source_id = r.id AND d.state = 'creating') "
+    };
+}
+
+/// The columns of a [`ledger::Address`], from a resource `r`.
+macro_rules! address_columns {
+    () => {
+        " r.id AS resource_id, r.kind, r.handle, r.provider, r.account_id, r.revision_id, \
+          r.pinned_secrets "
+    };
+}
+
+pub(crate) mod cleanups;
+pub(crate) mod deletion;
+pub(crate) mod endings;
+pub(crate) mod environments;
+pub(crate) mod events;
+pub(crate) mod inventory;
+pub(crate) mod keys;
+pub(crate) mod leases;
+pub(crate) mod ledger;
+mod needs;
+pub(crate) mod paging;
+pub(crate) mod placement;
+pub(crate) mod providers;
+mod pruning;
+pub(crate) mod secrets;
+pub(crate) mod status;
+pub(crate) mod tenants;
+pub(crate) mod work;
+
+use std::time::Duration;
+
+use sqlx::migrate::{MigrateError, Migrator};
+use sqlx::postgres::types::PgInterval;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{ConnectOptions, Connection, PgPool};
+use uuid::Uuid;
+
+use crate::StartError;
+
+static MIGRATOR: Migrator = sqlx::migrate!("./migrations");
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A connection that has rested this long is pinged before it is used.
+const PING_AFTER: Duration = Duration::from_millis(250);
+/// The most rows that one statement changes, so that none holds its locks for long.
+pub(crate) const BATCH: i64 = 500;
+
+/// The second ends the transaction of a replica that froze, and so frees its locks. The rest make
+/// sure that planning never costs more than the small statements themselves.
+const SESSION_SETTINGS: &str =
+    "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s'; SET jit = off";
+
+#[derive(Clone)]
+pub(crate) struct Store {
+    pool: PgPool,
+    pub(crate) deployment_id: Uuid,
+}
+
+impl Store {
+    /// Connects, and brings the schema up to date. Replicas that start together take turns.
+    pub(crate) async fn open(url: &str, connections: u32) -> Result<Self, StartError> {
+        let options: PgConnectOptions = Some(url)
+            .filter(|url| url.starts_with("postgres://") || url.starts_with("postgresql://"))
+            .and_then(|url| url.parse().ok())
+            .ok_or(StartError::DatabaseUrl)?;
+        let options = options.application_name("leasehold").disable_statement_logging();
+        let unreachable = |error: sqlx::Error| StartError::Database(error.to_string());
+
+        let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, options.connect())
+            .await
+            .map_err(|_| StartError::Database("no answer".into()))?
+            .map_err(unreachable)?;
+        MIGRATOR.run(&mut connection).await.map_err(|error| match error {
+            MigrateError::VersionMissing(version) => StartError::SchemaTooNew(version),
+            other => StartError::Migration(other.to_string()),
+        })?;
+        let deployment_id = sqlx::query_scalar("SELECT id FROM deployment")
+            .fetch_one(&mut connection)
+            .await
+            .map_err(unreachable)?;
+        connection.close().await.map_err(unreachable)?;
+
+        let pool = PgPoolOptions::new()
+            .max_connections(connections)
+            .acquire_timeout(CONNECT_TIMEOUT)
+            .test_before_acquire(false)
+            .before_acquire(|connection, metadata| {
+                Box::pin(async move {
+                    Ok(metadata.idle_for < PING_AFTER || connection.ping().await.is_ok())
+                })
+            })
+            .after_connect(|connection, _| {
+                Box::pin(async move {
+                    sqlx::raw_sql(SESSION_SETTINGS).execute(connection).await.map(drop)
+                })
+            })
+            .connect_lazy_with(options);
+        Ok(Self { pool, deployment_id })
+    }
+}
+
+/// Reads an `interval` as a `Duration`, which sqlx can only write.
+#[derive(sqlx::Type)]
+#[sqlx(transparent)]
+struct Interval(PgInterval);
+
+impl From<Interval> for Duration {
+    fn from(Interval(interval): Interval) -> Self {
+        let days = i64::from(interval.days) + 30 * i64::from(interval.months);
+        let micros = interval.microseconds.saturating_add(days.saturating_mul(86_400_000_000));
+        Self::from_micros(micros.try_into().unwrap_or(0))
+    }
+}
+
+/// Whether a conditional write happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Written {
+    Applied,
+    /// The row had moved on, or the claim was no longer ours. Nothing changed.
+    Stale,
+}
+
+impl From<sqlx::postgres::PgQueryResult> for Written {
+    fn from(result: sqlx::postgres::PgQueryResult) -> Self {
+        if result.rows_affected() > 0 { Self::Applied } else { Self::Stale }
+    }
+}
+
+fn violates(error: &sqlx::Error, constraint: &str) -> bool {
+    error.as_database_error().and_then(|error| error.constraint()) == Some(constraint)
+}

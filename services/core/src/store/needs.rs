@@ -1,0 +1,50 @@
+//! What still needs a provider or a secret, and so forbids its removal.
+
+use sqlx::PgConnection;
+
+use crate::error::Result;
+
+pub(super) enum Needed<'a> {
+    Provider(&'a str),
+    Secret { tenant: &'a str, name: &'a str },
+}
+
+/// The first thing that needs it, and the remedy, as the end of a sentence.
+pub(super) async fn first_need(
+    tx: &mut PgConnection,
+    needed: Needed<'_>,
+) -> Result<Option<String>> {
+    let (provider, tenant, secret) = match needed {
+        Needed::Provider(name) => (Some(name), None, None),
+        Needed::Secret { tenant, name } => (None, Some(tenant), Some(name)),
+    };
+    let select = sqlx::query_scalar(
+        "WITH users AS (
+            SELECT v.id, v.account_id, e.name, e.tenant,
+                e.revision_id = v.id AND e.state <> 'deleted' AS is_current,
+                v.provider = $1 OR $3 IN (SELECT value FROM jsonb_each_text(v.secrets)) AS for_teardown
+            FROM revisions v JOIN environments e ON e.id = v.environment_id
+            WHERE v.provider = $1 OR e.tenant = $2 AND $3 IN (
+                SELECT value FROM jsonb_each_text(v.secrets)
+                UNION ALL SELECT value FROM jsonb_each_text(v.secret_env))
+        )
+        SELECT need FROM (
+            SELECT 1, format('the environment %s of the tenant %s; change or delete that first',
+                name, tenant)
+            FROM users WHERE is_current
+            UNION ALL
+            SELECT 2, format('the %s %s, which is %s; try again once that is gone',
+                r.kind, r.id, upper(r.state::text))
+            FROM users u JOIN resources r ON r.revision_id = u.id
+            WHERE r.state NOT IN ('destroyed', 'abandoned') AND u.for_teardown
+            UNION ALL
+            SELECT 3, format('the inventory of the account %s, until the hard deadline of its last '
+                'sandbox has passed and a listing is clean; `leasehold sandbox reconcile` lists it now',
+                coalesce(a.name, a.id::text))
+            FROM users u JOIN accounts a ON a.id = u.account_id
+            WHERE u.for_teardown AND a.inventory_due_at IS NOT NULL
+                AND NOT EXISTS (SELECT FROM revisions WHERE account_id = a.id AND id > u.id)
+        ) needs (rank, need) ORDER BY rank LIMIT 1",
+    );
+    Ok(select.bind(provider).bind(tenant).bind(secret).fetch_optional(tx).await?)
+}

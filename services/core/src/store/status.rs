@@ -1,0 +1,59 @@
+//! Counts of what is unfinished.
+
+use time::OffsetDateTime;
+
+use super::Store;
+use crate::error::Result;
+
+#[derive(sqlx::FromRow)]
+pub(crate) struct ProviderCounts {
+    pub(crate) provider: String,
+    pub(crate) creating: i64,
+    pub(crate) leased: i64,
+    pub(crate) idle: i64,
+    pub(crate) pending_cleanup: i64,
+    pub(crate) stuck: i64,
+    pub(crate) unconfirmed: i64,
+    pub(crate) abandoned: i64,
+    pub(crate) orphans: i64,
+    pub(crate) oldest_owed_at: Option<OffsetDateTime>,
+    pub(crate) cleanup_error: Option<String>,
+    pub(crate) inventory_error: Option<String>,
+}
+
+impl Store {
+    /// One row for each provider that is registered or has unfinished rows. Orphans and the
+    /// inventory belong to no tenant, so they show only without one.
+    pub(crate) async fn counts_by_provider(
+        &self,
+        tenant: Option<&str>,
+    ) -> Result<Vec<ProviderCounts>> {
+        let select = sqlx::query_as(
+            "WITH open AS (
+                SELECT provider, state, stuck_at, state_changed_at, last_error FROM resources
+                WHERE state <> 'destroyed' AND ($1 IS NULL OR tenant = $1)
+            ), named AS (
+                SELECT name AS provider FROM providers UNION SELECT provider FROM open
+            )
+            SELECT named.provider,
+                count(*) FILTER (WHERE state = 'creating') AS creating,
+                count(*) FILTER (WHERE state = 'leased') AS leased,
+                count(*) FILTER (WHERE state IN ('parking', 'idle')) AS idle,
+                count(*) FILTER (WHERE state = 'pending_cleanup') AS pending_cleanup,
+                count(*) FILTER (WHERE state = 'pending_cleanup' AND stuck_at IS NOT NULL) AS stuck,
+                count(*) FILTER (WHERE state = 'unconfirmed') AS unconfirmed,
+                count(*) FILTER (WHERE state = 'abandoned') AS abandoned,
+                min(state_changed_at) FILTER (WHERE state = 'pending_cleanup') AS oldest_owed_at,
+                (SELECT last_error FROM open
+                 WHERE provider = named.provider AND state = 'pending_cleanup' AND last_error IS NOT NULL
+                 ORDER BY state_changed_at LIMIT 1) AS cleanup_error,
+                (SELECT count(*) FROM orphans o JOIN revisions v ON v.id = o.revision_id
+                 WHERE v.provider = named.provider AND $1 IS NULL) AS orphans,
+                (SELECT min(inventory_error) FROM accounts
+                 WHERE provider = named.provider AND $1 IS NULL) AS inventory_error
+            FROM named LEFT JOIN open USING (provider)
+            GROUP BY named.provider ORDER BY named.provider",
+        );
+        Ok(select.bind(tenant).fetch_all(&self.pool).await?)
+    }
+}

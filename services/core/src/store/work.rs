@@ -1,0 +1,362 @@
+//! Claims on the ledger's rows, and the writes that only a claim's holder may make.
+//!
+//! Each write here is fenced: with a token that is no longer the row's, it changes nothing.
+//! The outcomes of teardowns are in `cleanups`.
+
+use std::time::Duration;
+
+use sqlx::postgres::PgArguments;
+use sqlx::query::Query;
+use sqlx::{PgConnection, Postgres};
+use time::OffsetDateTime;
+
+use super::ledger::Address;
+use super::{Store, Written};
+use crate::caller::SYSTEM;
+use crate::error::Result;
+use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
+use crate::states::{LeaseState, ResourceState};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, sqlx::FromRow)]
+pub(crate) struct Claim {
+    pub(crate) id: ResourceId,
+    #[sqlx(rename = "claim")]
+    pub(crate) token: ClaimToken,
+}
+
+/// A claimed row, as it was when it was claimed.
+#[derive(Clone, Debug, sqlx::FromRow)]
+pub(crate) struct Work {
+    #[sqlx(flatten)]
+    pub(crate) claim: Claim,
+    #[sqlx(flatten)]
+    pub(crate) address: Address,
+    pub(crate) claimed_at: OffsetDateTime,
+    pub(crate) state: ResourceState,
+    pub(crate) tries: i32,
+    pub(crate) environment_id: Option<EnvironmentId>,
+    pub(crate) lease_id: Option<LeaseId>,
+    pub(crate) lease_state: Option<LeaseState>,
+    pub(crate) source_id: Option<ResourceId>,
+    pub(crate) source_handle: Option<String>,
+    pub(crate) label: Option<String>,
+    pub(crate) requested_deadline: Option<OffsetDateTime>,
+    pub(crate) usable_until: Option<OffsetDateTime>,
+    pub(crate) create_settles_at: Option<OffsetDateTime>,
+    pub(crate) stop_settles_at: Option<OffsetDateTime>,
+    pub(crate) attempt_started_at: Option<OffsetDateTime>,
+}
+
+impl Work {
+    /// How long after the claim was taken an unanswered call can still land. `None` if it cannot,
+    /// so that whatever is found under this claim is final.
+    pub(crate) fn unsettled_for(&self, settles_at: Option<OffsetDateTime>) -> Option<Duration> {
+        (settles_at? - self.claimed_at).try_into().ok()
+    }
+}
+
+/// Rows are claimed in two separate queues, so that hung teardowns hold up no create.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Queue {
+    Cleanup,
+    Upkeep,
+}
+
+/// A call that may take effect although its answer never comes.
+#[derive(Clone, Copy)]
+pub(crate) enum LateCall {
+    /// Also a capture.
+    Create,
+    Stop,
+}
+
+/// What a create answered.
+pub(crate) struct Created {
+    pub(crate) handle: String,
+    pub(crate) work_dir: String,
+    pub(crate) shell: String,
+    pub(crate) hard_deadline: Option<OffsetDateTime>,
+    pub(crate) usable_until: Option<OffsetDateTime>,
+}
+
+/// Claims the rows whose ids `$which` selects, for `$1`. An owed row's attempt begins with that,
+/// unless one is open.
+macro_rules! claim {
+    ($($which:tt)*) => {
+        concat!(
+            "UPDATE resources r SET claim = gen_random_uuid(), due_at = now() + $1,
+                attempts = attempts + (state = 'pending_cleanup' AND attempt_started_at IS NULL)::int,
+                attempt_started_at =
+                    CASE state WHEN 'pending_cleanup' THEN coalesce(attempt_started_at, now()) END
+             WHERE id = ANY(ARRAY(", $($which)*, "))
+             RETURNING r.*, r.id AS resource_id, now() AS claimed_at,
+                (SELECT state FROM leases WHERE id = r.lease_id) AS lease_state,
+                (SELECT handle FROM resources WHERE id = r.source_id) AS source_handle"
+        )
+    };
+}
+
+/// True of the rows `r` of a queue that can be claimed now.
+macro_rules! is_due {
+    (Cleanup) => {
+        is_due!("'pending_cleanup', 'unconfirmed'")
+    };
+    (Upkeep) => {
+        is_due!("'creating', 'leased', 'parking', 'idle'")
+    };
+    ($states:literal) => {
+        concat!(
+            " r.state IN (",
+            $states,
+            ") AND r.due_at <= now() AND NOT (r.state IN ('pending_cleanup', 'parking') AND",
+            has_dependent!(),
+            ") "
+        )
+    };
+}
+
+/// Picks a statement by queue, since a partial index serves only a statement that spells it out.
+macro_rules! for_queue {
+    ($queue:expr, $statement:ident) => {
+        match $queue {
+            Queue::Cleanup => $statement!(Cleanup),
+            Queue::Upkeep => $statement!(Upkeep),
+        }
+    };
+}
+
+/// A fenced update of a resource: `$1` is the actor, and `$2` and `$3` the claim.
+macro_rules! fenced {
+    ($($assignments:tt)*) => {
+        concat!("UPDATE resources SET ", $($assignments)*, " WHERE id = $2 AND claim = $3")
+    };
+}
+pub(super) use fenced;
+
+impl Claim {
+    pub(super) fn query(self, sql: &'static str) -> Query<'static, Postgres, PgArguments> {
+        sqlx::query(sql).bind(SYSTEM).bind(self.id).bind(self.token)
+    }
+}
+
+pub(super) async fn claim_one(
+    tx: &mut PgConnection,
+    id: ResourceId,
+    ttl: Duration,
+) -> Result<Option<Work>> {
+    Ok(sqlx::query_as(claim!("SELECT $2")).bind(ttl).bind(id).fetch_optional(tx).await?)
+}
+
+impl Store {
+    /// The accounts that have due rows in a queue, with their providers.
+    pub(crate) async fn accounts_with_work(
+        &self,
+        queue: Queue,
+    ) -> Result<Vec<(AccountId, String)>> {
+        macro_rules! select {
+            ($queue:ident) => {
+                concat!(
+                    "SELECT a.id, a.provider FROM accounts a, LATERAL (
+                        SELECT FROM resources r WHERE r.account_id = a.id AND",
+                    is_due!($queue),
+                    "ORDER BY r.due_at LIMIT 1) due"
+                )
+            };
+        }
+        Ok(sqlx::query_as(for_queue!(queue, select)).fetch_all(&self.pool).await?)
+    }
+
+    /// Claims the rows that have been due longest. One whose claim has lapsed is simply due.
+    pub(crate) async fn claim_due(
+        &self,
+        queue: Queue,
+        account: AccountId,
+        limit: usize,
+        ttl: Duration,
+    ) -> Result<Vec<Work>> {
+        macro_rules! update {
+            ($queue:ident) => {
+                claim!(
+                    "SELECT id FROM resources r WHERE account_id = $2 AND",
+                    is_due!($queue),
+                    "ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED"
+                )
+            };
+        }
+        let claim = sqlx::query_as(for_queue!(queue, update)).bind(ttl).bind(account);
+        Ok(claim.bind(limit as i64).fetch_all(&self.pool).await?)
+    }
+
+    /// Makes the claims last for `ttl` from now. Zero hands them back.
+    pub(crate) async fn extend_claims(&self, claims: &[Claim], ttl: Duration) -> Result<()> {
+        let (ids, tokens): (Vec<_>, Vec<_>) = claims.iter().map(|it| (it.id, it.token)).unzip();
+        // A locked row is being written, most likely by the claim's own last write.
+        let extend = sqlx::query(
+            "UPDATE resources SET due_at = now() + $3 WHERE id = ANY(ARRAY(
+                SELECT id FROM resources JOIN unnest($1, $2) AS held (id, claim) USING (id, claim)
+                FOR UPDATE OF resources SKIP LOCKED))",
+        );
+        extend.bind(ids).bind(tokens).bind(ttl).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// Records a call before it is sent, and returns its `not_after`: the moment at which the
+    /// claim would lapse. `None` if the claim is no longer ours, and the call must not be sent.
+    pub(crate) async fn record_call(
+        &self,
+        claim: Claim,
+        call: LateCall,
+        claim_ttl: Duration,
+        settle_window: Duration,
+    ) -> Result<Option<OffsetDateTime>> {
+        let record = sqlx::query_scalar(match call {
+            LateCall::Create => {
+                "UPDATE resources SET due_at = now() + $3, tries = tries + 1,
+                    create_settles_at = greatest(create_settles_at, now() + $3 + $4)
+                 WHERE id = $1 AND claim = $2 RETURNING due_at"
+            }
+            LateCall::Stop => {
+                "UPDATE resources SET due_at = now() + $3,
+                    stop_settles_at = greatest(stop_settles_at, now() + $3 + $4)
+                 WHERE id = $1 AND claim = $2 RETURNING due_at"
+            }
+        });
+        let record = record.bind(claim.id).bind(claim.token).bind(claim_ttl).bind(settle_window);
+        Ok(record.fetch_optional(&self.pool).await?)
+    }
+
+    /// Clears the call that this claim recorded, as it was refused for good or never sent. Earlier
+    /// unanswered calls stay on record.
+    pub(crate) async fn clear_call(&self, work: &Work) -> Result<Written> {
+        let clear = work.claim.query(fenced!("create_settles_at = $4, stop_settles_at = $5"));
+        let clear = clear.bind(work.create_settles_at).bind(work.stop_settles_at);
+        Ok(clear.execute(&self.pool).await?.into())
+    }
+
+    /// Lets go of the row until `wait` from now.
+    pub(crate) async fn postpone(
+        &self,
+        claim: Claim,
+        wait: Duration,
+        tries: i32,
+        error: Option<&str>,
+    ) -> Result<Written> {
+        let postpone =
+            claim.query(fenced!("claim = NULL, due_at = now() + $4, tries = $5, last_error = $6"));
+        let wait = crate::settings::whole_millis(wait);
+        Ok(postpone.bind(wait).bind(tries).bind(error).execute(&self.pool).await?.into())
+    }
+
+    /// Lets go of a running sandbox until its next keep-alive, if it needs any.
+    pub(crate) async fn rest(&self, claim: Claim) -> Result<Written> {
+        let rest = claim.query(fenced!(
+            "claim = NULL, due_at = now() + keep_alive_interval, tries = 0, last_error = NULL"
+        ));
+        Ok(rest.execute(&self.pool).await?.into())
+    }
+
+    /// Sends a claimed row that has no unended lease to cleanup.
+    pub(crate) async fn discard(
+        &self,
+        claim: Claim,
+        reason: &str,
+        handle: Option<&str>,
+    ) -> Result<Written> {
+        // A pool's sandbox can be leased during a keep-alive, under the same claim.
+        let discard = claim.query(concat!(
+            fenced!("handle = coalesce($5, handle), ", owe_teardown!("$4")),
+            " AND state <> 'leased'"
+        ));
+        Ok(discard.bind(reason).bind(handle).execute(&self.pool).await?.into())
+    }
+
+    /// Makes a lease active, now that its sandbox has been created, or else resumed.
+    pub(crate) async fn activate(&self, work: &Work, created: Option<&Created>) -> Result<Written> {
+        let activate = work.claim.query(concat!(
+            "WITH lease AS (SELECT FROM leases WHERE id = $4 AND state = 'acquiring' FOR UPDATE),
+             sandbox AS (",
+            fenced!(
+                "state = 'leased', actor = $1, reason = 'it is ready', claim = NULL, tries = 0,
+                 last_error = NULL, due_at = now() + keep_alive_interval, create_settles_at = $5,
+                 handle = coalesce($6, handle), work_dir = coalesce($7, work_dir),
+                 shell = coalesce($8, shell), hard_deadline = coalesce($9, hard_deadline),
+                 usable_until = coalesce($10, usable_until)"
+            ),
+            " AND EXISTS (SELECT FROM lease) RETURNING usable_until)
+             UPDATE leases SET state = 'active', actor = $1, max_expires_at = usable_until,
+                expires_at = least(now() + ttl, usable_until)
+             FROM sandbox WHERE id = $4"
+        ));
+        let activate = activate
+            .bind(work.lease_id)
+            .bind(work.create_settles_at)
+            .bind(created.map(|it| &it.handle))
+            .bind(created.map(|it| &it.work_dir))
+            .bind(created.map(|it| &it.shell))
+            .bind(created.and_then(|it| it.hard_deadline))
+            .bind(created.and_then(|it| it.usable_until));
+        Ok(activate.execute(&self.pool).await?.into())
+    }
+
+    /// Puts a created sandbox in its pool. It leaves while it can still cover `default_ttl`, but
+    /// not before half its life is over, or a pool of short-lived sandboxes would churn.
+    pub(crate) async fn add_to_pool(
+        &self,
+        work: &Work,
+        created: &Created,
+        default_ttl: Duration,
+    ) -> Result<Written> {
+        let add = work.claim.query(fenced!(
+            "state = 'idle', actor = $1, reason = 'it is ready for the pool', claim = NULL, tries = 0,
+             last_error = NULL, due_at = now() + keep_alive_interval, create_settles_at = $4,
+             handle = $5, work_dir = $6, shell = $7, hard_deadline = $8, usable_until = $9,
+             expires_at = greatest($9 - $10, now() + ($9 - now()) / 2)"
+        ));
+        let add = add
+            .bind(work.create_settles_at)
+            .bind(&created.handle)
+            .bind(&created.work_dir)
+            .bind(&created.shell)
+            .bind(created.hard_deadline)
+            .bind(created.usable_until)
+            .bind(default_ttl);
+        Ok(add.execute(&self.pool).await?.into())
+    }
+
+    /// Sets when a pool is next refilled: after a failed create, later; after a good one, now.
+    pub(crate) async fn pace_pool(
+        &self,
+        id: EnvironmentId,
+        failures: i32,
+        wait: Duration,
+    ) -> Result<()> {
+        let pace = sqlx::query(
+            "UPDATE environments SET pool_failures = $2, pool_due_at = now() + $3
+             WHERE id = $1 AND pool_failures + $2 > 0",
+        );
+        pace.bind(id).bind(failures).bind(wait).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// A parking sandbox is at rest, and no stop can land on it any more.
+    pub(crate) async fn finish_parking(&self, claim: Claim) -> Result<Written> {
+        let finish = claim.query(fenced!(
+            "state = 'idle', actor = $1, reason = 'it is stopped', claim = NULL, due_at = NULL,
+             tries = 0, last_error = NULL, stop_settles_at = NULL"
+        ));
+        Ok(finish.execute(&self.pool).await?.into())
+    }
+
+    /// Notes what the provider knows a template by.
+    pub(crate) async fn note_handle(&self, claim: Claim, handle: &str) -> Result<Written> {
+        Ok(claim.query(fenced!("handle = $4")).bind(handle).execute(&self.pool).await?.into())
+    }
+
+    pub(crate) async fn finish_capture(&self, claim: Claim) -> Result<Written> {
+        let finish = claim.query(fenced!(
+            "state = 'ready', actor = $1, reason = 'it was captured', claim = NULL, due_at = NULL,
+             expires_at = NULL, tries = 0, last_error = NULL"
+        ));
+        Ok(finish.execute(&self.pool).await?.into())
+    }
+}

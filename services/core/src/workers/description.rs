@@ -1,0 +1,213 @@
+//! What a worker says of itself, and of a config.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehold_proto::json;
+use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason};
+
+use super::fault::scrub;
+use super::{Fault, Workers};
+use crate::error::{Error, Reason, Result};
+use crate::ids::ResourceId;
+use crate::settings::whole_millis;
+use crate::store::environments::{Findings, Spec};
+
+const DEFAULT_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(60);
+const MAX_ACCOUNT_LEN: usize = 512;
+const MAX_VIOLATIONS: usize = 20;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Description {
+    provider: String,
+    /// Its kind and version.
+    pub(crate) worker: String,
+    capabilities: Vec<Capability>,
+    pub(crate) config_schema: Option<prost_types::Struct>,
+    pub(crate) settle_window: Duration,
+    pub(crate) max_lifetime: Option<Duration>,
+}
+
+impl Description {
+    /// The same, less what a config cannot do.
+    pub(crate) fn narrowed(&self, findings: &Findings) -> Self {
+        let is_withheld = |it: &Capability| {
+            findings.withheld_capabilities.iter().any(|name| name == it.short_name())
+        };
+        Self {
+            capabilities: self.capabilities.iter().copied().filter(|it| !is_withheld(it)).collect(),
+            provider: self.provider.clone(),
+            worker: self.worker.clone(),
+            config_schema: None,
+            ..*self
+        }
+    }
+
+    pub(crate) fn can(&self, capability: Capability) -> bool {
+        self.capabilities.contains(&capability)
+    }
+
+    /// `purpose` completes "it cannot ...".
+    pub(crate) fn require(&self, capability: Capability, purpose: &str) -> Result<()> {
+        if self.can(capability) {
+            return Ok(());
+        }
+        let (provider, name) = (&self.provider, capability.short_name());
+        let message = format!(
+            "the provider {provider} lacks the capability {name} here, so it cannot {purpose}; \
+             `leasehold env probe` shows what it can do"
+        );
+        Err(Error::new(Reason::CapabilityUnsupported, message)
+            .with("provider", provider)
+            .with("capability", name))
+    }
+
+    pub(crate) fn capability_names(&self) -> Vec<String> {
+        self.capabilities.iter().map(|it| it.short_name().to_owned()).collect()
+    }
+}
+
+impl Workers {
+    /// Fails if no worker is ready, even when the answer is known.
+    pub(crate) async fn describe(&self, provider: &str) -> Result<Arc<Description>, Fault> {
+        let endpoint = self.endpoint(provider).await?;
+        let (timeout, default_window) = (self.settings.call_timeout, self.settings.settle_window);
+        let ask = || async move {
+            let provider = endpoint.provider.clone();
+            let answer = endpoint.client(timeout).describe(pb::DescribeRequest {}).await;
+            let answer =
+                answer.map_err(|status| Fault::from_status(&provider, &status, &[]))?.into_inner();
+            Ok(Arc::new(Description {
+                worker: scrub(format!("{} {}", answer.name, answer.version).trim(), &[]),
+                capabilities: answer.capabilities().collect(),
+                settle_window: duration(answer.settle_window).unwrap_or(default_window),
+                max_lifetime: duration(answer.max_lifetime).filter(|it| !it.is_zero()),
+                config_schema: answer.config_schema,
+                provider,
+            }))
+        };
+        let silent = Fault::new(ErrorReason::Transient, provider, "it does not describe itself");
+        let ask = || {
+            futures::FutureExt::map(tokio::time::timeout(timeout, ask()), |it| {
+                it.unwrap_or(Err(silent))
+            })
+        };
+        self.descriptions.get(provider.to_owned(), ask).await
+    }
+
+    /// What the provider can do for the resources of one revision.
+    pub(crate) async fn describe_for(
+        &self,
+        address: &crate::store::ledger::Address,
+    ) -> Result<Description, Fault> {
+        let revision = self.revision(address.revision_id).await?;
+        Ok(self.describe(&address.provider).await?.narrowed(&revision.findings))
+    }
+
+    /// Has the worker check a spec with the newest secrets, and normalize its config.
+    pub(crate) async fn validate(&self, tenant: &str, spec: &mut Spec) -> Result<Findings> {
+        let endpoint = self.endpoint(&spec.provider).await?;
+        let (secrets, pinned_secrets) = self.newest_secrets(tenant, &spec.secrets).await?;
+        let values: Vec<_> = secrets.values().cloned().collect();
+        let request = pb::ValidateConfigRequest {
+            config: Some(json::to_struct(spec.config.clone())),
+            secrets,
+        };
+        let timeout = self.settings.call_timeout;
+        let mut client = endpoint.client(timeout);
+        let answer =
+            self.answer(&endpoint, timeout, &values, client.validate_config(request)).await?;
+        let answer = answer.into_inner();
+        if !answer.violations.is_empty() {
+            return Err(invalid_config(&spec.provider, &answer.violations, &values));
+        }
+
+        let withheld =
+            answer.withheld_capabilities().map(|it| it.short_name().to_owned()).collect();
+        let config = answer.config.map_or_else(|| spec.config.clone(), json::from_struct);
+        let stored = format!("{} {}", answer.account, serde_json::Value::from(config.clone()));
+        let is_new_secret = |value: &String| {
+            stored.contains(value)
+                && !serde_json::Value::from(spec.config.clone()).to_string().contains(value)
+        };
+        if answer.account.len() > MAX_ACCOUNT_LEN
+            || stored.contains('\0')
+            || stored.contains("\\u0000")
+        {
+            return Err(Fault::nonsense(
+                &spec.provider,
+                "an account or config that cannot be stored",
+            )
+            .into());
+        }
+        // Short values are bound to turn up by chance.
+        if values.iter().filter(|value| value.len() >= 16).any(is_new_secret) {
+            return Err(Fault::nonsense(&spec.provider, "a secret in the account or config").into());
+        }
+        spec.config = config;
+        Ok(Findings {
+            account: Some(answer.account).filter(|account| !account.is_empty()),
+            pinned_secrets,
+            withheld_capabilities: withheld,
+            keep_alive_interval: duration(answer.keep_alive_interval)
+                .filter(|interval| !interval.is_zero())
+                .unwrap_or(DEFAULT_KEEP_ALIVE_INTERVAL),
+        })
+    }
+
+    /// Destroys a sandbox that never existed, to learn before anything is made that it can be
+    /// torn down.
+    pub(crate) async fn rehearse_destroy(
+        &self,
+        tenant: &str,
+        spec: &Spec,
+        findings: &Findings,
+    ) -> Result<()> {
+        let endpoint = self.endpoint(&spec.provider).await?;
+        let (secrets, _) = self.newest_secrets(tenant, &spec.secrets).await?;
+        let values: Vec<_> = secrets.values().cloned().collect();
+        let request = pb::DestroyRequest {
+            scope: Some(pb::Scope {
+                deployment_id: self.store.deployment_id.to_string(),
+                config: Some(json::to_struct(spec.config.clone())),
+                secrets,
+                account: findings.account.clone().unwrap_or_default(),
+            }),
+            sandbox: Some(pb::Ref {
+                id: ResourceId::generate().to_string(),
+                handle: String::new(),
+            }),
+        };
+        let timeout = self.settings.call_timeout;
+        let mut client = endpoint.client(timeout);
+        match self.answer(&endpoint, timeout, &values, client.destroy(request)).await {
+            Err(fault) if fault.reason() != Some(ErrorReason::NotFound) => {
+                Err(fault.of_teardown(&spec.provider))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn duration(duration: Option<prost_types::Duration>) -> Option<Duration> {
+    duration?.try_into().ok().map(whole_millis)
+}
+
+fn invalid_config(provider: &str, violations: &[pb::Violation], secrets: &[String]) -> Error {
+    let violations: Vec<_> = (violations.iter().take(MAX_VIOLATIONS))
+        .map(|it| (scrub(&it.field, secrets), scrub(&it.description, secrets)))
+        .collect();
+    let lines = violations.iter().map(|(field, description)| match field.as_str() {
+        "" => description.clone(),
+        field => format!("{field}: {description}"),
+    });
+    let message = format!(
+        "the provider {provider} refuses the config: {}; `leasehold provider list --json` shows its schema",
+        lines.collect::<Vec<_>>().join("; ")
+    );
+    Error::new(Reason::InvalidConfig, message).with("provider", provider).with_details(|details| {
+        for (field, description) in violations {
+            details.add_bad_request_violation(field, description);
+        }
+    })
+}

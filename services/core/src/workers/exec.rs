@@ -1,0 +1,113 @@
+//! One command's stream to and from a worker.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use leasehold_proto::provider::v1::exec_request::Input;
+use leasehold_proto::provider::v1::exec_response::Output;
+use leasehold_proto::provider::v1::{self as pb, ErrorReason};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tonic::{Status, Streaming};
+
+use super::credentials::Purpose;
+use super::{Endpoint, Fault, Workers};
+use crate::store::ledger::Address;
+
+/// Shorter values of variables are no secrets, and hiding them would garble every message.
+const SHORTEST_SECRET: usize = 4;
+
+/// The output of a command that has started. Dropping it before the result kills the command.
+pub(crate) struct Outputs {
+    stream: Streaming<pb::ExecResponse>,
+    provider: String,
+    secrets: Vec<String>,
+    /// When the command must have ended, and how long the worker may then take over a message.
+    limit: Option<(Instant, Duration)>,
+    _hang_up: DropGuard,
+}
+
+impl Workers {
+    /// Starts a command, and returns once the worker says that it runs.
+    pub(crate) async fn exec(
+        &self,
+        address: &Address,
+        start: &pb::ExecStart,
+    ) -> Result<(mpsc::Sender<Input>, Outputs), Fault> {
+        let patience = self.settings.call_timeout;
+        let timeout = start.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
+        let send = |endpoint: Endpoint, scope: pb::Scope| async move {
+            let variables = start.env.values().filter(|value| value.len() >= SHORTEST_SECRET);
+            let secrets: Vec<_> = variables.chain(scope.secrets.values()).cloned().collect();
+            let hang_up = CancellationToken::new();
+            let mut client = endpoint.stream_client(hang_up.clone());
+            let hang_up = hang_up.drop_guard();
+
+            let start =
+                pb::ExecStart { scope: Some(scope), sandbox: address.to_ref(), ..start.clone() };
+            let (inputs, later) = mpsc::channel(1);
+            let requests = futures::stream::iter([Input::Start(start)])
+                .chain(ReceiverStream::new(later))
+                .map(|input| pb::ExecRequest { input: Some(input) });
+            let started = async {
+                let mut stream = client.exec(requests).await?.into_inner();
+                match stream.message().await?.and_then(|it| it.output) {
+                    Some(Output::Started(_)) => Ok(stream),
+                    _ => Err(Status::unknown("its worker did not begin with `started`")),
+                }
+            };
+            // The variables are unknown to `scoped`, so the error is scrubbed here.
+            let stream = match started.await {
+                Ok(stream) => stream,
+                Err(status) => return Err(scrubbed(status, &secrets)),
+            };
+            let limit = timeout.map(|timeout| (Instant::now() + timeout, patience));
+            Ok((
+                inputs,
+                Outputs { stream, provider: endpoint.provider, secrets, limit, _hang_up: hang_up },
+            ))
+        };
+        self.scoped(address, Purpose::Reach, patience, send).await
+    }
+}
+
+/// An error of the transport has a source and no words of the worker's, so it stays whole.
+fn scrubbed(status: Status, secrets: &[String]) -> Status {
+    if std::error::Error::source(&status).is_some() {
+        return status;
+    }
+    let message = super::fault::scrub(status.message(), secrets);
+    Status::with_details(status.code(), message, status.details().to_vec().into())
+}
+
+impl Outputs {
+    /// The next chunk, or the result. It must not be called again after the result.
+    pub(crate) async fn next(&mut self) -> Result<Output, Fault> {
+        let cut = |message| Fault::new(ErrorReason::Transient, &self.provider, message);
+        let message = match self.limit {
+            None => self.stream.message().await,
+            Some((end, patience)) => {
+                let deadline = end.max(Instant::now()) + patience;
+                let message = tokio::time::timeout_at(deadline, self.stream.message()).await;
+                message.map_err(|_| cut("its worker did not end the command at its timeout"))?
+            }
+        };
+        match message
+            .map_err(|status| Fault::from_status(&self.provider, &status, &self.secrets))?
+        {
+            None => Err(cut("the command's stream ended without a result")),
+            Some(pb::ExecResponse { output: Some(output) }) => match &output {
+                Output::Stdout(_) | Output::Stderr(_) => Ok(output),
+                Output::Result(result) if result.status.is_some() => Ok(output),
+                _ => Err(Fault::nonsense(
+                    &self.provider,
+                    "a message out of place in a command's stream",
+                )),
+            },
+            // A newer worker's kind of message means nothing to us.
+            Some(_) => Ok(Output::Stdout(bytes::Bytes::new())),
+        }
+    }
+}
