@@ -1,0 +1,91 @@
+//! Following a detached command through restarts of the core and the worker.
+
+use std::time::Duration;
+
+use leasehold_proto::v1::attach_exec_response::Output as Sent;
+use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason};
+use tokio::time::Instant;
+use tonic::Streaming;
+
+use crate::{Client, Error, Output, Result};
+
+/// How long to keep trying after a cut. One that lasted this long was a good connection.
+const PATIENCE: Duration = Duration::from_secs(120);
+const RETRY_WAIT: Duration = Duration::from_millis(500);
+
+/// A detached command's output, each byte once. Dropping it leaves the command alone.
+#[derive(Debug)]
+pub struct Attachment {
+    client: Client,
+    /// Its offsets move on with the output.
+    position: AttachExecRequest,
+    responses: Option<Streaming<AttachExecResponse>>,
+}
+
+impl Client {
+    /// Attaches from the request's offsets, and again from where it got to after any cut.
+    pub async fn attach(&self, request: AttachExecRequest) -> Result<Attachment> {
+        let responses = self.execs().attach_exec(request.clone()).await?.into_inner();
+        Ok(Attachment { client: self.clone(), position: request, responses: Some(responses) })
+    }
+}
+
+impl Attachment {
+    /// The next chunk, gap or result. It fails if the server stays away for two minutes.
+    pub async fn next(&mut self) -> Result<Output> {
+        let mut give_up_at = None;
+        loop {
+            let began = Instant::now();
+            let error = match self.receive().await {
+                Ok(output) => return Ok(output),
+                Err(error) => error,
+            };
+            self.responses = None;
+            if began.elapsed() > PATIENCE {
+                give_up_at = None;
+            }
+            let is_worker_away = matches!(
+                error.reason(),
+                Some(ErrorReason::WorkerNotReady | ErrorReason::ProviderUnavailable)
+            );
+            if !(error.is_outage() || is_worker_away)
+                || Instant::now() > *give_up_at.get_or_insert(Instant::now() + PATIENCE)
+            {
+                return Err(error);
+            }
+            tokio::time::sleep(RETRY_WAIT).await;
+        }
+    }
+
+    /// The request that would carry on from here.
+    pub fn position(&self) -> &AttachExecRequest {
+        &self.position
+    }
+
+    async fn receive(&mut self) -> Result<Output> {
+        let responses = match &mut self.responses {
+            Some(responses) => responses,
+            none => none
+                .insert(self.client.execs().attach_exec(self.position.clone()).await?.into_inner()),
+        };
+        loop {
+            let response =
+                responses.message().await?.ok_or_else(|| Error::protocol("no result"))?;
+            let AttachExecRequest { stdout_offset, stderr_offset, .. } = &mut self.position;
+            let (offset, size, output) = match response.output {
+                Some(Sent::Stdout(bytes)) => {
+                    (stdout_offset, bytes.len() as u64, Output::Stdout(bytes))
+                }
+                Some(Sent::Stderr(bytes)) => {
+                    (stderr_offset, bytes.len() as u64, Output::Stderr(bytes))
+                }
+                Some(Sent::StdoutGap(size)) => (stdout_offset, size, Output::StdoutGap(size)),
+                Some(Sent::StderrGap(size)) => (stderr_offset, size, Output::StderrGap(size)),
+                Some(Sent::Result(result)) => return Ok(Output::Result(result)),
+                None => continue,
+            };
+            *offset = offset.saturating_add(size);
+            return Ok(output);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Leases that look after themselves.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use leasehold_proto::v1::{
+    AcquireLeaseRequest, ErrorReason, KeepMode, Lease, LeaseState, ReleaseLeaseRequest,
+    RenewLeaseRequest, WaitLeaseRequest,
+};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::error::persistently;
+use crate::{Client, Error, Result};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Longer, since a release may wait for its teardown.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
+const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(1);
+
+/// An active lease that is renewed for as long as this lives, and released when it is dropped.
+///
+/// A drop can only start the release. If the process may exit, call [`release`](Self::release);
+/// failing both, the lease expires.
+#[derive(Debug)]
+pub struct LeaseGuard {
+    client: Client,
+    lease: Lease,
+    renewal: Renewal,
+    is_ours: bool,
+}
+
+/// Renews a lease until it is dropped.
+#[derive(Debug)]
+pub struct Renewal {
+    refusal: watch::Receiver<Option<Error>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Client {
+    /// Acquires a lease and waits until it is active. If the future is dropped, it is released.
+    ///
+    /// A request without a `request_id` is given one, so that it can be repeated through a brief
+    /// outage. `no_wait` is ignored.
+    pub async fn acquire(&self, mut request: AcquireLeaseRequest) -> Result<LeaseGuard> {
+        if request.request_id.is_empty() {
+            request.request_id = uuid::Uuid::new_v4().to_string();
+        }
+        // Not waiting here gives the guard a lease to release if the wait is abandoned.
+        request.no_wait = true;
+        let acquire =
+            || async { self.leases().acquire_lease(within(CALL_TIMEOUT, request.clone())).await };
+        let mut guard = self.guard(present(persistently(acquire).await?.lease)?);
+        if guard.state() != LeaseState::Active {
+            let request = WaitLeaseRequest { lease_id: guard.id.clone() };
+            let active =
+                persistently(|| async { self.leases().wait_lease(request.clone()).await }).await;
+            // Releasing would destroy a kept sandbox, which a failed resume leaves as it was.
+            guard.is_ours = guard.reuse_key.is_empty();
+            guard.lease = present(active?.lease)?;
+            guard.is_ours = true;
+        }
+        Ok(guard)
+    }
+
+    /// Takes charge of a lease that was acquired some other way.
+    pub fn guard(&self, lease: Lease) -> LeaseGuard {
+        LeaseGuard {
+            client: self.clone(),
+            renewal: self.keep_renewed(&lease),
+            lease,
+            is_ours: true,
+        }
+    }
+
+    /// Renews a lease three times in each TTL, and never releases it.
+    pub fn keep_renewed(&self, lease: &Lease) -> Renewal {
+        let (refused, refusal) = watch::channel(None);
+        let (client, lease) = (self.clone(), lease.clone());
+        let task = tokio::spawn(async move {
+            drop(refused.send(Some(client.renew_until_refused(lease).await)))
+        });
+        Renewal { refusal, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// An outage is sat out, since leases get a fresh TTL after one.
+    async fn renew_until_refused(&self, mut lease: Lease) -> Error {
+        let period = |lease: &Lease| {
+            lease.ttl.and_then(|ttl| Duration::try_from(ttl).ok()).unwrap_or(CALL_TIMEOUT) / 3
+        };
+        let mut wait = period(&lease);
+        loop {
+            tokio::time::sleep(wait).await;
+            let request = RenewLeaseRequest { lease_id: lease.id.clone(), ttl: None };
+            let timeout = period(&lease).clamp(LONGEST_RETRY_WAIT, CALL_TIMEOUT);
+            wait = match self
+                .leases()
+                .renew_lease(within(timeout, request))
+                .await
+                .map_err(Error::from)
+            {
+                Ok(renewed) => {
+                    lease = renewed.into_inner().lease.unwrap_or(lease);
+                    period(&lease)
+                }
+                Err(error)
+                    if error.is_outage()
+                        || matches!(error.reason(), None | Some(ErrorReason::Internal)) =>
+                {
+                    period(&lease).min(LONGEST_RETRY_WAIT)
+                }
+                Err(refusal) => return refusal,
+            };
+        }
+    }
+
+    async fn release(&self, request: ReleaseLeaseRequest) -> Result<Lease> {
+        let release = || async {
+            self.leases().release_lease(within(RELEASE_TIMEOUT, request.clone())).await
+        };
+        present(persistently(release).await?.lease)
+    }
+}
+
+impl Renewal {
+    /// Resolves when a renewal has been refused, as when the lease has ended.
+    pub async fn refused(&self) -> Error {
+        let mut refusal = self.refusal.clone();
+        let refusal = refusal.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+        refusal.unwrap_or_else(|| tonic::Status::cancelled("the renewals have stopped").into())
+    }
+}
+
+impl LeaseGuard {
+    /// Resolves when the lease can no longer be renewed.
+    pub async fn lost(&self) -> Error {
+        self.renewal.refused().await
+    }
+
+    /// Ends the lease. Its sandbox is destroyed in the background.
+    pub async fn release(self) -> Result<Lease> {
+        self.end(KeepMode::Unspecified, false).await
+    }
+
+    /// Ends the lease, and waits until its sandbox is gone.
+    pub async fn release_and_wait(self) -> Result<Lease> {
+        self.end(KeepMode::Unspecified, true).await
+    }
+
+    /// Ends the lease, and keeps its sandbox under its reuse key.
+    pub async fn keep(self, mode: KeepMode) -> Result<Lease> {
+        self.end(mode, false).await
+    }
+
+    /// Stops renewing, and leaves the lease to be released by someone else or to expire.
+    pub fn detach(mut self) -> Lease {
+        self.is_ours = false;
+        std::mem::take(&mut self.lease)
+    }
+
+    async fn end(self, keep: KeepMode, wait: bool) -> Result<Lease> {
+        let client = self.client.clone();
+        client
+            .release(ReleaseLeaseRequest { lease_id: self.detach().id, keep: keep.into(), wait })
+            .await
+    }
+}
+
+/// The lease as it was when the guard was made.
+impl Deref for LeaseGuard {
+    type Target = Lease;
+
+    fn deref(&self) -> &Lease {
+        &self.lease
+    }
+}
+
+impl Drop for LeaseGuard {
+    fn drop(&mut self) {
+        if self.is_ours
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let client = self.client.clone();
+            let request = ReleaseLeaseRequest { lease_id: self.id.clone(), ..Default::default() };
+            runtime.spawn(async move { client.release(request).await });
+        }
+    }
+}
+
+fn within<T>(timeout: Duration, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.set_timeout(timeout);
+    request
+}
+
+fn present(lease: Option<Lease>) -> Result<Lease> {
+    lease.ok_or_else(|| Error::protocol("no lease"))
+}

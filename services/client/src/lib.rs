@@ -1,0 +1,106 @@
+//! The Rust client of Leasehold.
+//!
+//! ```no_run
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! use leasehold_client::{Client, v1};
+//!
+//! let client = Client::new("127.0.0.1:7420".parse()?, &std::env::var("LEASEHOLD_TOKEN")?)?;
+//! let request = v1::AcquireLeaseRequest { environment: "local".into(), ..Default::default() };
+//! // Renewed in the background, and released when dropped.
+//! let lease = client.acquire(request).await?;
+//! let output = client.run(&lease.id, leasehold_client::command(["uname", "-a"])).await?;
+//! print!("{}", output.stdout);
+//! lease.release().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Every other RPC is on the generated clients, such as [`Client::environments`].
+
+mod attach;
+mod error;
+mod exec;
+mod lease;
+
+use leasehold_proto::transport::Address;
+pub use leasehold_proto::{transport, v1};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Channel;
+use tonic::{Request, Status};
+
+pub use crate::attach::Attachment;
+pub use crate::error::{Error, Result};
+pub use crate::exec::{ExecInput, ExecOutput, Output, command};
+pub use crate::lease::{LeaseGuard, Renewal};
+
+/// A connection that sends the key with every call.
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+/// Adds the key to a call.
+#[derive(Clone, Debug)]
+pub struct Bearer(AsciiMetadataValue);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+/// A client of one Leasehold deployment. Clones share its connection.
+#[derive(Clone, Debug)]
+pub struct Client {
+    address: Address,
+    channel: Channel,
+    bearer: Bearer,
+}
+
+macro_rules! services {
+    ($($method:ident: $module:ident::$client:ident,)*) => {$(
+        #[doc = concat!("The generated `", stringify!($client), "`.")]
+        pub fn $method(&self) -> v1::$module::$client<Connection> {
+            v1::$module::$client::with_interceptor(self.channel.clone(), self.bearer.clone())
+        }
+    )*};
+}
+
+impl Client {
+    /// Makes a client, which connects on first use. It needs a Tokio runtime.
+    pub fn new(address: Address, key: &str) -> Result<Self> {
+        let malformed =
+            |_| Status::unauthenticated("the key has characters that no key has; copy it again");
+        let mut bearer: AsciiMetadataValue =
+            format!("Bearer {}", key.trim()).parse().map_err(malformed)?;
+        bearer.set_sensitive(true);
+        Ok(Self { channel: address.channel(), address, bearer: Bearer(bearer) })
+    }
+
+    /// Where it connects to.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    services! {
+        environments: environment_service_client::EnvironmentServiceClient,
+        events: event_service_client::EventServiceClient,
+        execs: exec_service_client::ExecServiceClient,
+        keys: key_service_client::KeyServiceClient,
+        leases: lease_service_client::LeaseServiceClient,
+        providers: provider_service_client::ProviderServiceClient,
+        sandboxes: sandbox_service_client::SandboxServiceClient,
+        secrets: secret_service_client::SecretServiceClient,
+        status: status_service_client::StatusServiceClient,
+        templates: template_service_client::TemplateServiceClient,
+        tenants: tenant_service_client::TenantServiceClient,
+    }
+
+    /// The same client on a connection of its own, which closes when the guard is dropped. Only
+    /// that cancels for sure a call whose request stream is blocked.
+    fn exclusive(&self) -> (Self, tokio_util::sync::DropGuard) {
+        let hang_up = tokio_util::sync::CancellationToken::new();
+        let client = Self { channel: self.address.channel_until(hang_up.clone()), ..self.clone() };
+        (client, hang_up.drop_guard())
+    }
+}
