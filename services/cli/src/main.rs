@@ -1,5 +1,14 @@
 //! The `leasehold` binary: parses the command line and runs one command.
 
+mod commands;
+mod config_file;
+mod flags;
+mod interrupts;
+mod output;
+mod relay;
+mod session;
+mod stack;
+mod terminal;
 mod worker;
 
 use std::io::IsTerminal;
@@ -8,9 +17,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
+use crate::commands::*;
+use crate::session::{Group, Single};
+
 /// Leases sandboxes, and never leaks one.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = "To try it: leasehold run -- uname -a")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -18,31 +30,112 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Lease a sandbox, run a command in it and release it; needs no server
+    Run(run::Run),
+    /// Run Postgres, the core and a local worker on this machine
+    Dev(dev::Dev),
+    /// Run the core alone, on your own Postgres
+    Serve(serve::Serve),
     /// Run a provider's worker
     #[command(subcommand)]
     Worker(worker::Worker),
+
+    /// Acquire, renew, release and list leases
+    Lease(Group<lease::Command>),
+    /// Run a command in a lease's sandbox
+    Exec(Single<exec::Exec>),
+    /// Open a shell in a lease's sandbox, and keep the lease renewed meanwhile
+    Shell(Single<exec::Shell>),
+    /// Follow a detached command's output, and exit as it does
+    Attach(Single<detached::Attach>),
+    /// List a lease's detached commands
+    Execs(Single<detached::List>),
+    /// Signal a detached command
+    Signal(Single<detached::SendSignal>),
+
+    /// Manage environments, the recipes for sandboxes
+    Env(Group<environment::Command>),
+    /// Capture sandboxes as templates for new ones
+    Template(Group<template::Command>),
+    /// Manage secrets
+    Secret(Group<secret::Command>),
+    /// Look at the ledger, destroy sandboxes, and compare with the providers
+    Sandbox(Group<sandbox::Command>),
+    /// See, retry and abandon owed teardowns
+    Cleanup(Group<cleanup::Command>),
+    /// Register providers' workers
+    Provider(Group<provider::Command>),
+    /// Manage API keys
+    Key(Group<key::Command>),
+    /// List tenants and set their quotas
+    Tenant(Group<tenant::Command>),
+    /// Show whether anything is leaking, and why
+    Status(Single<status::Status>),
+    /// Show the event log
+    Events(Single<events::Events>),
 }
 
-fn main() -> ExitCode {
-    leasehold_local::run_helper_if_asked();
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("leasehold: {error:#}");
-            ExitCode::FAILURE
+impl Command {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Run(command) => command.run().await,
+            Self::Dev(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Serve(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Worker(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Lease(command) => command.run().await,
+            Self::Exec(command) => command.run().await,
+            Self::Shell(command) => command.run().await,
+            Self::Attach(command) => command.run().await,
+            Self::Execs(command) => command.run().await,
+            Self::Signal(command) => command.run().await,
+            Self::Env(command) => command.run().await,
+            Self::Template(command) => command.run().await,
+            Self::Secret(command) => command.run().await,
+            Self::Sandbox(command) => command.run().await,
+            Self::Cleanup(command) => command.run().await,
+            Self::Provider(command) => command.run().await,
+            Self::Key(command) => command.run().await,
+            Self::Tenant(command) => command.run().await,
+            Self::Status(command) => command.run().await,
+            Self::Events(command) => command.run().await,
         }
     }
 }
 
-#[tokio::main]
-async fn run(cli: Cli) -> anyhow::Result<()> {
-    let filter = EnvFilter::try_from_env("LEASEHOLD_LOG").unwrap_or_else(|_| "info".into());
+fn main() -> ExitCode {
+    leasehold_local::run_helper_if_asked();
+    let Cli { command } = Cli::parse();
+    start_logging(matches!(command, Command::Dev(_) | Command::Serve(_) | Command::Worker(_)));
+    let exits_as_its_command = matches!(
+        command,
+        Command::Run(_) | Command::Exec(_) | Command::Shell(_) | Command::Attach(_)
+    );
+
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run());
+        // A write to a full pipe may never return.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| output::report_failure(&error, exits_as_its_command))
+}
+
+fn start_logging(is_server: bool) {
+    let default = if is_server { "info,sqlx=warn" } else { "error" };
     tracing_subscriber::fmt()
-        .with_env_filter(filter)
+        .with_env_filter(
+            EnvFilter::try_from_env("LEASEHOLD_LOG").unwrap_or_else(|_| default.into()),
+        )
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false)
         .init();
-    match cli.command {
-        Command::Worker(worker) => worker.run().await,
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_command_line_is_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
     }
 }

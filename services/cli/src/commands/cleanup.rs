@@ -1,0 +1,175 @@
+//! `leasehold cleanup`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::retry_cleanup_request::Scope;
+use leasehold_client::v1::*;
+
+use crate::flags::{Paging, all_pages};
+use crate::output::{details, name, note, table, when};
+use crate::session::{Action, Session};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// List the teardowns that are owed or unconfirmed, and what each waits for
+    List {
+        /// Only this environment's
+        #[arg(long, value_name = "NAME")]
+        env: Option<String>,
+        /// Only this provider's
+        #[arg(long, value_name = "NAME")]
+        provider: Option<String>,
+        /// Only those that are stuck
+        #[arg(long)]
+        stuck: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Show one teardown with all its attempts
+    Get {
+        /// The sandbox's or template's id
+        id: String,
+    },
+    /// Try owed teardowns now, whatever their cooldown; fails unless all are then gone
+    Retry {
+        #[command(flatten)]
+        scope: ScopeFlags,
+        /// Why, for the event log
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Give up on a teardown. What exists at the provider is then yours to remove
+    Abandon {
+        /// The sandbox's or template's id
+        id: String,
+        /// Why, for the record
+        #[arg(long)]
+        reason: String,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub(crate) struct ScopeFlags {
+    /// This sandbox or template, even if it was abandoned
+    id: Option<String>,
+    /// This lease's sandbox
+    #[arg(long)]
+    lease: Option<String>,
+    /// This holder's sandboxes
+    #[arg(long)]
+    holder: Option<String>,
+    /// All of this environment's
+    #[arg(long, value_name = "NAME")]
+    env: Option<String>,
+    /// All at this provider
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+}
+
+impl ScopeFlags {
+    fn parse(self) -> Option<Scope> {
+        (self.id.map(Scope::Id))
+            .or(self.lease.map(Scope::LeaseId))
+            .or(self.holder.map(Scope::Holder))
+            .or(self.env.map(Scope::Environment))
+            .or(self.provider.map(Scope::Provider))
+    }
+}
+
+impl Action for Command {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let (mut sandboxes, tenant) = (session.client.sandboxes(), session.tenant());
+        match self {
+            Self::List { env, provider, stuck: stuck_only, paging } => {
+                let (environment, provider) =
+                    (env.unwrap_or_default(), provider.unwrap_or_default());
+                let request = ListCleanupsRequest {
+                    tenant,
+                    environment,
+                    provider,
+                    stuck_only,
+                    ..Default::default()
+                };
+                let response =
+                    all_pages!(session, paging, sandboxes.list_cleanups(request).cleanups);
+                let header = [
+                    "ID",
+                    "KIND",
+                    "ENV",
+                    "PROVIDER",
+                    "STATE",
+                    "ATTEMPTS",
+                    "WAITS FOR",
+                    "NEXT TRY",
+                    "LAST ERROR",
+                ];
+                session.report(&response, |it| table(header, it.cleanups.iter().map(row)))
+            }
+            Self::Get { id } => {
+                let response =
+                    sandboxes.get_cleanup(session.request(GetCleanupRequest { id })).await?;
+                session.report(response.get_ref(), |it| {
+                    let attempts = table(
+                        ["ATTEMPT", "BEGAN", "ENDED", "ERROR"],
+                        it.attempts.iter().map(attempt_row),
+                    );
+                    format!("{}\n\n{attempts}", details(&it.cleanup))
+                })
+            }
+            Self::Retry { scope, reason } => {
+                let request = RetryCleanupRequest {
+                    scope: scope.parse(),
+                    tenant,
+                    reason: reason.unwrap_or_default(),
+                };
+                let response =
+                    sandboxes.retry_cleanup(session.request(request)).await?.into_inner();
+                match response.total {
+                    0 => note("nothing is owed there"),
+                    total if total > response.results.len() as i64 => {
+                        note(format_args!("these are the first of {total}"))
+                    }
+                    _ => {}
+                }
+                let row = |it: &RetryResult| {
+                    [
+                        it.id.clone(),
+                        name(it.outcome(), RetryOutcome::as_str_name),
+                        it.detail.clone(),
+                    ]
+                };
+                session.report(&response, |it| {
+                    table(["ID", "OUTCOME", "DETAIL"], it.results.iter().map(row))
+                })?;
+                let all_gone = response.results.iter().all(|it| it.outcome() == RetryOutcome::Gone);
+                Ok(if all_gone { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            }
+            Self::Abandon { id, reason } => {
+                let response = sandboxes
+                    .abandon_cleanup(session.request(AbandonCleanupRequest { id, reason }))
+                    .await?;
+                session.report(response.get_ref(), |it| details(&it.cleanup))
+            }
+        }
+    }
+}
+
+fn row(it: &Cleanup) -> [String; 9] {
+    [
+        it.id.clone(),
+        name(it.kind(), ResourceKind::as_str_name),
+        it.environment.clone(),
+        it.provider.clone(),
+        if it.stuck { "STUCK".into() } else { name(it.state(), ResourceState::as_str_name) },
+        it.attempts.to_string(),
+        name(it.waiting_for(), WaitingFor::as_str_name),
+        when(it.next_try_time),
+        it.last_error.clone(),
+    ]
+}
+
+fn attempt_row(it: &CleanupAttempt) -> [String; 4] {
+    [it.number.to_string(), when(it.start_time), when(it.end_time), it.error.clone()]
+}

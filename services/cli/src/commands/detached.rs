@@ -1,0 +1,109 @@
+//! `leasehold attach`, `execs` and `signal`: detached commands after they have started.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::exec_result::Status;
+use leasehold_client::v1::*;
+
+use crate::output::{name, table, when};
+use crate::relay;
+use crate::session::{Action, Session};
+
+#[derive(clap::Args)]
+#[command(after_help = "Ctrl-C leaves the command running. This does not renew the lease.")]
+pub(crate) struct Attach {
+    /// The lease's id
+    lease: String,
+    /// The command's id
+    id: String,
+    /// Skip this many bytes of its standard output
+    #[arg(long, value_name = "BYTES", default_value_t)]
+    stdout_offset: u64,
+    /// Skip this many bytes of its standard error
+    #[arg(long, value_name = "BYTES", default_value_t)]
+    stderr_offset: u64,
+}
+
+impl Action for Attach {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let Self { lease: lease_id, id: exec_id, stdout_offset, stderr_offset } = self;
+        let mut attachment = session
+            .client
+            .attach(AttachExecRequest { lease_id, exec_id, stdout_offset, stderr_offset })
+            .await?;
+        Ok(relay::exit_code(relay::show(async || attachment.next().await).await?).into())
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct List {
+    /// The lease's id
+    lease: String,
+}
+
+impl Action for List {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let response = session
+            .client
+            .execs()
+            .list_execs(session.request(ListExecsRequest { lease_id: self.lease }))
+            .await?;
+        let row = |it: &DetachedExec| {
+            let result = match it.result {
+                Some(ExecResult { timed_out: true, .. }) => "timed out".into(),
+                Some(ExecResult { status: Some(Status::ExitCode(code)), .. }) => {
+                    format!("exit {code}")
+                }
+                Some(ExecResult { status: Some(Status::Signal(signal)), .. }) => {
+                    format!("signal {signal}")
+                }
+                _ => String::new(),
+            };
+            let (stdout, stderr) = (it.stdout_size.to_string(), it.stderr_size.to_string());
+            [
+                it.exec_id.clone(),
+                name(it.state(), ExecState::as_str_name),
+                result,
+                when(it.start_time),
+                stdout,
+                stderr,
+                it.program.clone(),
+            ]
+        };
+        let header = ["ID", "STATE", "RESULT", "STARTED", "STDOUT", "STDERR", "PROGRAM"];
+        session.report(response.get_ref(), |it| table(header, it.execs.iter().map(row)))
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SendSignal {
+    /// The lease's id
+    lease: String,
+    /// The command's id
+    id: String,
+    /// HUP, INT, QUIT, KILL, USR1, USR2 or TERM
+    #[arg(default_value = "TERM", value_parser = signal)]
+    signal: Signal,
+}
+
+fn signal(text: &str) -> Result<Signal, &'static str> {
+    let by_name = Signal::from_str_name(&format!(
+        "SIGNAL_{}",
+        text.to_ascii_uppercase().trim_start_matches("SIG")
+    ));
+    let by_number = || Signal::try_from(text.parse::<i32>().ok()?).ok();
+    by_name.or_else(by_number).ok_or("it must be HUP, INT, QUIT, KILL, USR1, USR2 or TERM")
+}
+
+impl Action for SendSignal {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let request = SignalExecRequest {
+            lease_id: self.lease,
+            exec_id: self.id,
+            signal: self.signal.into(),
+        };
+        let response = session.client.execs().signal_exec(session.request(request)).await?;
+        session.report(response.get_ref(), |_| String::new())
+    }
+}

@@ -1,0 +1,72 @@
+//! `leasehold dev`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use leasehold_client::transport::Address;
+use leasehold_core::Settings;
+use leasehold_postgres::Postgres;
+
+use crate::interrupts::Interrupts;
+use crate::output;
+use crate::stack::state_dir::{StateDir, TOKEN};
+use crate::stack::{Confinement, Plan, Stack};
+
+#[derive(clap::Args)]
+pub(crate) struct Dev {
+    /// Where the database, the keys and the sandboxes are kept [default: ~/.local/state/leasehold]
+    #[arg(long, env = "LEASEHOLD_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Where to listen: HOST:PORT or unix:///PATH
+    #[arg(long, env = "LEASEHOLD_LISTEN", value_name = "ADDR", default_value = super::serve::DEFAULT_ADDRESS)]
+    listen: Address,
+    #[command(flatten)]
+    confinement: Confinement,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Dev {
+    pub(crate) async fn run(self) -> Result<()> {
+        let mut interrupts = Interrupts::catch()?;
+        let stack = tokio::select! {
+            stack = self.start() => stack?,
+            _ = interrupts.next() => return Ok(()),
+        };
+        stack.state.advertise(stack.client.address())?;
+        output::print(&welcome(&stack)).ok();
+
+        let outcome = tokio::select! {
+            failure = stack.failure() => Err(failure),
+            _ = interrupts.next() => Ok(()),
+        };
+        tracing::info!("stopping; sandboxes and leases are kept for the next start");
+        outcome.and(stack.stop().await)
+    }
+
+    async fn start(&self) -> Result<Stack> {
+        let path = self.state_dir.clone().or_else(StateDir::default_path);
+        let state =
+            StateDir::open(&path.context("there is no home directory; pass --state-dir")?).await?;
+        let listener = self.listen.bind().await?;
+        let postgres = Postgres::start(state.path().join("postgres")).await?;
+        let (settings, confinement) = (self.settings.clone(), &self.confinement);
+        Stack::start(Plan { state, postgres, listener, settings, confinement, is_quiet: false })
+            .await
+    }
+}
+
+fn welcome(stack: &Stack) -> String {
+    let quote = |text: String| shlex::try_quote(&text).map_or_else(|_| text.clone(), Into::into);
+    let address = stack.client.address();
+    let token_file = stack.state.path().join(TOKEN).display().to_string();
+    format!(
+        "Leasehold is ready at {address}, with the environment `local`.\n\
+         The operator's key is in {token_file}. Ctrl-C stops it. Try, in another terminal:\n\n  \
+         leasehold run -- uname -a\n  \
+         grpcurl -plaintext -H \"authorization: Bearer $(cat {})\" -d '{{\"environment\": \"local\"}}' {} \
+         leasehold.v1.LeaseService/AcquireLease\n",
+        quote(token_file.clone()),
+        quote(address.to_string()),
+    )
+}

@@ -1,0 +1,237 @@
+//! `leasehold env`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use leasehold_client::v1::*;
+use prost_types::{Duration, FieldMask};
+
+use crate::config_file;
+use crate::flags::{self, Paging, all_pages};
+use crate::output::{details, name, table};
+use crate::session::{Action, Session};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Create an environment
+    #[command(mut_arg("provider", |provider| provider.required(true)))]
+    Create {
+        /// Its name
+        name: String,
+        #[command(flatten)]
+        spec: SpecFlags,
+    },
+    /// Change what is given, and leave the rest
+    Update {
+        /// Its name
+        name: String,
+        #[command(flatten)]
+        spec: SpecFlags,
+        /// Put a field back to its default, such as secret_env or template_id
+        #[arg(long, value_name = "FIELD")]
+        reset: Vec<String>,
+    },
+    /// Show an environment
+    Get {
+        /// Its name
+        name: String,
+    },
+    /// List environments
+    List(Paging),
+    /// Ask the worker whether an environment works now; fails if not
+    Probe {
+        /// Its name
+        name: String,
+    },
+    /// Show what stands in the way of deleting an environment
+    Impact {
+        /// Its name
+        name: String,
+    },
+    /// Delete an environment. Without consent to all that it holds, nothing is touched
+    Delete {
+        /// Its name
+        name: String,
+        /// Consent to destroy its kept sandboxes, and to retry its owed teardowns now
+        #[arg(long)]
+        destroy_sandboxes: bool,
+        /// Consent to end its leases
+        #[arg(long)]
+        revoke_leases: bool,
+        /// Consent to destroy its templates
+        #[arg(long)]
+        destroy_templates: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SpecFlags {
+    /// The provider to make sandboxes at
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+    /// The provider's config, in JSON, TOML or YAML; - for standard input
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Give the provider a stored secret as a credential; together they replace the earlier ones
+    #[arg(long = "secret", value_name = "KEY=SECRET", value_parser = flags::pair)]
+    secrets: Option<Vec<(String, String)>>,
+    /// Give every command a stored secret as a variable; together they replace the earlier ones
+    #[arg(long, value_name = "NAME=SECRET", value_parser = flags::pair)]
+    secret_env: Option<Vec<(String, String)>>,
+    /// The TTL of a lease that names none [default: 15m]
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    default_ttl: Option<Duration>,
+    /// The longest TTL that a lease may name [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    max_ttl: Option<Duration>,
+    /// How long a sandbox is kept under a reuse key [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    keep_duration: Option<Duration>,
+    /// The most sandboxes at once, counting idle and owed ones; 0 for no limit
+    #[arg(long, value_name = "N")]
+    max_sandboxes: Option<i32>,
+    /// How many unused sandboxes to keep ready
+    #[arg(long = "warm-pool", value_name = "N")]
+    warm_pool_size: Option<i32>,
+    /// Refuse to delete it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    protected: Option<bool>,
+}
+
+impl SpecFlags {
+    /// The spec, and the names of the fields that were given.
+    fn parse(self) -> Result<(EnvironmentSpec, Vec<String>)> {
+        let (mut spec, mut given) = (EnvironmentSpec::default(), Vec::new());
+        macro_rules! set {
+            ($($field:ident = $convert:expr),*) => {$(
+                if let Some($field) = self.$field {
+                    spec.$field = $convert;
+                    given.push(stringify!($field).to_owned());
+                }
+            )*};
+        }
+        set!(
+            provider = provider,
+            config = Some(leasehold_proto::json::to_struct(config_file::read(&config)?)),
+            secrets = secrets.into_iter().collect(),
+            secret_env = secret_env.into_iter().collect(),
+            default_ttl = Some(default_ttl),
+            max_ttl = Some(max_ttl),
+            keep_duration = Some(keep_duration),
+            max_sandboxes = max_sandboxes,
+            warm_pool_size = warm_pool_size,
+            protected = protected
+        );
+        Ok((spec, given))
+    }
+}
+
+impl Action for Command {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let (mut environments, tenant) = (session.client.environments(), session.tenant());
+        match self {
+            Self::Create { name, spec } => {
+                let request =
+                    CreateEnvironmentRequest { name, tenant, spec: Some(spec.parse()?.0) };
+                let response = environments.create_environment(session.request(request)).await?;
+                session.report(response.get_ref(), |it| details(&it.environment))
+            }
+            Self::Update { name, spec, reset } => {
+                let (spec, mut paths) = spec.parse()?;
+                paths.extend(reset.iter().map(|field| field.replace('-', "_")));
+                if paths.is_empty() {
+                    bail!(
+                        "there is nothing to change; `leasehold env update --help` shows the flags"
+                    );
+                }
+                let request = UpdateEnvironmentRequest {
+                    name,
+                    tenant,
+                    spec: Some(spec),
+                    update_mask: Some(FieldMask { paths }),
+                };
+                let response = environments.update_environment(session.request(request)).await?;
+                session.report(response.get_ref(), |it| details(&it.environment))
+            }
+            Self::Get { name } => {
+                let response = environments
+                    .get_environment(session.request(GetEnvironmentRequest { name, tenant }))
+                    .await?;
+                session.report(response.get_ref(), |it| details(&it.environment))
+            }
+            Self::List(paging) => {
+                let request = ListEnvironmentsRequest { tenant, ..Default::default() };
+                let response = all_pages!(
+                    session,
+                    paging,
+                    environments.list_environments(request).environments
+                );
+                let header = ["NAME", "TENANT", "STATE", "PROVIDER", "REVISION", "POOL", "ACCOUNT"];
+                session.report(&response, |it| table(header, it.environments.iter().map(row)))
+            }
+            Self::Probe { name } => {
+                let request = ProbeEnvironmentRequest { name, tenant };
+                let probe =
+                    environments.probe_environment(session.request(request)).await?.into_inner();
+                session.report(&probe, |it| match it.ok {
+                    true => format!("ok: {}, which can {}", it.worker, it.capabilities.join(" ")),
+                    false => crate::output::escape(&it.problem),
+                })?;
+                Ok(if probe.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            }
+            Self::Impact { name } => {
+                let response = environments
+                    .get_delete_impact(session.request(GetDeleteImpactRequest { name, tenant }))
+                    .await?;
+                session.report(response.get_ref(), impact)
+            }
+            Self::Delete { name, destroy_sandboxes, revoke_leases, destroy_templates } => {
+                let request = DeleteEnvironmentRequest {
+                    name,
+                    tenant,
+                    revoke_leases,
+                    destroy_sandboxes,
+                    destroy_templates,
+                };
+                let response = environments.delete_environment(session.request(request)).await?;
+                session.report(response.get_ref(), |_| String::new())
+            }
+        }
+    }
+}
+
+fn row(it: &Environment) -> [String; 7] {
+    let spec = it.spec.clone().unwrap_or_default();
+    let (state, pool) =
+        (name(it.state(), EnvironmentState::as_str_name), spec.warm_pool_size.to_string());
+    [
+        it.name.clone(),
+        it.tenant.clone(),
+        state,
+        spec.provider,
+        it.revision.to_string(),
+        pool,
+        it.account.clone(),
+    ]
+}
+
+fn impact(impact: &GetDeleteImpactResponse) -> String {
+    let mut lines = Vec::new();
+    for blocker in &impact.blockers {
+        lines.push(format!(
+            "{} ({}): {}",
+            name(blocker.kind(), BlockerKind::as_str_name),
+            blocker.count,
+            blocker.remedy
+        ));
+        lines.extend(blocker.ids.iter().map(|id| format!("  {id}")));
+    }
+    if lines.is_empty() {
+        lines.push("Nothing blocks a delete.".into());
+    }
+    if impact.warm_pool_sandboxes > 0 {
+        lines.push(format!("The warm pool ({}) would go unasked.", impact.warm_pool_sandboxes));
+    }
+    lines.join("\n")
+}

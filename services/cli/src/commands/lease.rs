@@ -1,0 +1,219 @@
+//! `leasehold lease`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::*;
+
+use crate::flags::{self, Keep, Paging, all_pages};
+use crate::output::{details, name, note, table, when};
+use crate::session::{Action, Session};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Lease a sandbox, and print the lease's id
+    Acquire(Acquire),
+    /// Wait until a lease is active
+    Wait {
+        /// The lease's id
+        lease: String,
+    },
+    /// Show a lease
+    Get {
+        /// The lease's id
+        lease: String,
+    },
+    /// List the leases that have not ended
+    List {
+        /// Only this environment's
+        #[arg(long, value_name = "NAME")]
+        env: Option<String>,
+        /// Only this holder's
+        #[arg(long)]
+        holder: Option<String>,
+        /// Only those with this label
+        #[arg(long = "label", value_name = "KEY=VALUE", value_parser = flags::pair)]
+        labels: Vec<(String, String)>,
+        /// Also those that have ended
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Give a lease a fresh TTL, and print when it now expires
+    Renew {
+        /// The lease's id
+        lease: String,
+        /// Its TTL from now on [default: as before]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        ttl: Option<prost_types::Duration>,
+    },
+    /// End a lease, or all of a holder's
+    Release {
+        /// The lease's id
+        #[arg(required_unless_present = "holder")]
+        lease: Option<String>,
+        /// End every lease of this holder, and print their ids
+        #[arg(long, conflicts_with_all = ["lease", "keep"])]
+        holder: Option<String>,
+        /// Keep the sandbox under the lease's reuse key
+        #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "stopped")]
+        keep: Option<Keep>,
+        /// Also wait until the sandbox is gone, or kept
+        #[arg(long)]
+        wait: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Acquire {
+    /// The environment to lease from
+    env: String,
+    /// How long the lease lasts without a renewal [default: the environment's]
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    ttl: Option<prost_types::Duration>,
+    /// Makes this safe to repeat: the same id gives the same lease
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// Who holds it, such as a run's id
+    #[arg(long)]
+    holder: Option<String>,
+    /// A note of your own
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = flags::pair)]
+    labels: Vec<(String, String)>,
+    /// Resume the sandbox kept under this key, and allow this one to be kept
+    #[arg(long, value_name = "KEY")]
+    reuse_key: Option<String>,
+    /// Keep the sandbox if the lease expires
+    #[arg(long, value_name = "MODE", requires = "reuse_key")]
+    on_expiry: Option<Keep>,
+    /// Take no waiting sandbox that cannot last this long
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    min_lifetime: Option<prost_types::Duration>,
+    /// Return as soon as the lease is recorded
+    #[arg(long)]
+    no_wait: bool,
+}
+
+impl Action for Command {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let mut leases = session.client.leases();
+        match self {
+            Self::Acquire(acquire) => acquire.run(session).await,
+            Self::Wait { lease: lease_id } => {
+                let response = leases
+                    .wait_lease(session.patient_request(WaitLeaseRequest { lease_id }))
+                    .await?;
+                session.report(response.get_ref(), |_| String::new())
+            }
+            Self::Get { lease: lease_id } => {
+                let response =
+                    leases.get_lease(session.request(GetLeaseRequest { lease_id })).await?;
+                session.report(response.get_ref(), |it| details(&it.lease))
+            }
+            Self::List { env, holder, labels, all, paging } => {
+                let request = ListLeasesRequest {
+                    tenant: session.tenant(),
+                    environment: env.unwrap_or_default(),
+                    holder: holder.unwrap_or_default(),
+                    labels: labels.into_iter().collect(),
+                    include_ended: all,
+                    ..Default::default()
+                };
+                let response = all_pages!(session, paging, leases.list_leases(request).leases);
+                let header =
+                    ["LEASE", "TENANT", "ENV", "STATE", "ORIGIN", "ACQUIRED", "ENDS", "HOLDER"];
+                session.report(&response, |it| table(header, it.leases.iter().map(row)))
+            }
+            Self::Renew { lease: lease_id, ttl } => {
+                let response = leases
+                    .renew_lease(session.request(RenewLeaseRequest { lease_id, ttl }))
+                    .await?;
+                let expiry =
+                    |it: &RenewLeaseResponse| it.lease.as_ref().and_then(|lease| lease.expire_time);
+                session.report(response.get_ref(), |it| expiry(it).unwrap_or_default().to_string())
+            }
+            Self::Release { holder: Some(holder), wait, .. } => session
+                .report(&release_holder(session, holder, wait).await?, |it| {
+                    it.lease_ids.join("\n")
+                }),
+            Self::Release { lease, keep, wait, .. } => {
+                let keep = flags::keep_mode(keep).into();
+                let request =
+                    ReleaseLeaseRequest { lease_id: lease.unwrap_or_default(), keep, wait };
+                let response = leases.release_lease(session.request(request)).await?.into_inner();
+                if let Some(lease) =
+                    response.lease.as_ref().filter(|it| it.end_reason() != EndReason::Released)
+                {
+                    note(format_args!(
+                        "the lease had already ended: {}",
+                        name(lease.end_reason(), EndReason::as_str_name)
+                    ));
+                }
+                session.report(&response, |_| String::new())
+            }
+        }
+    }
+}
+
+impl Acquire {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let request = AcquireLeaseRequest {
+            environment: self.env,
+            tenant: session.tenant(),
+            ttl: self.ttl,
+            request_id: self.request_id.unwrap_or_default(),
+            holder: self.holder.unwrap_or_default(),
+            labels: self.labels.into_iter().collect(),
+            no_wait: self.no_wait,
+            reuse_key: self.reuse_key.unwrap_or_default(),
+            on_expiry: flags::keep_mode(self.on_expiry).into(),
+            min_lifetime: self.min_lifetime,
+            template_setup: false,
+        };
+        let response = session
+            .client
+            .leases()
+            .acquire_lease(session.patient_request(request))
+            .await?
+            .into_inner();
+        let lease = response.lease.clone().unwrap_or_default();
+        note_lost_work(&lease);
+        session.report(&response, |_| lease.id)
+    }
+}
+
+/// Says so if a resumed sandbox is not as it was left.
+pub(super) fn note_lost_work(lease: &Lease) {
+    if lease.origin() == Origin::Replaced {
+        note(format_args!("the kept sandbox was replaced by a new one: {}", lease.replace_reason));
+    } else if lease.recover_time.is_some() {
+        note("the kept sandbox was recovered from a failure, so its last writes may be missing");
+    }
+}
+
+pub(super) async fn release_holder(
+    session: &Session,
+    holder: String,
+    wait: bool,
+) -> Result<ReleaseHolderLeasesResponse> {
+    let request = ReleaseHolderLeasesRequest { holder, tenant: session.tenant(), wait };
+    Ok(session.client.leases().release_holder_leases(session.request(request)).await?.into_inner())
+}
+
+fn row(lease: &Lease) -> [String; 8] {
+    let state = match lease.state() {
+        LeaseState::Ended => name(lease.end_reason(), EndReason::as_str_name),
+        state => name(state, LeaseState::as_str_name),
+    };
+    [
+        lease.id.clone(),
+        lease.tenant.clone(),
+        lease.environment.clone(),
+        state,
+        name(lease.origin(), Origin::as_str_name),
+        when(lease.create_time),
+        when(lease.end_time.or(lease.expire_time)),
+        lease.holder.clone(),
+    ]
+}

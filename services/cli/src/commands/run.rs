@@ -1,0 +1,111 @@
+//! `leasehold run`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::{AcquireLeaseRequest, KeepMode};
+
+use super::exec::CommandFlags;
+use crate::interrupts::Interrupts;
+use crate::relay::{killed_by, relay};
+use crate::session::{Options, Session};
+use crate::stack::throwaway::Throwaway;
+use crate::stack::{Confinement, LOCAL};
+use crate::{flags, output};
+
+#[derive(clap::Args)]
+#[command(after_help = super::exec::EXIT_CODES)]
+pub(crate) struct Run {
+    /// The environment to lease from
+    #[arg(long = "env", env = "LEASEHOLD_ENV", value_name = "NAME", default_value = LOCAL)]
+    environment: String,
+    /// Resume the sandbox kept under this key, and keep it again afterwards
+    #[arg(long, value_name = "KEY")]
+    reuse_key: Option<String>,
+    /// How to keep it
+    #[arg(long, value_name = "MODE", default_value = "stopped", requires = "reuse_key")]
+    keep: flags::Keep,
+    #[command(flatten)]
+    command: CommandFlags,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    confinement: Confinement,
+}
+
+/// What `run` does once it has a server.
+struct Job {
+    environment: String,
+    reuse_key: String,
+    keep: KeepMode,
+    command: CommandFlags,
+}
+
+impl Run {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        let Self { environment, reuse_key, keep, command, options, confinement } = self;
+        let keep = flags::keep_mode(reuse_key.as_ref().map(|_| keep));
+        let job = Job { environment, reuse_key: reuse_key.unwrap_or_default(), keep, command };
+        let mut interrupts = Interrupts::catch()?;
+        if let Some(client) = options.find_server()? {
+            let session = options.session(client);
+            return job
+                .run(&session, &mut interrupts)
+                .await
+                .map_err(|error| session.explain(error));
+        }
+
+        anyhow::ensure!(
+            job.reuse_key.is_empty(),
+            "--reuse-key needs a server that lasts; start `leasehold dev`"
+        );
+        let stack = tokio::select! {
+            stack = Throwaway::start(&confinement) => stack?,
+            signal = interrupts.next() => return Ok(killed_by(signal.into()).into()),
+        };
+        let outcome = job.run(&options.session(stack.client()), &mut interrupts).await;
+        let stopped = stack.stop().await;
+        outcome.and_then(|code| stopped.map(|()| code))
+    }
+}
+
+impl Job {
+    async fn run(self, session: &Session, interrupts: &mut Interrupts) -> Result<ExitCode> {
+        let (command, tty) = self.command.parse()?;
+        // A holder of its own, so that even a lease whose id never arrived can be released.
+        let holder = format!("run-{}", uuid::Uuid::new_v4());
+        let request = AcquireLeaseRequest {
+            environment: self.environment,
+            tenant: session.tenant(),
+            holder: holder.clone(),
+            reuse_key: self.reuse_key,
+            on_expiry: self.keep.into(),
+            ..Default::default()
+        };
+        let lease = tokio::select! {
+            lease = session.client.acquire(request) => lease?,
+            signal = interrupts.next() => {
+                // A release would destroy a kept sandbox. Expiry keeps it.
+                if self.keep == KeepMode::Unspecified {
+                    super::lease::release_holder(session, holder, false).await?;
+                }
+                return Ok(killed_by(signal.into()).into());
+            }
+        };
+        super::lease::note_lost_work(&lease);
+
+        let outcome = relay(&session.client, &lease.id, command, tty, interrupts).await;
+
+        let id = lease.id.clone();
+        let released = match self.keep {
+            KeepMode::Unspecified => lease.release().await,
+            mode => lease.keep(mode).await,
+        };
+        if let Err(error) = released {
+            output::note(format_args!(
+                "the lease {id} could not be released, and will expire: {error}"
+            ));
+        }
+        outcome.map(ExitCode::from)
+    }
+}

@@ -1,0 +1,99 @@
+//! `leasehold secret`.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::*;
+
+use crate::flags::{Paging, all_pages};
+use crate::output::{self, table, when};
+use crate::session::{Action, Options, Session};
+use crate::{config_file, terminal};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Store a new version of a secret, read from standard input. A final line break is dropped
+    Set {
+        /// Its name
+        name: String,
+        /// Read it from this file instead
+        #[arg(long, value_name = "FILE")]
+        file: Option<PathBuf>,
+    },
+    /// List secrets, without their values
+    List(Paging),
+    /// Delete a secret that nothing needs any more
+    Delete {
+        /// Its name
+        name: String,
+    },
+    /// Print a new encryption key for `leasehold serve`; needs no server
+    GenerateKey,
+    /// Encrypt everything anew under the server's first encryption key
+    Reencrypt,
+}
+
+impl Action for Command {
+    async fn run_offline(&self, _: &Options) -> Option<Result<ExitCode>> {
+        matches!(self, Self::GenerateKey).then(generate_key)
+    }
+
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let (mut secrets, tenant) = (session.client.secrets(), session.tenant());
+        match self {
+            Self::Set { name, file } => {
+                let request =
+                    SetSecretRequest { name, tenant, value: read_value(file.as_deref())? };
+                let response = secrets.set_secret(session.request(request)).await?;
+                session.report(response.get_ref(), |it| show(&it.secret))
+            }
+            Self::List(paging) => {
+                let request = ListSecretsRequest { tenant, ..Default::default() };
+                session.report(
+                    &all_pages!(session, paging, secrets.list_secrets(request).secrets),
+                    |it| show(&it.secrets),
+                )
+            }
+            Self::Delete { name } => {
+                let response = secrets
+                    .delete_secret(session.request(DeleteSecretRequest { name, tenant }))
+                    .await?;
+                session.report(response.get_ref(), |_| String::new())
+            }
+            Self::GenerateKey => generate_key(),
+            Self::Reencrypt => {
+                let response =
+                    secrets.reencrypt_secrets(session.request(ReencryptSecretsRequest {})).await?;
+                session.report(response.get_ref(), |it| {
+                    format!("values encrypted anew: {}", it.reencrypted)
+                })
+            }
+        }
+    }
+}
+
+fn generate_key() -> Result<ExitCode> {
+    output::print(&leasehold_core::Keyring::generate_key())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read_value(file: Option<&Path>) -> Result<String> {
+    let mut text = String::new();
+    if file.is_none() && io::stdin().is_terminal() {
+        output::note("type the value, which is not shown, and press Enter");
+        let _hidden = terminal::without_echo();
+        io::stdin().read_line(&mut text)?;
+    } else {
+        text = config_file::read_text(file.unwrap_or(Path::new("-")))?;
+    }
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
+}
+
+fn show<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
+    let row = |it: &Secret| {
+        [it.name.clone(), it.tenant.clone(), it.version.to_string(), when(it.update_time)]
+    };
+    table(["NAME", "TENANT", "VERSION", "SET"], secrets.into_iter().map(row))
+}

@@ -1,0 +1,50 @@
+//! `leasehold serve`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use leasehold_client::transport::Address;
+use leasehold_core::{Keyring, Replica, Settings};
+
+use crate::config_file;
+use crate::interrupts::Interrupts;
+
+pub(super) const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
+const KEY_VARIABLE: &str = "LEASEHOLD_ENCRYPTION_KEY";
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// Where to listen: HOST:PORT or unix:///PATH
+    #[arg(long, env = "LEASEHOLD_LISTEN", value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
+    listen: Address,
+    /// The Postgres database, which replicas share
+    #[arg(long, env = "DATABASE_URL", value_name = "URL", hide_env_values = true)]
+    database_url: String,
+    /// A file with the keys that encrypt secrets, the newest first [default: the value of LEASEHOLD_ENCRYPTION_KEY]
+    #[arg(long, env = "LEASEHOLD_ENCRYPTION_KEY_FILE", value_name = "FILE")]
+    encryption_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Serve {
+    pub(crate) async fn run(self) -> Result<()> {
+        let keyring = match (&self.encryption_key_file, std::env::var_os(KEY_VARIABLE)) {
+            (Some(file), _) => config_file::read_text(file)?
+                .parse()
+                .with_context(|| format!("cannot use {}", file.display()))?,
+            (None, Some(text)) => text
+                .to_string_lossy()
+                .parse()
+                .with_context(|| format!("cannot use {KEY_VARIABLE}"))?,
+            (None, None) => Keyring::default(),
+        };
+        let listener = self.listen.bind().await?;
+        let replica = Replica::open(&self.database_url, keyring, self.settings).await?;
+        let mut interrupts = Interrupts::catch()?;
+        tracing::info!("the core listens on {}", listener.address());
+        let shutdown =
+            async { tracing::info!("stopping on {}", interrupts.next().await.as_str_name()) };
+        Ok(replica.serve(listener, shutdown).await?)
+    }
+}

@@ -1,0 +1,151 @@
+//! `leasehold template`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::*;
+
+use crate::flags::{self, Paging, all_pages};
+use crate::output::{name, note, table, when};
+use crate::session::{Action, Session};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Lease a sandbox to install things in, and open a shell there. The lease outlasts the shell
+    Setup {
+        /// The environment that the template is for
+        env: String,
+        /// How long the lease lasts once the shell is closed [default: the environment's TTL]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        ttl: Option<prost_types::Duration>,
+        /// Only print the lease's id
+        #[arg(long)]
+        no_shell: bool,
+    },
+    /// Capture a lease's sandbox, and print the template's id. The lease lives on
+    Capture {
+        /// The lease's id
+        lease: String,
+        /// A name for people [default: made up from the time]
+        #[arg(long)]
+        label: Option<String>,
+        /// How long the capture may take [default: 10m]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        timeout: Option<prost_types::Duration>,
+    },
+    /// List templates
+    List {
+        /// Only this environment's
+        #[arg(long, value_name = "NAME")]
+        env: Option<String>,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Make new sandboxes start from a template; name an older one to roll back
+    #[command(after_help = "To use none: leasehold env update NAME --reset template_id")]
+    Use {
+        /// The template's id
+        template: String,
+    },
+    /// Destroy a template that is not current
+    Delete {
+        /// The template's id
+        template: String,
+        /// Also wait until it is gone
+        #[arg(long)]
+        wait: bool,
+    },
+}
+
+impl Action for Command {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let mut templates = session.client.templates();
+        match self {
+            Self::Setup { env: environment, ttl, no_shell } => {
+                let request = AcquireLeaseRequest {
+                    environment,
+                    tenant: session.tenant(),
+                    ttl,
+                    template_setup: true,
+                    ..Default::default()
+                };
+                let response = session
+                    .client
+                    .leases()
+                    .acquire_lease(session.patient_request(request))
+                    .await?
+                    .into_inner();
+                let lease = response.lease.clone().unwrap_or_default();
+                if no_shell || session.json {
+                    return session.report(&response, |_| lease.id);
+                }
+                let id = &lease.id;
+                note(format_args!(
+                    "this is the setup lease {id}; install what you need, then exit"
+                ));
+                let exit = super::exec::shell(session, &lease).await?;
+                session
+                    .client
+                    .leases()
+                    .renew_lease(session.request(RenewLeaseRequest { lease_id: id.clone(), ttl }))
+                    .await?;
+                note(format_args!(
+                    "next: `leasehold template capture {id}`, then `leasehold lease release {id}`"
+                ));
+                Ok(exit)
+            }
+            Self::Capture { lease: lease_id, label, timeout } => {
+                let request =
+                    CaptureTemplateRequest { lease_id, label: label.unwrap_or_default(), timeout };
+                let response = templates.capture_template(session.patient_request(request)).await?;
+                session.report(response.get_ref(), |it| it.template.clone().unwrap_or_default().id)
+            }
+            Self::List { env, paging } => {
+                let request = ListTemplatesRequest {
+                    tenant: session.tenant(),
+                    environment: env.unwrap_or_default(),
+                    ..Default::default()
+                };
+                let response =
+                    all_pages!(session, paging, templates.list_templates(request).templates);
+                let header = ["TEMPLATE", "TENANT", "ENV", "STATE", "CAPTURED", "LABEL"];
+                session.report(&response, |it| table(header, it.templates.iter().map(row)))
+            }
+            Self::Use { template: template_id } => {
+                let found = templates
+                    .get_template(session.request(GetTemplateRequest { template_id }))
+                    .await?;
+                let Template { id: template_id, tenant, environment, .. } =
+                    found.into_inner().template.unwrap_or_default();
+                let spec = Some(EnvironmentSpec { template_id, ..Default::default() });
+                let request =
+                    UpdateEnvironmentRequest { name: environment, tenant, spec, update_mask: None };
+                let response = session
+                    .client
+                    .environments()
+                    .update_environment(session.request(request))
+                    .await?;
+                session.report(response.get_ref(), |_| String::new())
+            }
+            Self::Delete { template: template_id, wait } => {
+                let response = templates
+                    .delete_template(session.request(DeleteTemplateRequest { template_id, wait }))
+                    .await?;
+                session.report(response.get_ref(), |_| String::new())
+            }
+        }
+    }
+}
+
+fn row(it: &Template) -> [String; 6] {
+    let state =
+        if it.current { "CURRENT".into() } else { name(it.state(), ResourceState::as_str_name) };
+    [
+        it.id.clone(),
+        it.tenant.clone(),
+        it.environment.clone(),
+        state,
+        when(it.create_time),
+        it.label.clone(),
+    ]
+}

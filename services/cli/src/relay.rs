@@ -1,0 +1,139 @@
+//! Connects this process's standard streams and signals to a command in a sandbox.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use leasehold_client::v1::exec_result::Status;
+use leasehold_client::v1::{self, ExecResult, Signal};
+use leasehold_client::{Client, ExecInput, Output};
+use tokio::fs::File;
+use tokio::io::AsyncWriteExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use crate::interrupts::Interrupts;
+use crate::{output, terminal};
+
+/// As `timeout` has it.
+const TIMED_OUT: u8 = 124;
+/// How long a command may take over a signal that tells this process to end.
+const TERMINATION_GRACE: Duration = Duration::from_secs(5);
+
+/// Runs a command as if it were local, and returns the code to exit with.
+///
+/// A first Ctrl-C is passed on, and a second kills the command.
+pub(crate) async fn relay(
+    client: &Client,
+    lease_id: &str,
+    mut command: v1::Command,
+    tty: bool,
+    interrupts: &mut Interrupts,
+) -> Result<u8> {
+    if let (true, Ok(term)) = (tty, std::env::var("TERM")) {
+        command.env.entry("TERM".into()).or_insert(term);
+    }
+    let mut resizes = signal(SignalKind::window_change())?;
+    let (input, mut outputs) = tokio::select! {
+        started = client.exec(lease_id, command, tty.then(terminal::size)) => started?,
+        signal = interrupts.next() => return Ok(killed_by(signal.into())),
+    };
+    let raw_mode = tty.then(terminal::raw);
+
+    let follow_size = async {
+        while resizes.recv().await.is_some() && tty {
+            input.resize(terminal::size()).await;
+        }
+    };
+    let feed = async {
+        tokio::join!(feed_stdin(&input), follow_size);
+        std::future::pending().await
+    };
+    let result = tokio::select! {
+        result = show(async || outputs.next().await) => result?,
+        signal = pass_on_interrupts(&input, interrupts) => return Ok(killed_by(signal.into())),
+        never = feed => never,
+    };
+    drop(raw_mode);
+    Ok(exit_code(result))
+}
+
+/// Copies a command's output to this process's, until its result.
+pub(crate) async fn show(
+    mut next: impl AsyncFnMut() -> leasehold_client::Result<Output>,
+) -> Result<ExecResult> {
+    // Unbuffered, unlike `io::stdout`.
+    let open =
+        |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned().map(|fd| File::from_std(fd.into()));
+    let (mut stdout, mut stderr) = (open(&io::stdout())?, open(&io::stderr())?);
+    loop {
+        let (stream, bytes) = match next().await? {
+            Output::Result(result) => return Ok(result),
+            Output::Stdout(bytes) => (&mut stdout, bytes),
+            Output::Stderr(bytes) => (&mut stderr, bytes),
+            Output::StdoutGap(size) | Output::StderrGap(size) => {
+                output::note(format_args!("{size} bytes of output are no longer kept"));
+                continue;
+            }
+            _ => continue,
+        };
+        stream.write_all(&bytes).await?;
+        stream.flush().await?;
+    }
+}
+
+async fn feed_stdin(input: &ExecInput) {
+    let (sender, mut chunks) = mpsc::channel(1);
+    // A plain thread, since nothing can interrupt its read, and it must not hold up the exit.
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 64 * 1024];
+        loop {
+            match io::stdin().read(&mut buffer) {
+                Ok(size @ 1..)
+                    if sender.blocking_send(Bytes::copy_from_slice(&buffer[..size])).is_ok() => {}
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                _ => break,
+            }
+        }
+    });
+    while let Some(chunk) = chunks.recv().await {
+        input.write(chunk).await;
+    }
+    input.close().await;
+}
+
+/// Returns when it is time to stop waiting for the command.
+async fn pass_on_interrupts(input: &ExecInput, interrupts: &mut Interrupts) -> Signal {
+    let first = interrupts.next().await;
+    let pass_on = async {
+        input.signal(first).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        never = pass_on => never,
+        second = interrupts.next() => second,
+        () = tokio::time::sleep(TERMINATION_GRACE), if first != Signal::Int => first,
+    }
+}
+
+pub(crate) fn killed_by(signal: i32) -> u8 {
+    u8::try_from(signal).ok().and_then(|signal| signal.checked_add(128)).unwrap_or(u8::MAX)
+}
+
+/// Also says why, where the code alone does not.
+pub(crate) fn exit_code(result: ExecResult) -> u8 {
+    if result.out_of_memory {
+        output::note("the command ran out of memory");
+    }
+    match result.status {
+        _ if result.timed_out => {
+            output::note("the command timed out");
+            TIMED_OUT
+        }
+        Some(Status::ExitCode(code)) => code.try_into().unwrap_or(u8::MAX),
+        Some(Status::Signal(signal)) => killed_by(signal),
+        None => u8::MAX,
+    }
+}

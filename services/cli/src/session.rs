@@ -1,0 +1,170 @@
+//! What every command that talks to a server shares: finding it, and reporting its answers.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use leasehold_client::Client;
+use leasehold_client::transport::Address;
+
+use crate::output::{self, Message};
+use crate::stack::state_dir::StateDir;
+
+/// For calls that wait for nothing but the server.
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub(crate) struct Options {
+    /// The server, as HOST:PORT or unix:///PATH [default: the running `leasehold dev`]
+    #[arg(long, global = true, env = "LEASEHOLD_ADDR", value_name = "ADDR")]
+    addr: Option<Address>,
+    /// A file with the API key [default: the value of LEASEHOLD_TOKEN, or the key of `leasehold dev`]
+    #[arg(long, global = true, env = "LEASEHOLD_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// For an operator's key: the tenant to act on
+    #[arg(long, global = true, env = "LEASEHOLD_TENANT", value_name = "NAME")]
+    pub(crate) tenant: Option<String>,
+    /// How long a call may take [default: 2m, or as long as an acquire, capture or command takes]
+    #[arg(long, global = true, env = "LEASEHOLD_DEADLINE", value_name = "DURATION", value_parser = crate::flags::std_duration)]
+    deadline: Option<Duration>,
+    /// Print the response in proto3 JSON
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+}
+
+impl Options {
+    /// `None` if no server is named, and no `dev` runs.
+    pub(crate) fn find_server(&self) -> Result<Option<Client>> {
+        let dev = StateDir::running()
+            .filter(|(address, _)| self.addr.as_ref().is_none_or(|it| it == address));
+        let Some(address) = self.addr.clone().or(dev.as_ref().map(|(address, _)| address.clone()))
+        else {
+            return Ok(None);
+        };
+        let token = match (
+            &self.token_file,
+            std::env::var("LEASEHOLD_TOKEN").ok().filter(|it| !it.is_empty()),
+            dev,
+        ) {
+            (Some(file), ..) => crate::config_file::read_text(file)?,
+            (_, Some(token), _) | (.., Some((_, token))) => token,
+            _ => bail!("there is no key for {address}; set LEASEHOLD_TOKEN, or pass --token-file"),
+        };
+        Ok(Some(Client::new(address, &token)?))
+    }
+
+    pub(crate) fn connect(self) -> Result<Session> {
+        let client = self.find_server()?;
+        Ok(self.session(client.context(
+            "there is no server to talk to; start `leasehold dev`, or set LEASEHOLD_ADDR",
+        )?))
+    }
+
+    pub(crate) fn session(self, client: Client) -> Session {
+        Session {
+            client,
+            tenant: self.tenant.unwrap_or_default(),
+            deadline: self.deadline,
+            json: self.json,
+        }
+    }
+}
+
+pub(crate) struct Session {
+    pub(crate) client: Client,
+    tenant: String,
+    deadline: Option<Duration>,
+    pub(crate) json: bool,
+}
+
+impl Session {
+    pub(crate) fn tenant(&self) -> String {
+        self.tenant.clone()
+    }
+
+    pub(crate) fn request<T>(&self, message: T) -> tonic::Request<T> {
+        let mut request = tonic::Request::new(message);
+        request.set_timeout(self.deadline.unwrap_or(DEFAULT_DEADLINE));
+        request
+    }
+
+    /// For a call that the server bounds by a limit of its own.
+    pub(crate) fn patient_request<T>(&self, message: T) -> tonic::Request<T> {
+        if self.deadline.is_some() { self.request(message) } else { tonic::Request::new(message) }
+    }
+
+    /// Prints a response: as JSON if that was asked for, and else as `for_people` words it.
+    pub(crate) fn report<T: Message>(
+        &self,
+        response: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> Result<ExitCode> {
+        output::print(&if self.json { output::json(response)? } else { for_people(response) })?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Says where the server was looked for, if `error` is that it was not there.
+    pub(crate) fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let error = match error.downcast::<tonic::Status>() {
+            Ok(status) => leasehold_client::Error::from(status).into(),
+            Err(other) => other,
+        };
+        match error.downcast_ref::<leasehold_client::Error>() {
+            Some(cause) if cause.is_disconnect() => {
+                anyhow::anyhow!(
+                    "{error:#}; check that a server runs at {}, or set LEASEHOLD_ADDR",
+                    self.client.address()
+                )
+            }
+            _ => error,
+        }
+    }
+}
+
+/// A command that talks to a server.
+pub(crate) trait Action: Sized {
+    async fn run(self, session: &Session) -> Result<ExitCode>;
+
+    /// Runs the command if it needs no server after all.
+    async fn run_offline(&self, _: &Options) -> Option<Result<ExitCode>> {
+        None
+    }
+}
+
+async fn connect_and_run(options: Options, action: impl Action) -> Result<ExitCode> {
+    if let Some(outcome) = action.run_offline(&options).await {
+        return outcome;
+    }
+    let session = options.connect()?;
+    action.run(&session).await.map_err(|error| session.explain(error))
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Group<C: clap::Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl<C: clap::Subcommand + Action> Group<C> {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        connect_and_run(self.options, self.command).await
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Single<C: clap::Args> {
+    #[command(flatten)]
+    command: C,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl<C: clap::Args + Action> Single<C> {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        connect_and_run(self.options, self.command).await
+    }
+}

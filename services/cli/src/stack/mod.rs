@@ -1,0 +1,174 @@
+//! A whole Leasehold in one process: Postgres and the local worker as children, and the core within.
+//!
+//! `dev` keeps one in a state directory, and `run` makes one that leaves nothing behind.
+
+pub(crate) mod state_dir;
+mod supervisor;
+pub(crate) mod throwaway;
+
+use anyhow::{Context, Result};
+use leasehold_client::transport::{Address, Listener};
+use leasehold_client::v1::{self, ErrorReason};
+use leasehold_client::{Client, Error};
+use leasehold_core::{Keyring, Replica, Settings};
+use leasehold_postgres::Postgres;
+use tempfile::TempDir;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::state_dir::{StateDir, TOKEN};
+pub(crate) use self::supervisor::Confinement;
+use self::supervisor::LocalWorker;
+
+/// The name of both the provider and the environment.
+pub(crate) const LOCAL: &str = "local";
+const ENCRYPTION_KEY: &str = "encryption-key";
+const SANDBOXES: &str = "local";
+/// What every system allows a socket's path, with room to spare.
+const MAX_SOCKET_PATH: usize = 100;
+
+pub(crate) struct Plan<'a> {
+    pub(crate) state: StateDir,
+    pub(crate) postgres: Postgres,
+    pub(crate) listener: Listener,
+    pub(crate) settings: Settings,
+    pub(crate) confinement: &'a Confinement,
+    pub(crate) is_quiet: bool,
+}
+
+pub(crate) struct Stack {
+    pub(crate) client: Client,
+    core: Part,
+    worker: Part,
+    postgres: Postgres,
+    _socket_dir: Option<TempDir>,
+    pub(crate) state: StateDir,
+}
+
+/// A task that can be asked to stop.
+struct Part(CancellationToken, AbortOnDropHandle<()>);
+
+impl Part {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(
+        task: impl FnOnce(CancellationToken) -> F,
+    ) -> Self {
+        let stop = CancellationToken::new();
+        Self(stop.clone(), AbortOnDropHandle::new(tokio::spawn(task(stop))))
+    }
+
+    async fn stop(self) {
+        self.0.cancel();
+        self.1.await.ok();
+    }
+}
+
+impl Stack {
+    /// Returns once a lease can be acquired in the environment `local`.
+    pub(crate) async fn start(plan: Plan<'_>) -> Result<Self> {
+        let Plan { state, postgres, listener, settings, confinement, is_quiet } = plan;
+        let (socket, socket_dir) = socket_path(state.path(), "worker.sock")?;
+        let mut hidden = postgres.private_dirs();
+        hidden.extend(
+            [state.path()]
+                .into_iter()
+                .chain(socket_dir.as_ref().map(TempDir::path))
+                .map(Into::into),
+        );
+        let sandboxes = state.path().join(SANDBOXES);
+        let (worker, replica) = tokio::try_join!(
+            LocalWorker::start(&socket, &sandboxes, &hidden, confinement, is_quiet),
+            async { Ok(Replica::open(postgres.url(), keyring(&state)?, settings).await?) },
+        )?;
+
+        let address = listener.address().clone();
+        let worker = Part::spawn(|stop| worker.supervise(stop));
+        let core = Part::spawn(|stop| async move {
+            if let Err(error) = replica.serve(listener, stop.cancelled()).await {
+                tracing::error!(%error, "the core failed");
+            }
+        });
+        let client = operator(&state, &postgres, address).await?;
+        register(&client, &Address::Unix(socket))
+            .await
+            .context("cannot set up the environment `local`")?;
+        Ok(Self { client, core, worker, postgres, _socket_dir: socket_dir, state })
+    }
+
+    /// Resolves if Postgres dies, without which nothing works.
+    pub(crate) async fn failure(&self) -> anyhow::Error {
+        self.postgres.exited().await.into()
+    }
+
+    /// Stops each part while those that it needs still run. Sandboxes live on.
+    pub(crate) async fn stop(self) -> Result<()> {
+        drop(self.client);
+        self.core.stop().await;
+        self.worker.stop().await;
+        Ok(self.postgres.stop().await?)
+    }
+}
+
+/// A place for a socket: in `dir`, or if that is too deep, in a temporary directory.
+fn socket_path(dir: &std::path::Path, name: &str) -> Result<(std::path::PathBuf, Option<TempDir>)> {
+    let path = dir.join(name);
+    if path.to_str().is_some_and(|path| path.len() <= MAX_SOCKET_PATH) {
+        return Ok((path, None));
+    }
+    let short = tempfile::Builder::new()
+        .prefix("leasehold-")
+        .tempdir_in("/tmp")
+        .context("cannot make a directory in /tmp")?;
+    Ok((short.path().join(name), Some(short)))
+}
+
+fn keyring(state: &StateDir) -> Result<Keyring> {
+    if state.read(ENCRYPTION_KEY)?.is_none() {
+        state.write(ENCRYPTION_KEY, &Keyring::generate_key())?;
+    }
+    let text = state.read(ENCRYPTION_KEY)?.unwrap_or_default();
+    text.parse()
+        .with_context(|| format!("cannot use {}", state.path().join(ENCRYPTION_KEY).display()))
+}
+
+/// A client with the operator's key from the state directory, which is replaced if it is no good.
+async fn operator(state: &StateDir, postgres: &Postgres, address: Address) -> Result<Client> {
+    if let Some(Ok(client)) = state.read(TOKEN)?.map(|token| Client::new(address.clone(), &token))
+        && client.tenants().list_tenants(v1::ListTenantsRequest::default()).await.is_ok()
+    {
+        return Ok(client);
+    }
+    let request = v1::CreateKeyRequest {
+        role: v1::Role::Operator.into(),
+        description: "dev".into(),
+        tenant: String::new(),
+    };
+    let created = leasehold_core::create_key_in_database(postgres.url(), request)
+        .await
+        .map_err(anyhow::Error::from_boxed)?;
+    state.write(TOKEN, &created.token)?;
+    Ok(Client::new(address, &created.token)?)
+}
+
+async fn register(client: &Client, worker: &Address) -> Result<(), Error> {
+    let exists = |error: &Error| error.reason() == Some(ErrorReason::AlreadyExists);
+    let (name, endpoints) = (LOCAL.to_owned(), vec![worker.to_string()]);
+    let create = v1::CreateProviderRequest {
+        name: name.clone(),
+        endpoints: endpoints.clone(),
+        token: String::new(),
+    };
+    match client.providers().create_provider(create).await.map_err(Error::from) {
+        Err(error) if exists(&error) => {
+            let update =
+                v1::UpdateProviderRequest { name: name.clone(), endpoints, ..Default::default() };
+            client.providers().update_provider(update).await?;
+        }
+        created => drop(created?),
+    }
+    let spec = v1::EnvironmentSpec { provider: name.clone(), ..Default::default() };
+    let create = v1::CreateEnvironmentRequest { name, tenant: String::new(), spec: Some(spec) };
+    match client.environments().create_environment(create).await.map_err(Error::from) {
+        Err(error) if !exists(&error) => Err(error),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,114 @@
+//! Runs the local worker as a child process, and starts it again when it dies.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio_util::sync::CancellationToken;
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const RESTART_WAIT: Duration = Duration::from_secs(1);
+
+/// The flags that are passed on to the worker.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Local sandboxes")]
+pub(crate) struct Confinement {
+    /// Let sandboxes read this path as well as the system's directories; repeat it, or separate with `:`
+    #[arg(long, env = "LEASEHOLD_ALLOW_READ", value_name = "PATH", value_delimiter = ':')]
+    allow_read: Vec<PathBuf>,
+    /// Do not confine sandboxes: their commands can do all that you can
+    #[arg(long, env = "LEASEHOLD_UNCONFINED", value_parser = clap::builder::BoolishValueParser::new())]
+    unconfined: bool,
+}
+
+pub(super) struct LocalWorker {
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    is_quiet: bool,
+    child: Child,
+}
+
+impl LocalWorker {
+    /// Returns once it listens.
+    pub(super) async fn start(
+        socket: &Path,
+        state_dir: &Path,
+        hidden: &[PathBuf],
+        confinement: &Confinement,
+        is_quiet: bool,
+    ) -> Result<Self> {
+        let listen = format!("unix://{}", socket.display());
+        let mut arguments = ["worker", "local", "--listen", &listen].map(OsString::from).to_vec();
+        let mut add = |flag: &str, path: &Path| arguments.extend([flag.into(), path.into()]);
+        add("--state-dir", state_dir);
+        hidden.iter().for_each(|path| add("--hide", path));
+        confinement.allow_read.iter().for_each(|path| add("--allow-read", path));
+        arguments.extend(confinement.unconfined.then(|| "--unconfined".into()));
+
+        // One that was left by a stack that was killed may still be draining.
+        std::fs::remove_file(socket).ok();
+        let program = std::env::current_exe().context("cannot find this program's own file")?;
+        let mut child = spawn(&program, &arguments, is_quiet)?;
+        let listening = async {
+            while UnixStream::connect(socket).await.is_err() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::select! {
+            listening = tokio::time::timeout(START_TIMEOUT, listening) => listening.context("the local worker does not start")?,
+            _ = child.wait() => bail!("the local worker could not start, for the reason above"),
+        }
+        Ok(Self { program, arguments, is_quiet, child })
+    }
+
+    pub(super) async fn supervise(mut self, stop: CancellationToken) {
+        while let Some(Ok(status)) = stop.run_until_cancelled(self.child.wait()).await {
+            tracing::warn!("the local worker ended ({status}), and is started again");
+            if stop.run_until_cancelled(tokio::time::sleep(RESTART_WAIT)).await.is_some() {
+                match spawn(&self.program, &self.arguments, self.is_quiet) {
+                    Ok(child) => self.child = child,
+                    Err(error) => tracing::error!("{error:#}"),
+                }
+            }
+        }
+        if let Some(pid) = self.child.id().and_then(|pid| Pid::from_raw(pid.try_into().ok()?)) {
+            rustix::process::kill_process(pid, Signal::TERM).ok();
+        }
+        if tokio::time::timeout(STOP_TIMEOUT, self.child.wait()).await.is_err() {
+            self.child.kill().await.ok();
+        }
+    }
+}
+
+fn spawn(program: &Path, arguments: &[OsString], is_quiet: bool) -> Result<Child> {
+    let mut command = Command::new(program);
+    // A group of its own, so that Ctrl-C reaches only us, and we stop things in order.
+    command
+        .args(arguments)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .process_group(0)
+        .kill_on_drop(true);
+    for variable in
+        ["LEASEHOLD_WORKER_TOKEN", "LEASEHOLD_WORKER_TOKEN_FILE", "LEASEHOLD_TOKEN", "DATABASE_URL"]
+    {
+        command.env_remove(variable);
+    }
+    if is_quiet && std::env::var_os("LEASEHOLD_LOG").is_none() {
+        command.env("LEASEHOLD_LOG", "error");
+    }
+    #[cfg(target_os = "linux")]
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe {
+        // It follows the spawning thread, which is one of the runtime's and so lives as long as we do.
+        command
+            .pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?));
+    }
+    command.spawn().context("cannot start the local worker")
+}

@@ -1,0 +1,85 @@
+//! A stack for one command, in a temporary directory.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use leasehold_client::Client;
+use leasehold_client::transport::Address;
+use leasehold_core::Settings;
+use leasehold_postgres::Postgres;
+use tempfile::TempDir;
+
+use super::state_dir::{StateDir, is_deserted};
+use super::{Confinement, Plan, SANDBOXES, Stack, socket_path};
+
+const PREFIX: &str = "leasehold-run-";
+
+pub(crate) struct Throwaway {
+    stack: Stack,
+    _socket_dir: Option<TempDir>,
+    _dir: Doomed,
+}
+
+/// A stack's directory, which goes with all its sandboxes when this is dropped.
+struct Doomed(PathBuf);
+
+impl Drop for Doomed {
+    fn drop(&mut self) {
+        let sandboxes = self.0.join(SANDBOXES);
+        let destroyed =
+            if sandboxes.exists() { leasehold_local::destroy_all(&sandboxes) } else { Ok(()) };
+        if let Err(error) = destroyed.and_then(|()| fs::remove_dir_all(&self.0)) {
+            tracing::error!("cannot remove {}: {error}", self.0.display());
+        }
+    }
+}
+
+impl Throwaway {
+    pub(crate) async fn start(confinement: &Confinement) -> Result<Self> {
+        let parent = std::env::temp_dir();
+        remove_deserted(&parent);
+        let dir = tempfile::Builder::new()
+            .prefix(PREFIX)
+            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+            .tempdir_in(&parent);
+        let dir = Doomed(
+            dir.context("cannot make a temporary directory; set TMPDIR to a writable one")?.keep(),
+        );
+
+        let state = StateDir::open(&dir.0).await?;
+        let (socket, socket_dir) = socket_path(state.path(), "core.sock")?;
+        let stack = Stack::start(Plan {
+            state,
+            postgres: Postgres::throwaway().await?,
+            listener: Address::Unix(socket).bind().await?,
+            settings: Settings::default(),
+            confinement,
+            is_quiet: true,
+        });
+        Ok(Self { stack: stack.await?, _socket_dir: socket_dir, _dir: dir })
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        self.stack.client.clone()
+    }
+
+    pub(crate) async fn stop(self) -> Result<()> {
+        self.stack.stop().await
+    }
+}
+
+/// Removes what runs that were killed have left.
+fn remove_deserted(parent: &Path) {
+    let me = rustix::process::geteuid().as_raw();
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let is_mine = entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == me);
+        if entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && is_mine
+            && is_deserted(&entry.path())
+        {
+            drop(Doomed(entry.path()));
+        }
+    }
+}

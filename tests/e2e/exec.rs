@@ -1,0 +1,261 @@
+//! Commands through the CLI or the client, the core and the real local worker.
+
+use std::process::Stdio;
+
+use leasehold_client::v1::exec_result::Status;
+use leasehold_client::v1::*;
+use leasehold_client::{ExecOutput, Output, command};
+use tokio::io::AsyncReadExt;
+
+use crate::harness::{Behavior, Deployment, Local, Op, Outcome, Process, reason, until};
+
+pub(crate) async fn leased() -> (Deployment, Local, String) {
+    let deployment = Deployment::start().await;
+    let local = deployment.local().await;
+    let lease = deployment.acquire("local").await.id;
+    (deployment, local, lease)
+}
+
+/// How many processes in the sandbox are `sleep 300`.
+pub(crate) async fn sleepers(deployment: &Deployment, lease: &str) -> usize {
+    let listing = deployment
+        .client
+        .run(lease, command(["sh", "-c", "cat /proc/[0-9]*/cmdline"]))
+        .await
+        .unwrap();
+    listing.stdout.matches("sleep\x00300\0").count()
+}
+
+async fn finish(mut output: ExecOutput) -> leasehold_client::Result<ExecResult> {
+    loop {
+        if let Output::Result(result) = output.next().await? {
+            return Ok(result);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_slow_reader_gets_every_byte_and_then_the_result() {
+    let (deployment, _local, lease) = leased().await;
+    let mut seq = tokio::process::Command::from(
+        deployment.command(&format!("exec {lease} -- seq 1 2000000")),
+    );
+    let mut child = seq.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    let (mut stdout, mut read) = (child.stdout.take().unwrap(), Vec::new());
+    while (&mut stdout).take(50_000).read_to_end(&mut read).await.unwrap() > 0 {
+        tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+    }
+    let expected: String = (1..=2_000_000).map(|n| format!("{n}\n")).collect();
+    assert!(read == expected.as_bytes(), "{} bytes of {}", read.len(), expected.len());
+    assert!(child.wait().await.unwrap().success());
+}
+
+#[tokio::test]
+async fn every_byte_value_goes_in_and_comes_back_and_eof_ends_the_command() {
+    let (deployment, _local, lease) = leased().await;
+    let bytes: Vec<u8> = (0..=255).cycle().take(3 << 20).collect();
+    let outcome = Outcome::of(deployment.command(&format!("exec {lease} -- cat")), &bytes).await;
+    assert!(outcome.bytes == bytes && outcome.code == Some(0), "{}", outcome.stderr);
+}
+
+#[tokio::test]
+async fn the_streams_stay_apart_and_the_exit_is_the_commands() {
+    let (deployment, _local, lease) = leased().await;
+    let outcome = deployment
+        .cli(&format!("exec {lease} -e 'A=x y' -- sh -c 'echo $A; echo err >&2; exit 7'"))
+        .await;
+    assert_eq!((&*outcome.stdout, &*outcome.stderr, outcome.code), ("x y", "err\n", Some(7)));
+    assert_eq!(
+        deployment.cli(&format!("exec {lease} -- sh -c 'kill -TERM $$'")).await.code,
+        Some(143)
+    );
+    assert_eq!(deployment.ok(&format!("exec {lease} -- echo '$HOME; *'")).await, "$HOME; *");
+}
+
+#[tokio::test]
+async fn a_timeout_is_reported_and_leaves_no_descendant() {
+    let (deployment, _local, lease) = leased().await;
+    for script in ["sleep 300 & wait", "setsid sleep 300 & wait"] {
+        let outcome =
+            deployment.cli(&format!("exec {lease} --timeout 500ms -- sh -c '{script}'")).await;
+        assert_eq!(outcome.code, Some(124));
+        outcome.fails_with(&["timed out"]);
+        assert_eq!(sleepers(&deployment, &lease).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_child_that_holds_the_pipe_does_not_hold_the_result() {
+    let (deployment, _local, lease) = leased().await;
+    assert_eq!(deployment.ok(&format!("exec {lease} -- sh -c 'sleep 300 & echo hi'")).await, "hi");
+    until("the child runs on", async || sleepers(&deployment, &lease).await == 1).await;
+}
+
+#[tokio::test]
+async fn a_stalled_reader_stalls_the_command_and_no_other_and_memory_stays_flat() {
+    let (deployment, local, lease) = leased().await;
+    deployment.ok(&format!("exec {lease} -- true")).await;
+    let processes = [&deployment.cores[0], &local.worker.process];
+    let before = processes.map(Process::peak_memory);
+
+    let flood = command(["sh", "-c", "echo $$ > pid; exec head -c 1073741824 /dev/zero"]);
+    let (_input, mut output) = deployment.client.exec(&lease, flood, None).await.unwrap();
+    let mut readings = Vec::new();
+    until("the command is blocked", async || {
+        let progress = command(["sh", "-c", "grep wchar /proc/$(cat pid)/io"]);
+        readings.push(deployment.client.run(&lease, progress).await.unwrap().stdout);
+        readings.len() > 5
+            && readings
+                .iter()
+                .rev()
+                .take(5)
+                .all(|it| it.contains("wchar") && Some(it) == readings.last())
+    })
+    .await;
+
+    let mut received = 0;
+    let result = loop {
+        match output.next().await.unwrap() {
+            Output::Stdout(bytes) => received += bytes.len(),
+            Output::Result(result) => break result,
+            other => panic!("{other:?}"),
+        }
+    };
+    assert_eq!((received, result.status), (1 << 30, Some(Status::ExitCode(0))));
+    for (process, before) in processes.into_iter().zip(before) {
+        assert!(
+            process.peak_memory() < before + 32,
+            "from {before} MiB to {}",
+            process.peak_memory()
+        );
+    }
+}
+
+#[tokio::test]
+async fn all_that_was_written_to_a_terminal_precedes_the_result() {
+    let (deployment, _local, lease) = leased().await;
+    let script = r"test -t 1 && head -c 1048576 /dev/zero | tr \\0 x";
+    let (_input, mut output) = deployment
+        .client
+        .exec(&lease, command(["sh", "-c", script]), Some(TerminalSize { rows: 24, columns: 80 }))
+        .await
+        .unwrap();
+    let mut received = Vec::new();
+    while let Output::Stdout(bytes) = output.next().await.unwrap() {
+        received.extend(bytes);
+    }
+    assert!(received == vec![b'x'; 1 << 20], "{} bytes", received.len());
+}
+
+#[tokio::test]
+async fn commands_run_side_by_side() {
+    let (deployment, _local, lease) = leased().await;
+    // None can end before all eight have begun.
+    let script = "mkdir -p met; touch met/$0; until [ $(ls met | wc -l) = 8 ]; do sleep 0.25; done";
+    let lines: Vec<_> = (0..8).map(|n| format!("exec {lease} -- sh -c '{script}' {n}")).collect();
+    for outcome in futures::future::join_all(lines.iter().map(|line| deployment.cli(line))).await {
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_cwd_is_honoured_and_a_missing_program_or_cwd_is_a_typed_error() {
+    let (deployment, _local, lease) = leased().await;
+    let work_dir = deployment.lease(&lease).await.work_dir;
+    deployment.ok(&format!("exec {lease} -- mkdir 'a dir'")).await;
+    assert_eq!(
+        deployment.ok(&format!("exec {lease} --cwd 'a dir' -- pwd")).await,
+        format!("{work_dir}/a dir")
+    );
+    assert_eq!(deployment.ok(&format!("exec {lease} --cwd /usr -- pwd")).await, "/usr");
+
+    let missing = deployment.cli(&format!("exec {lease} -- no-such-program")).await;
+    assert_eq!(missing.code, Some(127));
+    missing.fails_with(&["no-such-program", "PROGRAM_NOT_FOUND"]);
+    deployment
+        .cli(&format!("exec {lease} --cwd nowhere -- pwd"))
+        .await
+        .fails_with(&["nowhere", "INVALID_ARGUMENT"]);
+}
+
+#[tokio::test]
+async fn run_caps_its_output_and_says_so() {
+    let (deployment, _local, lease) = leased().await;
+    let script = r"cat; head -c 3000000 /dev/zero | tr \\0 \\377; echo done >&2";
+    let request = RunRequest {
+        lease_id: lease,
+        command: Some(command(["sh", "-c", script])),
+        stdin: "in".into(),
+    };
+    let ran = deployment.client.execs().run(request).await.unwrap().into_inner();
+    assert!(
+        ran.stdout.starts_with("in\u{fffd}") && ran.stdout.len() <= 1 << 20 && ran.stdout_truncated
+    );
+    assert_eq!((&*ran.stderr, ran.stderr_truncated), ("done\n", false));
+    assert_eq!(ran.result.unwrap().status, Some(Status::ExitCode(0)));
+}
+
+#[tokio::test]
+async fn a_caller_who_leaves_takes_the_command_along_even_with_its_input_backed_up() {
+    let (deployment, _local, lease) = leased().await;
+    let mut exec = deployment.command(&format!("exec {lease} -- sh -c 'setsid sleep 300 & wait'"));
+    exec.stdin(std::fs::File::open("/dev/zero").unwrap());
+    let mut caller = Process::spawn(exec, deployment.path("caller.log"));
+    until("the command runs", async || sleepers(&deployment, &lease).await == 1).await;
+    let mut readings = Vec::new();
+    until("the caller can send no more", async || {
+        let io =
+            std::fs::read_to_string(format!("/proc/{}/io", caller.pid().as_raw_nonzero())).unwrap();
+        readings.push(io.lines().next().unwrap().to_owned());
+        readings.len() > 10 && readings.iter().rev().take(10).all(|it| Some(it) == readings.last())
+    })
+    .await;
+    caller.kill();
+    until("the command is gone", async || sleepers(&deployment, &lease).await == 0).await;
+}
+
+#[tokio::test]
+async fn ctrl_c_reaches_the_command() {
+    let (deployment, _local, lease) = leased().await;
+    let exec = deployment.command(&format!(
+        "exec {lease} -- sh -c 'trap \"exit 9\" INT; echo armed; sleep 300 & wait'"
+    ));
+    let mut caller = Process::spawn(exec, deployment.path("caller.log"));
+    until("the trap is set", async || caller.log().contains("armed")).await;
+    caller.signal(rustix::process::Signal::INT);
+    assert_eq!(caller.exit().await.code(), Some(9));
+}
+
+#[tokio::test]
+async fn the_end_of_a_lease_cuts_its_streams_on_every_replica() {
+    let (mut deployment, _local, _) = leased().await;
+    let other_replica = deployment.add_core().await;
+    // Kept running, so that it is not the teardown that ends the command.
+    let lease = deployment.acquire("local --reuse-key k").await.id;
+    let (_input, output) =
+        other_replica.exec(&lease, command(["sleep", "300"]), None).await.unwrap();
+    deployment.ok(&format!("lease release {lease} --keep=running")).await;
+    assert_eq!(reason(finish(output).await), ErrorReason::LeaseEnded);
+
+    deployment
+        .cli(&format!("exec {lease} -- true"))
+        .await
+        .fails_with(&["has ended (RELEASED)", "acquire a new one"]);
+    let next = deployment.acquire("local --reuse-key k").await.id;
+    until("the command is gone", async || sleepers(&deployment, &next).await == 0).await;
+}
+
+#[tokio::test]
+async fn a_cut_stream_is_an_error_and_never_a_success() {
+    let (deployment, mut local, lease) = leased().await;
+    let (_input, output) =
+        deployment.client.exec(&lease, command(["sleep", "300"]), None).await.unwrap();
+    local.worker.process.kill();
+    assert_eq!(reason(finish(output).await), ErrorReason::ProviderUnavailable);
+
+    let simulated = deployment.simulated("sim").await;
+    simulated.once(Op::Exec, Behavior::Stall);
+    let ends_early = deployment.cli("run --env sim -- true").await;
+    assert_eq!(ends_early.code, Some(125));
+    ends_early.fails_with(&["ended without a result"]);
+}

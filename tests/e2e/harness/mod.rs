@@ -1,0 +1,39 @@
+//! Real deployments for tests: a throwaway Postgres, and cores and workers as processes.
+//!
+//! The only thing simulated is a provider's [`Backend`], for the faults that a real one will not
+//! have on cue.
+
+pub(crate) mod backend;
+mod backend_service;
+mod deployment;
+mod process;
+mod proxy;
+mod workers;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use self::backend::{Backend, Behavior, Gate, Op};
+pub(crate) use self::deployment::Deployment;
+pub(crate) use self::process::{Outcome, Process, leasehold, scratch};
+pub(crate) use self::workers::{Local, Simulated};
+
+/// How long a condition may take on a machine under heavy load.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits until `condition` holds. `what` completes "gave up waiting until ...".
+pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition().await {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(15)).await;
+    }
+}
+
+/// The reason of a call's failure.
+#[track_caller]
+pub(crate) fn reason<T: std::fmt::Debug>(
+    outcome: Result<T, impl Into<leasehold_client::Error>>,
+) -> leasehold_client::v1::ErrorReason {
+    let error = outcome.map_err(Into::into).expect_err("the call should have failed");
+    error.reason().unwrap_or_else(|| panic!("no reason in: {error}"))
+}

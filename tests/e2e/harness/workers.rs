@@ -1,0 +1,125 @@
+//! Workers for a deployment: the real local one, and one before a simulated backend.
+
+use leasehold_client::transport::Address;
+use leasehold_proto::provider::v1::Capability;
+use tempfile::TempDir;
+use tokio::net::UnixStream;
+
+use super::{Backend, Deployment, Process, leasehold, proxy, scratch, until};
+
+/// A worker's process and where it listens.
+pub(crate) struct Worker {
+    pub(crate) process: Process,
+    pub(crate) address: Address,
+}
+
+impl Worker {
+    /// Starts it unless it runs, and waits until it listens.
+    pub(crate) async fn revive(&mut self) {
+        let Address::Unix(socket) = &self.address else { unreachable!() };
+        self.process.start();
+        until("the worker listens", async || {
+            assert!(self.process.is_running(), "{}", self.process.log());
+            UnixStream::connect(socket).await.is_ok()
+        })
+        .await;
+    }
+}
+
+/// `leasehold worker local`. Its sandboxes are destroyed when this is dropped.
+pub(crate) struct Local {
+    pub(crate) worker: Worker,
+    pub(crate) dir: TempDir,
+}
+
+impl Local {
+    /// A sandbox's directory on the host, if it has one.
+    pub(crate) fn dir_of(&self, sandbox_id: &str) -> Option<std::path::PathBuf> {
+        let deployments = std::fs::read_dir(self.dir.path().join("state/sandboxes")).ok()?;
+        deployments.map(|it| it.unwrap().path().join(sandbox_id)).find(|dir| dir.exists())
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.worker.process.kill();
+        leasehold_local::destroy_all(&self.dir.path().join("state")).unwrap();
+    }
+}
+
+/// A simulated provider: its backend in the test's process, and its worker in another.
+pub(crate) struct Simulated {
+    pub(crate) worker: Worker,
+    pub(crate) backend: Backend,
+}
+
+impl std::ops::Deref for Simulated {
+    type Target = Backend;
+
+    fn deref(&self) -> &Backend {
+        &self.backend
+    }
+}
+
+impl Deployment {
+    /// Registers a provider, and an environment of the same name with an empty config.
+    pub(crate) async fn register(&self, name: &str, worker: &Address) {
+        self.ok(&format!("provider add {name} --endpoint {worker}")).await;
+        self.ok(&format!("env create {name} --provider {name}")).await;
+    }
+
+    /// The real local worker, as the provider and environment `local`.
+    pub(crate) async fn local(&self) -> Local {
+        let dir = scratch();
+        let address = Address::Unix(dir.path().join("socket"));
+        let mut command = leasehold(dir.path());
+        command.args(["worker", "local", "--listen", &address.to_string(), "--state-dir"]);
+        command.arg(dir.path().join("state")).env("LEASEHOLD_LOG", "debug,h2=info");
+        let mut worker =
+            Worker { process: Process::spawn(command, dir.path().join("log")), address };
+        worker.revive().await;
+        let local = Local { worker, dir };
+        self.register("local", &local.worker.address).await;
+        local
+    }
+
+    /// A worker that passes calls on to `upstream`, but for those of the withheld capabilities.
+    pub(crate) async fn proxy(
+        &self,
+        name: &str,
+        upstream: &Address,
+        withheld: &[Capability],
+    ) -> Worker {
+        let address = Address::Unix(self.path(&format!("{name}.worker")));
+        let command = proxy::command(&address, upstream, withheld);
+        let mut worker =
+            Worker { process: Process::spawn(command, self.path(&format!("{name}.log"))), address };
+        worker.revive().await;
+        worker
+    }
+
+    /// A simulated provider with every capability but keep-alive, and an environment of its name.
+    pub(crate) async fn simulated(&self, name: &str) -> Simulated {
+        self.simulated_with(name, |_| ()).await
+    }
+
+    pub(crate) async fn simulated_with(
+        &self,
+        name: &str,
+        set_up: impl FnOnce(&mut super::backend::World),
+    ) -> Simulated {
+        let backend = Backend::default();
+        set_up(&mut backend.world());
+        let upstream = self.backend_address(name);
+        backend.serve(&upstream).await;
+        let worker = self.proxy(name, &upstream, &[]).await;
+        self.register(name, &worker.address).await;
+        // Making the environment rehearsed a destroy.
+        backend.world().calls.clear();
+        Simulated { worker, backend }
+    }
+
+    pub(crate) fn backend_address(&self, name: &str) -> Address {
+        Address::Unix(self.path(&format!("{name}.backend")))
+    }
+}
