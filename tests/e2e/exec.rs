@@ -20,10 +20,10 @@ pub(crate) async fn leased() -> (Deployment, Local, String) {
 pub(crate) async fn sleepers(deployment: &Deployment, lease: &str) -> usize {
     let listing = deployment
         .client
-        .run(lease, command(["sh", "-c", "cat /proc/[0-9]*/cmdline"]))
+        .run(lease, command(["sh", "-c", "for p in /proc/[0-9]*; do cat $p/cmdline; echo; done"]))
         .await
         .unwrap();
-    listing.stdout.matches("sleep\x00300\0").count()
+    listing.stdout.lines().filter(|&line| line == "sleep\x00300\0").count()
 }
 
 async fn finish(mut output: ExecOutput) -> leasehold_client::Result<ExecResult> {

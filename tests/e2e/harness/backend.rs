@@ -54,6 +54,8 @@ pub(crate) enum Behavior {
     HoldUnread(Gate),
     /// Answers at once with an error that may pass, and takes effect when the gate opens.
     LandLate(Gate),
+    /// Waits at the gate, and then behaves as given.
+    After(Gate, Box<Behavior>),
     /// Waits, and then behaves as given.
     Slowly(Duration, Box<Behavior>),
     /// Answers at once with an error that may pass, and takes effect after this long.
@@ -96,10 +98,14 @@ pub(crate) struct Deed {
     pub(crate) time: SystemTime,
 }
 
+type Chaos = Box<dyn FnMut(&Call) -> Behavior + Send>;
+
 pub(crate) struct World {
     /// By handle. A backend that is not idempotent can have two with one id.
     pub(crate) things: BTreeMap<u64, Thing>,
     pub(crate) calls: Vec<Call>,
+    /// A long run has no use for `calls`, and no room.
+    pub(crate) keeps_calls: bool,
     /// Creates, captures, stops and destroys that took effect.
     pub(crate) deeds: Vec<Deed>,
     /// How many calls have been set in motion and have yet to take effect.
@@ -120,7 +126,7 @@ pub(crate) struct World {
     pub(crate) page_size: usize,
     pub(crate) captures_as: TemplateState,
     /// Decides for the calls that have no script.
-    pub(crate) chaos: Option<Box<dyn FnMut(Op) -> Behavior + Send>>,
+    pub(crate) chaos: Option<Chaos>,
 
     pub(super) last_listing: BTreeMap<u64, Thing>,
     once: HashMap<Op, VecDeque<Behavior>>,
@@ -134,6 +140,7 @@ impl Default for World {
         Self {
             things: BTreeMap::new(),
             calls: Vec::new(),
+            keeps_calls: true,
             deeds: Vec::new(),
             in_flight: 0,
             too_late: 0,
@@ -166,10 +173,13 @@ impl World {
         self.last_handle
     }
 
-    pub(super) fn behavior(&mut self, op: Op) -> Behavior {
+    pub(super) fn behavior(&mut self, call: Call) -> Behavior {
+        let op = call.op;
         let scripted =
             self.once.get_mut(&op).and_then(VecDeque::pop_front).or(self.always.get(&op).cloned());
-        scripted.or_else(|| self.chaos.as_mut().map(|chaos| chaos(op))).unwrap_or_default()
+        let behavior = scripted.or_else(|| self.chaos.as_mut().map(|chaos| chaos(&call)));
+        self.calls.extend(self.keeps_calls.then_some(call));
+        behavior.unwrap_or_default()
     }
 
     pub(super) fn run_idle_timer(&mut self) {

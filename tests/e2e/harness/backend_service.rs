@@ -96,9 +96,8 @@ impl Backend {
         let (scope, reference) = (scope.unwrap(), reference.unwrap_or_default());
         let mut behavior = {
             let mut world = self.world();
-            world.calls.push(Call { op, id: reference.id.clone(), secrets: scope.secrets.clone() });
             world.in_flight += 1;
-            world.behavior(op)
+            world.behavior(Call { op, id: reference.id.clone(), secrets: scope.secrets.clone() })
         };
         let (backend, (answer, answered)) = (self.clone(), tokio::sync::oneshot::channel());
         let mut answer = Some(answer);
@@ -120,9 +119,16 @@ impl Backend {
                     backend.world().too_late += 1;
                     return Err(Error::too_late("not_after has passed").into());
                 }
-                while let Behavior::Slowly(delay, then) = behavior.clone() {
-                    tokio::time::sleep(delay).await;
-                    behavior = *then;
+                match behavior.clone() {
+                    Behavior::Slowly(delay, then) => {
+                        tokio::time::sleep(delay).await;
+                        behavior = *then;
+                    }
+                    Behavior::After(gate, then) => {
+                        gate.0.cancelled().await;
+                        behavior = *then;
+                    }
+                    _ => {}
                 }
                 if matches!(behavior, Behavior::LandLate(_) | Behavior::LandAfter(_)) {
                     reply(lost());

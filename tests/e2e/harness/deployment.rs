@@ -97,6 +97,11 @@ impl Deployment {
         client
     }
 
+    pub(crate) async fn answers(&self, number: usize) -> bool {
+        let client = Client::new(self.core_address(number), &self.token).unwrap();
+        client.tenants().list_tenants(ListTenantsRequest::default()).await.is_ok()
+    }
+
     /// `kill -9` and a new start of the first core.
     pub(crate) async fn crash_core(&mut self) {
         self.cores[0].kill();
@@ -183,6 +188,16 @@ impl Deployment {
         let filter = Some(EventFilter { types: vec![kind.into()], ..Default::default() });
         let request = ListEventsRequest { filter, page_size: 1000, ..Default::default() };
         self.client.events().list_events(request).await.unwrap().into_inner().events
+    }
+
+    /// Waits until a statement that contains `sql` is waiting for a lock.
+    pub(crate) async fn until_blocked(&self, sql: &str) {
+        let mut database = self.database().await;
+        let blocked = "SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND strpos(query, $1) > 0";
+        until(&format!("`{sql}` is blocked"), async || {
+            sqlx::query_scalar(blocked).bind(sql).fetch_one(&mut database).await.unwrap()
+        })
+        .await;
     }
 
     /// For tests that must hold a lock or leave a transaction open.

@@ -8,7 +8,7 @@ mod backend_service;
 mod deployment;
 mod process;
 mod proxy;
-mod workers;
+pub(crate) mod workers;
 
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,17 @@ pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) 
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(15)).await;
     }
+}
+
+pub(crate) fn request(environment: &str) -> leasehold_client::v1::AcquireLeaseRequest {
+    leasehold_client::v1::AcquireLeaseRequest {
+        environment: environment.into(),
+        ..Default::default()
+    }
+}
+
+pub(crate) fn time(timestamp: Option<prost_types::Timestamp>) -> std::time::SystemTime {
+    timestamp.unwrap().try_into().unwrap()
 }
 
 /// The reason of a call's failure.

@@ -186,7 +186,7 @@ impl Store {
     pub(crate) async fn expire_leases(&self) -> Result<Vec<Ended>> {
         let ending = Ending::new(SYSTEM, EndReason::Expired);
         let end = ending.query(end_leases!(
-            "l.expires_at <= (SELECT heartbeat_at FROM deployment)
+            "l.expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
              ORDER BY l.expires_at LIMIT $7 FOR UPDATE OF l, r SKIP LOCKED"
         ));
         Ok(end.bind(BATCH).fetch_all(&self.pool).await?)

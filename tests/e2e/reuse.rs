@@ -1,0 +1,281 @@
+//! Keeping sandboxes under a key, resuming them, and each state that a resume can meet.
+
+use std::time::{Duration, SystemTime};
+
+use leasehold_client::v1::*;
+use leasehold_proto::provider::v1::{Capability, ErrorReason as Refusal, SandboxState};
+
+use crate::harness::backend::Shape;
+use crate::harness::{Behavior, Deployment, Op, time, until};
+
+/// The id of a sandbox that is kept, stopped, under this key of `sim`.
+async fn kept(deployment: &Deployment, key: &str) -> String {
+    let lease = deployment.acquire(&format!("sim --reuse-key {key}")).await;
+    deployment.ok(&format!("lease release {} --keep --wait", lease.id)).await;
+    lease.sandbox_id
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_kept_sandbox_comes_back_with_its_files_and_if_kept_running_its_processes() {
+    let deployment = Deployment::start().await;
+    let mut local = deployment.local().await;
+    for (mode, survivors) in [("stopped", 0), ("running", 1)] {
+        deployment
+            .ok(&format!(
+                "run --reuse-key {mode} --keep {mode} -- sh -c 'echo work > file; sleep 300 &'"
+            ))
+            .await;
+        local.worker.process.kill();
+        local.worker.revive().await;
+        until("the core notices", async || deployment.cli("env probe local").await.code == Some(0))
+            .await;
+
+        let lease = deployment.acquire(&format!("local --reuse-key {mode}")).await;
+        assert_eq!(lease.origin(), Origin::Resumed);
+        assert_eq!(deployment.ok(&format!("exec {} -- cat file", lease.id)).await, "work");
+        assert_eq!(crate::exec::sleepers(&deployment, &lease.id).await, survivors);
+    }
+    deployment.cli("run --reuse-key other -- cat file").await.fails_with(&["No such file"]);
+}
+
+#[tokio::test]
+async fn a_key_belongs_to_one_environment_and_one_lease_at_a_time() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    deployment.ok("env create other --provider sim").await;
+    let lines = ["lease acquire sim --reuse-key k"; 8];
+    let outcomes = futures::future::join_all(lines.map(|line| deployment.cli(line))).await;
+    let (won, lost): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(|it| it.code == Some(0));
+    assert_eq!(won.len(), 1);
+    lost.into_iter().for_each(|it| it.fails_with(&["REUSE_KEY_BUSY"]));
+
+    deployment.ok(&format!("lease release {} --keep", won[0].stdout)).await;
+    assert_eq!(deployment.acquire("other --reuse-key k").await.origin(), Origin::Created);
+    assert_eq!(deployment.acquire("sim --reuse-key k").await.origin(), Origin::Resumed);
+}
+
+#[tokio::test]
+async fn keeping_needs_a_key_and_stopping_a_provider_that_can() {
+    let deployment = Deployment::start().await;
+    let _sim =
+        deployment.simulated_with("sim", |world| world.withheld = vec![Capability::Stop]).await;
+    let (keyless, keyed) =
+        (deployment.acquire("sim").await, deployment.acquire("sim --reuse-key k").await);
+    deployment
+        .cli(&format!("lease release {} --keep", keyless.id))
+        .await
+        .fails_with(&["reuse_key"]);
+    for line in [
+        &format!("lease release {} --keep", keyed.id),
+        "lease acquire sim --reuse-key j --on-expiry stopped",
+    ] {
+        deployment.cli(line).await.fails_with(&[
+            "provider sim",
+            "capability STOP",
+            "CAPABILITY_UNSUPPORTED",
+        ]);
+    }
+    assert_eq!(deployment.sandboxes(&[ResourceState::Leased]).await.len(), 2);
+    deployment.ok(&format!("lease release {} --keep=running", keyed.id)).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_is_kept_on_expiry_and_ends_after_its_keep_duration_or_by_its_key() {
+    let deployment = Deployment::start().await;
+    let sim = deployment.simulated("sim").await;
+    let expiring = deployment
+        .ok("lease acquire sim --reuse-key expiring --on-expiry stopped --ttl 200ms")
+        .await;
+    let id = deployment.lease(&expiring).await.sandbox_id;
+    deployment.until_row(&id, ResourceState::Idle).await;
+    assert_eq!(sim.thing(&id).unwrap().shape, Shape::Sandbox(SandboxState::Stopped));
+
+    deployment.ok("env update sim --keep-duration 300ms").await;
+    let brief = kept(&deployment, "brief").await;
+    until("the brief one is gone", async || sim.thing(&brief).is_none()).await;
+
+    assert!(deployment.ok("sandbox list --state idle --reuse-key expiring").await.contains(&id));
+    deployment.ok("sandbox destroy --env sim --reuse-key expiring --wait").await;
+    assert!(sim.ids().is_empty());
+    deployment
+        .cli("sandbox destroy --env sim --reuse-key expiring")
+        .await
+        .fails_with(&["NOT_FOUND"]);
+}
+
+#[tokio::test]
+async fn a_new_config_retires_kept_sandboxes_and_a_rotated_secret_or_a_new_limit_does_not() {
+    let deployment = Deployment::start().await;
+    let keys = ["k1", "k2"].map(|key| (key.into(), "main".into()));
+    let sim = deployment.simulated_with("sim", |world| world.keys = keys.into()).await;
+    deployment.set_secret("cloud", "k1").await;
+    deployment.ok("env update sim --secret key=cloud").await;
+    let id = kept(&deployment, "k").await;
+    deployment.set_secret("cloud", "k2").await;
+    deployment.ok("env update sim --max-ttl 2h --secret key=cloud").await;
+    assert_eq!(kept(&deployment, "k").await, id);
+
+    let in_use = deployment.acquire("sim --reuse-key j").await;
+    std::fs::write(deployment.path("new.yaml"), "size: 2").unwrap();
+    deployment.ok("env update sim --config new.yaml").await;
+    until("the kept one is gone", async || sim.ids() == [&*in_use.sandbox_id]).await;
+    deployment.ok(&format!("lease release {} --keep --wait", in_use.id)).await;
+    assert!(sim.ids().is_empty());
+}
+
+#[tokio::test]
+async fn a_resume_starts_recovers_or_replaces_as_the_sandboxs_state_calls_for() {
+    use SandboxState::*;
+    let deployment = Deployment::start().await;
+    let sim = deployment.simulated("sim").await;
+    let table = [
+        (Some(Running), "", Origin::Resumed, ""),
+        (Some(Stopped), "", Origin::Resumed, ""),
+        (Some(InTransition), "", Origin::Resumed, ""),
+        (Some(Recoverable), "the disk is full", Origin::Resumed, ""),
+        (Some(Unrecoverable), "the disk is gone", Origin::Replaced, "the disk is gone"),
+        (Some(Unrecoverable), "", Origin::Replaced, "unknown error"),
+        (None, "", Origin::Replaced, "the provider no longer has it"),
+    ];
+    for (n, (state, reason, origin, replace_reason)) in table.into_iter().enumerate() {
+        let id = kept(&deployment, &format!("k{n}")).await;
+        state.map_or_else(|| sim.vanish(&id), |state| sim.set_state(&id, state, reason));
+        let starts = sim.calls(Op::Start);
+        let lease = deployment.acquire(&format!("sim --reuse-key k{n}")).await;
+        assert_eq!((lease.origin(), &*lease.replace_reason), (origin, replace_reason), "{state:?}");
+        assert_eq!(lease.recover_time.is_some(), state == Some(Recoverable));
+        assert_eq!(lease.sandbox_id == id, origin == Origin::Resumed);
+        assert_eq!(sim.thing(&lease.sandbox_id).unwrap().shape, Shape::Sandbox(Running));
+        if origin == Origin::Replaced {
+            deployment.until_row(&id, ResourceState::Destroyed).await;
+        }
+        assert_eq!(sim.calls(Op::Start), starts + 1);
+    }
+}
+
+#[tokio::test]
+async fn a_command_starts_or_recovers_its_sandbox_first_and_an_unrecoverable_one_ends_the_lease() {
+    let deployment = Deployment::start().await;
+    let sim = deployment.simulated("sim").await;
+    let lease = deployment.acquire("sim --reuse-key k --on-expiry stopped").await;
+    let run = async || deployment.client.run(&lease.id, leasehold_client::command(["true"])).await;
+    run().await.unwrap();
+    assert_eq!(sim.calls(Op::Start), 0);
+    for (state, was_recovered) in
+        [(SandboxState::Stopped, false), (SandboxState::Recoverable, true)]
+    {
+        sim.set_state(&lease.sandbox_id, state, "");
+        run().await.unwrap();
+        assert_eq!(deployment.lease(&lease.id).await.recover_time.is_some(), was_recovered);
+    }
+
+    sim.set_state(&lease.sandbox_id, SandboxState::Unrecoverable, "the disk is gone");
+    let error = run().await.unwrap_err();
+    assert_eq!(error.reason(), Some(ErrorReason::SandboxUnrecoverable));
+    assert_eq!(
+        [error.metadata("sandbox_id").unwrap(), error.metadata("provider_reason").unwrap()],
+        [&lease.sandbox_id, "the disk is gone"]
+    );
+    assert_eq!(run().await.unwrap_err().metadata("end_reason").unwrap(), "LOST");
+    sim.until_empty().await;
+    assert_eq!(sim.calls(Op::Start), 3, "it is never tried again");
+}
+
+#[tokio::test]
+async fn an_outage_never_costs_the_kept_sandbox() {
+    let deployment = Deployment::with("--acquire-attempts 3").await;
+    let sim = deployment.simulated("sim").await;
+    let id = kept(&deployment, "k").await;
+    for refusal in [Refusal::Transient, Refusal::Quota, Refusal::Credentials] {
+        sim.always(Op::Start, Behavior::Fail(refusal));
+        deployment
+            .cli("run --env sim --reuse-key k -- true")
+            .await
+            .fails_with(&["scripted failure"]);
+        assert_eq!(deployment.row(&id).await.state(), ResourceState::Idle);
+    }
+    sim.always(Op::Start, Behavior::Normal);
+    sim.once(Op::Start, Behavior::LoseReply);
+    assert_eq!(deployment.acquire("sim --reuse-key k").await.sandbox_id, id);
+    assert_eq!(sim.calls(Op::Destroy), 0);
+}
+
+#[tokio::test]
+async fn a_kept_sandbox_too_near_its_deadline_is_not_handed_out() {
+    let deployment = Deployment::start().await;
+    let sim = deployment
+        .simulated_with("sim", |world| world.max_lifetime = Some(Duration::from_secs(1000)))
+        .await;
+    deployment.ok("env update sim --default-ttl 1m").await;
+    let old = kept(&deployment, "k").await;
+    // A new sandbox can give exactly this long, and so this one no longer can.
+    let lease = deployment.acquire("sim --reuse-key k --min-lifetime 900s").await;
+    assert!(lease.origin() == Origin::Replaced && lease.replace_reason.contains("hard deadline"));
+    until("the old one is gone", async || sim.thing(&old).is_none()).await;
+}
+
+#[tokio::test]
+async fn an_unanswered_stop_cannot_land_under_the_next_lease() {
+    let deployment = Deployment::with("--claim-ttl 1s").await;
+    let sim = deployment
+        .simulated_with("sim", |world| world.settle_window = Duration::from_secs(2))
+        .await;
+    let first = deployment.acquire("sim --reuse-key k").await;
+    let late_stop = sim.gate(Op::Stop, Behavior::LandLate);
+    let released_at = SystemTime::now();
+    deployment.ok(&format!("lease release {} --keep", first.id)).await;
+    until("a second stop has succeeded", async || {
+        sim.world().deeds.iter().any(|deed| deed.op == Op::Stop)
+    })
+    .await;
+
+    let mut second = String::new();
+    until("the key is free", async || {
+        second = deployment.cli("lease acquire sim --reuse-key k").await.stdout;
+        !second.is_empty()
+    })
+    .await;
+    let second = deployment.lease(&second).await;
+    assert_eq!(second.sandbox_id, first.sandbox_id);
+    assert!(
+        time(second.expire_time) - Duration::from_secs(900) > released_at + Duration::from_secs(3),
+        "it was handed out inside the window"
+    );
+    late_stop.open();
+    until("the first stop is over", async || sim.world().in_flight == 0).await;
+    assert_eq!(sim.thing(&first.sandbox_id).unwrap().shape, Shape::Sandbox(SandboxState::Running));
+}
+
+#[tokio::test]
+async fn whatever_should_be_running_outlasts_the_providers_idle_timer() {
+    let deployment = Deployment::start().await;
+    let sim = deployment
+        .simulated_with("sim", |world| {
+            world.capabilities.push(Capability::KeepAlive);
+            world.idle_timer = Some(Duration::from_secs(4));
+        })
+        .await;
+    let (leased, running) =
+        (deployment.acquire("sim").await, deployment.acquire("sim --reuse-key running").await);
+    deployment.ok(&format!("lease release {} --keep=running", running.id)).await;
+    let stopped = kept(&deployment, "stopped").await;
+    deployment.ok("env update sim --warm-pool 1").await;
+    until("the pool is full", async || sim.ids().len() == 4).await;
+
+    // One that Leasehold does not know shows when the timer has run out.
+    let unknown = crate::harness::backend::Thing {
+        id: "unknown".into(),
+        last_activity: SystemTime::now(),
+        ..sim.thing(&leased.sandbox_id).unwrap()
+    };
+    let (ids, _) = (sim.ids(), sim.world().add(unknown));
+    sim.world().calls.clear();
+    let runs = |id: &str| sim.thing(id).unwrap().shape == Shape::Sandbox(SandboxState::Running);
+    until("the idle timer has run out", async || !runs("unknown")).await;
+    assert!(ids.iter().all(|id| runs(id) == (*id != stopped)));
+    assert!(sim.world().calls.iter().all(|call| call.op == Op::KeepAlive && call.id != stopped));
+
+    sim.vanish(&leased.sandbox_id);
+    assert_eq!(deployment.until_ended(&leased).await.end_reason(), EndReason::Lost);
+}
