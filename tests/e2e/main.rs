@@ -1,23 +1,24 @@
 //! End-to-end tests. Each module drives the real `leasehold` binary.
+//!
+//! They read `/proc`, and expect local sandboxes to be confined.
+#![cfg(target_os = "linux")]
 
-#[allow(dead_code, unused_imports)]
-mod harness;
-
+mod access;
+mod bad_input;
 mod cleanup;
 mod crash;
 mod deletion;
-#[cfg(target_os = "linux")]
 mod detached;
+mod dev;
 mod events;
-#[cfg(target_os = "linux")]
 mod exec;
+mod harness;
 mod inventory;
 mod leases;
-#[cfg(target_os = "linux")]
 mod local;
+mod manual;
 mod pools;
 mod restarts;
 mod reuse;
-#[cfg(target_os = "linux")]
 mod secrets;
 mod templates;

@@ -15,7 +15,6 @@ async fn kept(deployment: &Deployment, key: &str) -> String {
     lease.sandbox_id
 }
 
-#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_kept_sandbox_comes_back_with_its_files_and_if_kept_running_its_processes() {
     let deployment = Deployment::start().await;
@@ -25,6 +24,8 @@ async fn a_kept_sandbox_comes_back_with_its_files_and_if_kept_running_its_proces
             .ok(&format!(
                 "run --reuse-key {mode} --keep {mode} -- sh -c 'echo work > file; sleep 300 &'"
             ))
+            .await;
+        until("it is kept", async || deployment.sandboxes(&[ResourceState::Idle]).await.len() == 1)
             .await;
         local.worker.process.kill();
         local.worker.revive().await;

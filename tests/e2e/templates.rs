@@ -6,7 +6,6 @@ use leasehold_proto::provider::v1::{Capability, ErrorReason as Refusal, Template
 use crate::harness::backend::Shape;
 use crate::harness::{Behavior, Deployment, Op, Outcome, until};
 
-#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn new_sandboxes_start_from_the_current_template_which_can_be_rolled_back() {
     let deployment = Deployment::start().await;

@@ -90,7 +90,6 @@ pub(crate) struct Process {
 impl Process {
     /// Both outputs go to `log`. Call it from the test's own thread, with which the child dies.
     pub(crate) fn spawn(mut command: Command, log: PathBuf) -> Self {
-        #[cfg(target_os = "linux")]
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe {
             command.pre_exec(|| {
@@ -144,7 +143,6 @@ impl Process {
     }
 
     /// The most memory that it has ever held, in MiB.
-    #[cfg(target_os = "linux")]
     pub(crate) fn peak_memory(&self) -> u64 {
         let status =
             fs::read_to_string(format!("/proc/{}/status", self.pid().as_raw_nonzero())).unwrap();

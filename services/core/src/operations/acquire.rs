@@ -11,6 +11,7 @@ use super::leases::{check_ttl, ended_error, require_keep};
 use crate::Core;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
+use crate::ids::ResourceId;
 use crate::states::{LeaseState, Origin};
 use crate::store::environments::Environment;
 use crate::store::leases::Lease;
@@ -62,12 +63,7 @@ impl Core {
                     return Ok(lease);
                 }
                 Ok(Placed::Parking(sandbox)) => {
-                    self.await_rest(sandbox, patience).await.map_err(|error| {
-                        let message = format!(
-                            "the sandbox under this reuse key is still being stopped: {error}"
-                        );
-                        Error::new(Reason::ReuseKeyBusy, message)
-                    })?
+                    self.await_rest(sandbox, patience).await.map_err(|_| still_parking(sandbox))?;
                 }
                 Ok(Placed::Stale) => {}
                 // A twin of this request may have taken the key, or the last of a quota.
@@ -142,4 +138,12 @@ impl Core {
         };
         Ok((provider, blueprint))
     }
+}
+
+fn still_parking(sandbox: ResourceId) -> Error {
+    let message = format!(
+        "the sandbox under this reuse key is being stopped, or a stop that went unanswered can still \
+         land; try again later, or see `leasehold cleanup get {sandbox}`"
+    );
+    Error::new(Reason::ReuseKeyBusy, message).with("sandbox_id", sandbox)
 }

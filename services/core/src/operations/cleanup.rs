@@ -215,7 +215,10 @@ impl Core {
                 (Reason::ProviderTimeout, "the provider has not finished".to_owned())
             }
         };
-        Err(Error::new(reason, format!("{id} is still owed, and Leasehold keeps trying: {cause}")))
+        Err(Error::new(
+            reason,
+            format!("{id} is still owed its teardown or stop, and Leasehold keeps trying: {cause}"),
+        ))
     }
 
     async fn await_outcomes(
