@@ -1,7 +1,11 @@
-//! Times, between the database's form and protobuf's.
+//! Times and durations, between the database's form and protobuf's.
+
+use std::time::Duration;
 
 use prost_types::Timestamp;
 use time::OffsetDateTime;
+
+use crate::settings::whole_millis;
 
 pub(crate) fn encode(time: OffsetDateTime) -> Timestamp {
     Timestamp { seconds: time.unix_timestamp(), nanos: time.nanosecond() as i32 }
@@ -13,4 +17,12 @@ pub(crate) fn decode(timestamp: Timestamp) -> Option<OffsetDateTime> {
         .ok()
         .filter(|_| timestamp.seconds >= 0)?;
     time.replace_nanosecond(timestamp.nanos.try_into().ok()?).ok()
+}
+
+/// `None` for a negative one. prost's own conversion can overflow on those.
+pub(crate) fn decode_duration(duration: prost_types::Duration) -> Option<Duration> {
+    let seconds = Duration::from_secs(duration.seconds.try_into().ok()?);
+    Some(whole_millis(
+        seconds.saturating_add(Duration::from_nanos(duration.nanos.try_into().ok()?)),
+    ))
 }

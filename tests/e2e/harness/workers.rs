@@ -32,14 +32,6 @@ pub(crate) struct Local {
     pub(crate) dir: TempDir,
 }
 
-impl Local {
-    /// A sandbox's directory on the host, if it has one.
-    pub(crate) fn dir_of(&self, sandbox_id: &str) -> Option<std::path::PathBuf> {
-        let deployments = std::fs::read_dir(self.dir.path().join("state/sandboxes")).ok()?;
-        deployments.map(|it| it.unwrap().path().join(sandbox_id)).find(|dir| dir.exists())
-    }
-}
-
 impl Drop for Local {
     fn drop(&mut self) {
         self.worker.process.kill();

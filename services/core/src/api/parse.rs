@@ -8,8 +8,8 @@ use std::time::Duration;
 use prost_types::FieldMask;
 
 use crate::error::{Error, Result};
-use crate::settings::whole_millis;
 use crate::store::paging::Page;
+use crate::timestamps::decode_duration;
 
 const MAX_NAME_LEN: usize = 63;
 const MAX_TEXT_LEN: usize = 256;
@@ -145,8 +145,7 @@ pub(super) fn duration(
     field: &str,
     value: Option<prost_types::Duration>,
 ) -> Result<Option<Duration>> {
-    let positive =
-        |value| Duration::try_from(value).ok().map(whole_millis).filter(|it| !it.is_zero());
+    let positive = |value| decode_duration(value).filter(|it| !it.is_zero());
     let refusal = || Error::invalid(field, "must be at least 1ms; leave it unset for the default");
     value.map(|value| positive(value).ok_or_else(refusal)).transpose()
 }

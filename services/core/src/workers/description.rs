@@ -10,7 +10,6 @@ use super::fault::scrub;
 use super::{Fault, Workers};
 use crate::error::{Error, Reason, Result};
 use crate::ids::ResourceId;
-use crate::settings::whole_millis;
 use crate::store::environments::{Findings, Spec};
 
 const DEFAULT_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(60);
@@ -190,7 +189,7 @@ impl Workers {
 }
 
 fn duration(duration: Option<prost_types::Duration>) -> Option<Duration> {
-    duration?.try_into().ok().map(whole_millis)
+    crate::timestamps::decode_duration(duration?)
 }
 
 fn invalid_config(provider: &str, violations: &[pb::Violation], secrets: &[String]) -> Error {
