@@ -22,3 +22,4 @@ mod restarts;
 mod reuse;
 mod secrets;
 mod templates;
+mod workspaces;

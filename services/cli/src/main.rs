@@ -9,6 +9,7 @@ mod relay;
 mod session;
 mod stack;
 mod terminal;
+mod transfer;
 mod worker;
 
 use std::io::IsTerminal;
@@ -52,6 +53,10 @@ enum Command {
     Execs(Single<detached::List>),
     /// Signal a detached command
     Signal(Single<detached::SendSignal>),
+    /// Copy a directory's changes, and its commits, into a lease's sandbox
+    Push(Single<workspace::Push>),
+    /// Merge a sandbox's changes, and its commits, back into a directory
+    Pull(Single<workspace::Pull>),
 
     /// Manage environments, the recipes for sandboxes
     Env(Group<environment::Command>),
@@ -88,6 +93,8 @@ impl Command {
             Self::Attach(command) => command.run().await,
             Self::Execs(command) => command.run().await,
             Self::Signal(command) => command.run().await,
+            Self::Push(command) => command.run().await,
+            Self::Pull(command) => command.run().await,
             Self::Env(command) => command.run().await,
             Self::Template(command) => command.run().await,
             Self::Secret(command) => command.run().await,

@@ -21,6 +21,7 @@ mod attach;
 mod error;
 mod exec;
 mod lease;
+pub mod workspace;
 
 use leasehold_proto::transport::Address;
 pub use leasehold_proto::{transport, v1};
@@ -86,6 +87,7 @@ impl Client {
         environments: environment_service_client::EnvironmentServiceClient,
         events: event_service_client::EventServiceClient,
         execs: exec_service_client::ExecServiceClient,
+        files: file_service_client::FileServiceClient,
         keys: key_service_client::KeyServiceClient,
         leases: lease_service_client::LeaseServiceClient,
         providers: provider_service_client::ProviderServiceClient,

@@ -82,7 +82,9 @@ impl Error {
             InvalidArgument | InvalidConfig | ProgramNotFound => Code::InvalidArgument,
             Unauthenticated => Code::Unauthenticated,
             PermissionDenied => Code::PermissionDenied,
-            NotFound => Code::NotFound,
+            NotFound | FileNotFound => Code::NotFound,
+            SyncLimitExceeded => Code::OutOfRange,
+            TransferIncomplete => Code::DataLoss,
             AlreadyExists | RequestIdReused => Code::AlreadyExists,
             DatabaseUnavailable | WorkerNotReady | ProviderUnavailable | ShuttingDown => {
                 Code::Unavailable
@@ -108,7 +110,10 @@ impl Error {
             | PendingSandboxCleanup
             | Templates
             | EncryptionKeyMissing
-            | ExecLost => Code::FailedPrecondition,
+            | ExecLost
+            | SyncUnsupported
+            | FileError
+            | CommandFailed => Code::FailedPrecondition,
         }
     }
 }

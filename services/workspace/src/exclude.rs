@@ -29,6 +29,10 @@ pub const DEPENDENCY_FOLDERS: &[&str] = &[
     ".cache/",
 ];
 
+/// What a work directory holds that is not part of its workspace: assets and sources, and what
+/// comes with the root of a volume.
+pub const RESERVED_FOLDERS: &[&str] = &["/.leasehold", "/lost+found"];
+
 /// Folders that usually hold what a build made.
 pub const BUILD_FOLDERS: &[&str] = &["build/", "dist/", "target/"];
 

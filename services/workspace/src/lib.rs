@@ -26,7 +26,9 @@ pub use apply::{Applied, apply, leads_outside};
 pub use baseline::{Baseline, BaselineFile};
 pub use dir::Dir;
 pub use error::{Error, Result};
-pub use exclude::{BUILD_FOLDERS, DEPENDENCY_FOLDERS, IGNORE_FILE, Matcher, Rules, Scope};
+pub use exclude::{
+    BUILD_FOLDERS, DEPENDENCY_FOLDERS, IGNORE_FILE, Matcher, RESERVED_FOLDERS, Rules, Scope,
+};
 pub use hashes::HashCache;
 pub use merge::{Action, Clash, Step, merge};
 pub use pack::Packer;

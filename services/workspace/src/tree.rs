@@ -53,11 +53,13 @@ impl Node {
         if let Self::File { size, .. } = self { *size } else { 0 }
     }
 
-    pub(crate) fn mode(&self) -> Option<u32> {
+    /// The permission bits of a file or a directory.
+    pub fn mode(&self) -> Option<u32> {
         if let Self::File { mode, .. } | Self::Dir { mode } = self { Some(*mode) } else { None }
     }
 
-    pub(crate) fn with_mode(mut self, new: Option<u32>) -> Self {
+    /// The same with another mode, if both have one.
+    pub fn with_mode(mut self, new: Option<u32>) -> Self {
         if let (Self::File { mode, .. } | Self::Dir { mode }, Some(new)) = (&mut self, new) {
             *mode = new;
         }
@@ -65,7 +67,7 @@ impl Node {
     }
 
     /// Whether the two differ in nothing but their modes.
-    pub(crate) fn same_content(&self, other: &Self) -> bool {
+    pub fn same_content(&self, other: &Self) -> bool {
         self.clone().with_mode(other.mode()) == *other
     }
 }

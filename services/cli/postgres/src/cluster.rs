@@ -187,7 +187,7 @@ impl Cluster {
         Process::spawn(&program, args, self.user, locked, log).doing("run", &program)
     }
 
-    fn write_private(&self, path: &Path, text: &str) -> Result<()> {
+    pub(crate) fn write_private(&self, path: &Path, text: &str) -> Result<()> {
         let _ = fs::remove_file(path);
         let file = File::options().write(true).create_new(true).mode(0o600).open(path);
         let mut file = file.doing("create", path)?;

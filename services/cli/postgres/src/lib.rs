@@ -18,6 +18,7 @@ use tempfile::TempDir;
 
 use crate::binaries::Sources;
 use crate::cluster::{Cluster, Durability, PATIENCE};
+use crate::error::Doing;
 pub use crate::error::Error;
 use crate::process::Process;
 
@@ -75,6 +76,13 @@ impl Postgres {
     /// Ends all sessions and shuts down cleanly. A stopped server stays so.
     pub async fn stop(&self) -> Result<(), Error> {
         self.end(Signal::INT).await
+    }
+
+    /// Stops a throwaway cluster and moves it to `dir`, on the same file system, where
+    /// [`start`](Self::start) can take it up.
+    pub async fn persist(self, dir: &Path) -> Result<(), Error> {
+        self.stop().await?;
+        std::fs::rename(&self.cluster.dir, dir).doing("move the database to", dir)
     }
 
     /// Stops at once, so that the next start has to recover.

@@ -52,6 +52,7 @@ pub(crate) async fn initialize(cluster: &Cluster) -> Result<String> {
     let image = FRESH.get_or_try_init(capture).await?;
     if !data.exists() {
         image.write(&data, cluster.user).doing("write", &data)?;
+        cluster.write_private(&cluster.dir.join("password"), &image.password)?;
     }
     Ok(image.password.clone())
 }

@@ -49,7 +49,7 @@ impl Dev {
         let state =
             StateDir::open(&path.context("there is no home directory; pass --state-dir")?).await?;
         let listener = self.listen.bind().await?;
-        let postgres = Postgres::start(state.path().join("postgres")).await?;
+        let postgres = Postgres::start(state.path().join(crate::stack::POSTGRES)).await?;
         let (settings, confinement) = (self.settings.clone(), &self.confinement);
         Stack::start(Plan { state, postgres, listener, settings, confinement, is_quiet: false })
             .await

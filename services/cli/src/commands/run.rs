@@ -1,11 +1,14 @@
 //! `leasehold run`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use leasehold_client::v1::{AcquireLeaseRequest, KeepMode};
 
 use super::exec::CommandFlags;
+use super::run_workspace::{Stranded, Workspace};
+use super::workspace::SyncFlags;
 use crate::interrupts::Interrupts;
 use crate::relay::{killed_by, relay};
 use crate::session::{Options, Session};
@@ -25,8 +28,13 @@ pub(crate) struct Run {
     /// How to keep it
     #[arg(long, value_name = "MODE", default_value = "stopped", requires = "reuse_key")]
     keep: flags::Keep,
+    /// Push this directory first, run the command in it, and pull the changes and commits back
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
     #[command(flatten)]
     command: CommandFlags,
+    #[command(flatten)]
+    sync: SyncFlags,
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
@@ -38,14 +46,18 @@ struct Job {
     environment: String,
     reuse_key: String,
     keep: KeepMode,
+    workspace: Option<Workspace>,
     command: CommandFlags,
 }
 
 impl Run {
     pub(crate) async fn run(self) -> Result<ExitCode> {
-        let Self { environment, reuse_key, keep, command, options, confinement } = self;
+        let Self { environment, reuse_key, keep, workspace, command, sync, options, confinement } =
+            self;
+        let workspace = workspace.map(|dir| Workspace::new(&dir, sync)).transpose()?;
         let keep = flags::keep_mode(reuse_key.as_ref().map(|_| keep));
-        let job = Job { environment, reuse_key: reuse_key.unwrap_or_default(), keep, command };
+        let job =
+            Job { environment, reuse_key: reuse_key.unwrap_or_default(), keep, workspace, command };
         let mut interrupts = Interrupts::catch()?;
         if let Some(client) = options.find_server()? {
             let session = options.session(client);
@@ -64,6 +76,16 @@ impl Run {
             signal = interrupts.next() => return Ok(killed_by(signal.into()).into()),
         };
         let outcome = job.run(&options.session(stack.client()), &mut interrupts).await;
+        if outcome.as_ref().is_err_and(|error| error.is::<Stranded>()) {
+            let dir = stack.keep().await?;
+            let dir = super::run_workspace::quoted(&dir);
+            return outcome.map_err(|error| {
+                anyhow::anyhow!(
+                    "{error:#}\nFirst start its server again, and when done remove that directory:\n  \
+                     leasehold dev --state-dir {dir}"
+                )
+            });
+        }
         let stopped = stack.stop().await;
         outcome.and_then(|code| stopped.map(|()| code))
     }
@@ -94,7 +116,19 @@ impl Job {
         };
         super::lease::note_lost_work(&lease);
 
-        let outcome = relay(&session.client, &lease.id, command, tty, interrupts).await;
+        let outcome = match &self.workspace {
+            Some(workspace) => {
+                workspace.run(&session.client, &lease, command, tty, interrupts).await
+            }
+            None => relay(&session.client, &lease.id, command, tty, interrupts).await,
+        };
+        if outcome.as_ref().is_err_and(|error| error.is::<Stranded>()) {
+            lease.detach();
+            return outcome.map(ExitCode::from);
+        }
+        if let (Some(workspace), KeepMode::Unspecified) = (&self.workspace, self.keep) {
+            workspace.forget(&lease);
+        }
 
         let id = lease.id.clone();
         let released = match self.keep {

@@ -23,6 +23,7 @@ use self::supervisor::LocalWorker;
 /// The name of both the provider and the environment.
 pub(crate) const LOCAL: &str = "local";
 const ENCRYPTION_KEY: &str = "encryption-key";
+pub(crate) const POSTGRES: &str = "postgres";
 const SANDBOXES: &str = "local";
 /// What every system allows a socket's path, with room to spare.
 const MAX_SOCKET_PATH: usize = 100;

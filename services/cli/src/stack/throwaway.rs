@@ -12,8 +12,10 @@ use leasehold_postgres::Postgres;
 use tempfile::TempDir;
 
 use super::state_dir::{StateDir, is_deserted};
-use super::{Confinement, Plan, SANDBOXES, Stack, socket_path};
+use super::{Confinement, POSTGRES, Plan, SANDBOXES, Stack, socket_path};
 
+/// Marks a directory that holds work, and that no later run may remove.
+const KEPT: &str = "kept";
 const PREFIX: &str = "leasehold-run-";
 
 pub(crate) struct Throwaway {
@@ -65,6 +67,22 @@ impl Throwaway {
         self.stack.client.clone()
     }
 
+    /// Stops, and leaves the sandboxes and the database in a state directory that `dev` can use.
+    pub(crate) async fn keep(self) -> Result<PathBuf> {
+        let dir = self._dir.0.clone();
+        std::mem::forget(self._dir);
+        let keep = async {
+            self.stack.state.write(KEPT, "")?;
+            let Stack { core, worker, postgres, .. } = self.stack;
+            core.stop().await;
+            worker.stop().await;
+            anyhow::Ok(postgres.persist(&dir.join(POSTGRES)).await?)
+        };
+        keep.await
+            .with_context(|| format!("the sandbox's files are still in {}", dir.display()))?;
+        Ok(dir)
+    }
+
     pub(crate) async fn stop(self) -> Result<()> {
         self.stack.stop().await
     }
@@ -77,6 +95,7 @@ fn remove_deserted(parent: &Path) {
         let is_mine = entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == me);
         if entry.file_name().to_string_lossy().starts_with(PREFIX)
             && is_mine
+            && !entry.path().join(KEPT).exists()
             && is_deserted(&entry.path())
         {
             drop(Doomed(entry.path()));

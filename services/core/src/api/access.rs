@@ -38,6 +38,7 @@ fn required_role(path: &str) -> Option<Role> {
             "ExecService",
             "Exec" | "Run" | "StartExec" | "GetExec" | "ListExecs" | "SignalExec" | "AttachExec",
         )
+        | ("FileService", "SyncIn" | "SyncOut" | "Scan" | "ReadFile" | "WriteFile")
         | ("EnvironmentService", "GetEnvironment" | "ListEnvironments")
         | ("SandboxService", "GetSandbox" | "ListSandboxes")
         | ("TemplateService", "GetTemplate" | "ListTemplates") => Role::Caller,

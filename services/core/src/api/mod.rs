@@ -5,6 +5,7 @@ mod access;
 mod environments;
 mod events;
 mod exec;
+mod files;
 pub(crate) mod keys;
 mod leases;
 mod parse;
@@ -49,6 +50,7 @@ pub(crate) fn routes(core: &Arc<Core>) -> Routes {
         .add_service(v1::environment_service_server::EnvironmentServiceServer::new(api.clone()))
         .add_service(v1::event_service_server::EventServiceServer::new(api.clone()))
         .add_service(v1::exec_service_server::ExecServiceServer::new(api.clone()))
+        .add_service(v1::file_service_server::FileServiceServer::new(api.clone()))
         .add_service(v1::key_service_server::KeyServiceServer::new(api.clone()))
         .add_service(v1::provider_service_server::ProviderServiceServer::new(api.clone()))
         .add_service(v1::sandbox_service_server::SandboxServiceServer::new(api.clone()))

@@ -7,6 +7,7 @@ pub(crate) mod deletion;
 pub(crate) mod detached;
 pub(crate) mod environments;
 pub(crate) mod exec;
+pub(crate) mod files;
 pub(crate) mod inventory;
 pub(crate) mod keys;
 pub(crate) mod leases;

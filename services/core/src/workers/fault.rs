@@ -146,9 +146,11 @@ impl From<Fault> for Error {
             ),
             NotFound | Unrecoverable => (Reason::ProviderRefused, "see the worker's log"),
             ProgramNotFound => (Reason::ProgramNotFound, "check its name and the sandbox's PATH"),
-            InvalidRequest | FileNotFound | FileError | LimitExceeded | DigestMismatch => {
-                (Reason::InvalidArgument, "correct the request")
-            }
+            InvalidRequest => (Reason::InvalidArgument, "correct the request"),
+            FileNotFound => (Reason::FileNotFound, "check the path"),
+            FileError => (Reason::FileError, "put that right in the sandbox, and try again"),
+            LimitExceeded => (Reason::SyncLimitExceeded, "move less at a time"),
+            DigestMismatch => (Reason::TransferIncomplete, "send all of it"),
         };
         let message = format!("provider {provider}: {}; {remedy}", or_unknown(&message));
         Self::new(reason, message).with("provider", provider).with_details(|details| {

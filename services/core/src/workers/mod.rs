@@ -6,6 +6,7 @@ mod credentials;
 mod description;
 pub(crate) mod exec;
 mod fault;
+pub(crate) mod sync;
 
 use std::sync::Arc;
 use std::time::Duration;

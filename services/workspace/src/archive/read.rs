@@ -111,7 +111,6 @@ impl Reader {
             if size > MAX_EXTENSION_BYTES {
                 return Err(Error::Invalid("a name or header in the archive is too long".into()));
             }
-            self.budget.spend(&RelPath::default(), size, &[])?;
             self.state = State::Extension(kind, size as usize);
             return Ok(None);
         }

@@ -38,12 +38,17 @@ impl Repo {
     /// Finds the repository of the canonical path `workspace`. A directory in which git tracks
     /// nothing is not part of the repository around it.
     pub fn discover(workspace: &Path) -> Result<Option<Self>> {
-        let Some(top) = workspace.ancestors().find(|dir| dir.join(".git").exists()) else {
+        let is_top = |dir: &&Path| dir.join(".git").is_file() || dir.join(".git/objects").is_dir();
+        let Some(top) = workspace.ancestors().find(is_top) else {
             return Ok(None);
         };
         let prefix = workspace.strip_prefix(top).unwrap_or(workspace).as_os_str().as_bytes();
         let repo = Self { top: top.to_owned(), prefix: RelPath::parse(prefix)? };
-        Ok((repo.prefix.is_root() || !repo.ls_files(&[])?.is_empty()).then_some(repo))
+        if repo.prefix.is_root() {
+            // Git may be missing, or may distrust the repository's owner.
+            return repo.text(&["rev-parse"]).map(|_| Some(repo));
+        }
+        Ok((!repo.ls_files(&[])?.is_empty()).then_some(repo))
     }
 
     /// Where the workspace is, from the top of the working tree.
@@ -87,7 +92,8 @@ impl Repo {
         run(command)
     }
 
-    pub(super) fn position(&self) -> Result<Position> {
+    /// Where its `HEAD` stands.
+    pub fn position(&self) -> Result<Position> {
         let head = self.text(&["rev-parse", "--quiet", "--verify", "HEAD^{commit}"]);
         match (head, self.text(&["symbolic-ref", "--quiet", "HEAD"])) {
             (Err(error), Err(_)) => Err(error),
@@ -144,7 +150,9 @@ impl Repo {
 }
 
 pub(super) fn run(mut command: Command) -> Result<Vec<u8>> {
-    let output = command.output().doing("run", "git")?;
+    let output = command
+        .output()
+        .map_err(|cause| Error::Failed(format!("cannot run git on the host ({cause})")))?;
     if output.status.success() {
         return Ok(output.stdout);
     }

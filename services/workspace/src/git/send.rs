@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::repo::{paths_below, run, run_with};
 use super::{Position, Repo, Sandbox};
 use crate::error::Doing;
-use crate::{Matcher, Result};
+use crate::{Matcher, RESERVED_FOLDERS, Result, STAGE_PREFIX};
 
 /// Where a [`Parcel`]'s files go, from the work directory.
 pub const PARCEL_DIR: &str = ".git/leasehold-parcel";
@@ -55,22 +55,19 @@ pub struct Parcel {
 }
 
 impl Repo {
-    /// `None` if the host has not moved since the two `agreed`. `matcher` says which tracked files
+    /// A first push moves the sandbox's `HEAD` whatever it holds. `matcher` says which tracked files
     /// the sandbox does not get, so that git there does not take them for deleted.
     pub fn parcel(
         &self,
         sandbox: Option<&Sandbox>,
-        agreed: Option<&Position>,
+        is_first: bool,
         matcher: &Matcher,
-    ) -> Result<Option<Parcel>> {
+    ) -> Result<Parcel> {
         let position = self.position()?;
-        if sandbox.is_some() && agreed == Some(&position) {
-            return Ok(None);
-        }
         let theirs = sandbox.map(|sandbox| sandbox.refs.clone()).unwrap_or_default();
         let shared = self.known(theirs.values())?;
         let is_shared = |name: &str| theirs.get(name).is_none_or(|id| shared.contains(id));
-        let moves_head = agreed.is_none() || (is_shared("HEAD") && is_shared(&position.branch));
+        let moves_head = is_first || (is_shared("HEAD") && is_shared(&position.branch));
 
         let files = tempfile::tempdir().doing("create", "a temporary directory")?;
         let write =
@@ -110,7 +107,7 @@ impl Repo {
             setting("user.name", "Leasehold sandbox"),
             setting("user.email", "sandbox@leasehold.invalid"),
         ];
-        Ok(Some(Parcel { files, arguments, position, moves_head }))
+        Ok(Parcel { files, arguments, position, moves_head })
     }
 
     /// The rules that do not arrive as files, written for the top of the working tree.
@@ -125,6 +122,7 @@ impl Repo {
                 _ => format!("{pattern}\n"),
             }
         };
-        self.inherited_patterns().iter().map(rebased).collect()
+        let own = format!("{}\n{STAGE_PREFIX}*\n", RESERVED_FOLDERS.join("\n"));
+        self.inherited_patterns().iter().map(rebased).chain([own]).collect()
     }
 }

@@ -1,0 +1,197 @@
+//! How a push or a pull is shown: a progress bar on a terminal, and then what moved.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use leasehold_client::v1::Signal;
+use leasehold_client::workspace::{
+    Branch, Changes, ConflictKind, Pulled, Pushed, RelPath, Staged, SyncError, SyncOptions,
+};
+use serde_json::{Value, json};
+
+use crate::interrupts::Interrupts;
+use crate::output::{escape, note};
+
+const REDRAW: Duration = Duration::from_millis(100);
+/// How many lines of one kind a summary has. `--json` lists all.
+const MAX_LINES: usize = 20;
+
+/// Awaits a push or a pull under a progress bar, unless a signal comes first.
+pub(crate) async fn watch<T>(
+    doing: &'static str,
+    options: &SyncOptions,
+    interrupts: &mut Interrupts,
+    transfer: impl Future<Output = Result<T, SyncError>>,
+) -> Result<Result<T, Signal>> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")?;
+    // It draws nothing unless standard error is a terminal.
+    let bar = ProgressBar::new(0)
+        .with_style(style)
+        .with_message(doing)
+        .with_finish(ProgressFinish::AndClear);
+    let (done_before, _) = options.progress.get();
+    let draw = async {
+        loop {
+            tokio::time::sleep(REDRAW).await;
+            let (done, total) = options.progress.get();
+            bar.set_length(total.max(done) - done_before);
+            bar.set_position(done - done_before);
+        }
+    };
+    tokio::select! {
+        never = draw => never,
+        signal = interrupts.next() => Ok(Err(signal)),
+        outcome = transfer => match outcome {
+            Ok(report) => Ok(Ok(report)),
+            Err(SyncError::Call(error)) => Err(error.into()),
+            Err(error) => Err(error.into()),
+        },
+    }
+}
+
+/// Says whether everything went in.
+pub(crate) fn summarize_push(pushed: &Pushed, dry_run: bool) -> bool {
+    let verb = if dry_run { "would push" } else { "pushed" };
+    let mut is_clean = true;
+    let mut summarize = |what: String, staged: Result<&Staged, &SyncError>| {
+        match staged {
+            Ok(staged) => {
+                summarize(&format!("{verb} {what}to {}", staged.directory), &staged.changes)
+            }
+            Err(error) => note(format_args!("{what}failed: {error}")),
+        }
+        is_clean &= staged.is_ok_and(|staged| staged.changes.conflicts.is_empty());
+    };
+    pushed
+        .assets
+        .iter()
+        .for_each(|(name, staged)| summarize(format!("asset {name:?} "), Ok(staged)));
+    pushed
+        .sources
+        .iter()
+        .for_each(|(id, staged)| summarize(format!("source {id:?} "), staged.as_ref()));
+    if let Some(staged) = &pushed.workspace {
+        summarize(String::new(), Ok(staged));
+        if !staged.changes.conflicts.is_empty() {
+            note("the sandbox's versions were left alone; pull first, and then push again");
+        }
+    }
+    is_clean
+}
+
+pub(crate) fn summarize_pull(pulled: &Pulled, dry_run: bool) {
+    summarize(if dry_run { "would pull" } else { "pulled" }, &pulled.changes);
+    let received = match &pulled.commits {
+        Ok(received) => received,
+        Err(error) => return note(format_args!("the commits could not be brought back: {error}")),
+    };
+    match &received.branch {
+        Branch::FastForwarded(commit) => note(format_args!("fast-forwarded to {commit:.12}")),
+        Branch::Stayed(why) => note(format_args!("your branch stays where it is: {why}")),
+        Branch::Unchanged => {}
+    }
+    if !matches!(received.branch, Branch::FastForwarded(_)) || received.refs.len() > 1 {
+        some_of(received.refs.iter().map(|name| format!("the sandbox's commits are at {name}")));
+    }
+}
+
+fn summarize(heading: &str, changes: &Changes) {
+    let counts = [
+        (changes.written.len(), format!("written ({})", HumanBytes(changes.bytes))),
+        (changes.deleted.len(), "deleted".into()),
+        (changes.conflicts.len(), "in conflict".into()),
+    ];
+    let counts = counts.iter().filter(|(count, _)| *count > 0);
+    let mut text =
+        counts.map(|(count, what)| format!("{count} {what}")).collect::<Vec<_>>().join(", ");
+    if text.is_empty() {
+        text += "no changes";
+    }
+    if let [first, rest @ ..] = &changes.excluded[..] {
+        text += &match rest.len() {
+            0 => format!("; left out {first}"),
+            more => format!("; left out {first} and {more} more"),
+        };
+    }
+    note(format_args!("{heading}: {text}"));
+    some_of(changes.notices.iter().map(ToString::to_string));
+    some_of(changes.conflicts.iter().map(|conflict| {
+        let copy =
+            conflict.saved_as.as_ref().map(|copy| format!("; the sandbox's version is {copy}"));
+        format!("conflict: {} was {}{}", conflict.path, conflict.kind, copy.unwrap_or_default())
+    }));
+}
+
+fn some_of(lines: impl ExactSizeIterator<Item = String>) {
+    let unshown = lines.len().saturating_sub(MAX_LINES);
+    lines.take(MAX_LINES).for_each(note);
+    if unshown > 0 {
+        note(format_args!("and {unshown} more like these"));
+    }
+}
+
+/// Every path, one to a line.
+pub(crate) fn listing(changes: &Changes) -> String {
+    let lines = (changes.deleted.iter().map(|path| ("delete", path)))
+        .chain(changes.written.iter().map(|path| ("write", path)))
+        .chain(changes.conflicts.iter().map(|conflict| ("conflict", &conflict.path)))
+        .chain(changes.excluded.iter().map(|path| ("exclude", path)));
+    lines.map(|(verb, path)| escape(&format!("{verb} {path}"))).collect::<Vec<_>>().join("\n")
+}
+
+pub(crate) fn push_json(pushed: &Pushed) -> String {
+    let staged = |staged: &Staged| json!({"directory": staged.directory, "changes": changes_json(&staged.changes)});
+    let assets = pushed.assets.iter().map(|(name, asset)| (name, staged(asset)));
+    let sources = pushed
+        .sources
+        .iter()
+        .map(|(id, source)| (id, source.as_ref().map_or_else(error_json, staged)));
+    let report = json!({
+        "workspace": pushed.workspace.as_ref().map(staged),
+        "assets": Value::from_iter(assets),
+        "sources": Value::from_iter(sources),
+    });
+    format!("{report:#}")
+}
+
+pub(crate) fn pull_json(pulled: &Pulled) -> String {
+    let commits =
+        pulled.commits.as_ref().map_or_else(error_json, |received| match &received.branch {
+            Branch::Unchanged => json!({"refs": received.refs}),
+            Branch::FastForwarded(commit) => {
+                json!({"refs": received.refs, "fastForwardedTo": commit})
+            }
+            Branch::Stayed(why) => json!({"refs": received.refs, "branchStayed": why}),
+        });
+    let changes = changes_json(&pulled.changes);
+    format!(
+        "{:#}",
+        json!({"complete": pulled.is_complete(), "changes": changes, "commits": commits})
+    )
+}
+
+fn error_json(error: &SyncError) -> Value {
+    json!({"error": error.to_string()})
+}
+
+fn changes_json(changes: &Changes) -> Value {
+    let path = |path: &RelPath| String::from_utf8_lossy(path.as_bytes()).into_owned();
+    let paths = |paths: &[RelPath]| Value::from_iter(paths.iter().map(path));
+    let conflicts = changes.conflicts.iter().map(|conflict| {
+        let kind = match conflict.kind {
+            ConflictKind::BothChanged => "BOTH_CHANGED",
+            ConflictKind::DeletedOnHost => "DELETED_ON_HOST",
+            ConflictKind::DeletedInSandbox => "DELETED_IN_SANDBOX",
+        };
+        json!({"path": path(&conflict.path), "kind": kind, "savedAs": conflict.saved_as.as_ref().map(path)})
+    });
+    json!({
+        "written": paths(&changes.written),
+        "deleted": paths(&changes.deleted),
+        "excluded": paths(&changes.excluded),
+        "conflicts": Value::from_iter(conflicts),
+        "notices": Value::from_iter(changes.notices.iter().map(ToString::to_string)),
+        "bytes": changes.bytes,
+    })
+}

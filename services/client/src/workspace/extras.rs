@@ -1,0 +1,132 @@
+//! Assets and additional sources: trees that the sandbox's copy is made to match, and that never
+//! come back, so they need no baseline.
+
+use std::path::Path;
+use std::sync::Mutex;
+
+use leasehold_proto::v1::Lease;
+use leasehold_workspace::{
+    BUILD_FOLDERS, DEPENDENCY_FOLDERS, Dir, HashCache, RelPath, Rules, merge, scan,
+};
+use sha2::{Digest, Sha256};
+
+use super::remote::Remote;
+use super::sides::{self, both};
+use super::{Changes, Push, Pushed, Result, Source, Staged, SyncError, SyncOptions, push};
+
+const MAX_NAME_BYTES: usize = 64;
+
+/// Refuses a missing asset before anything is staged.
+pub(super) fn check_assets(push: &Push) -> Result<()> {
+    let check =
+        |(name, path): (&String, _)| sides::canonical(path).map(drop).map_err(of_asset(name));
+    push.assets.iter().map(|(name, path)| (name, path.as_path())).try_for_each(check)
+}
+
+fn of_asset(name: &str) -> impl FnOnce(SyncError) -> SyncError {
+    move |error| SyncError::Asset(name.to_owned(), error.into())
+}
+
+enum Job<'a> {
+    Asset(&'a Path),
+    Source(&'a Source),
+}
+
+/// Stages them four at a time.
+pub(super) fn stage(
+    remote: &Remote,
+    lease: &Lease,
+    push: &Push,
+    options: &SyncOptions,
+) -> Result<Pushed> {
+    let mut pushed = Pushed::default();
+    if push.assets.is_empty() && push.sources.is_empty() {
+        return Ok(pushed);
+    }
+    let assets = push.assets.iter().map(|(name, path)| (name, Job::Asset(path)));
+    let sources = push.sources.iter().map(|(id, source)| (id, Job::Source(source)));
+    let jobs = Mutex::new(assets.chain(sources));
+    let mirror = Mirror { remote, lease, options };
+    let work = || {
+        let jobs = std::iter::from_fn(|| jobs.lock().ok()?.next());
+        Vec::from_iter(jobs.map(|(name, job)| (name, mirror.stage(name, &job), job)))
+    };
+    let ((a, b), (c, d)) = both(|| both(work, work), || both(work, work));
+    for (name, staged, job) in [a, b, c, d].into_iter().flatten() {
+        match job {
+            Job::Asset(_) => {
+                _ = pushed.assets.insert(name.clone(), staged.map_err(of_asset(name))?)
+            }
+            Job::Source(_) => _ = pushed.sources.insert(name.clone(), staged),
+        }
+    }
+    Ok(pushed)
+}
+
+struct Mirror<'a> {
+    remote: &'a Remote,
+    lease: &'a Lease,
+    options: &'a SyncOptions,
+}
+
+impl Mirror<'_> {
+    fn stage(&self, name: &str, job: &Job) -> Result<Staged> {
+        let (directory, changes);
+        match job {
+            Job::Asset(path) => {
+                directory = directory_of("assets", name)?;
+                changes = self.asset(&directory, &sides::canonical(path)?)?;
+            }
+            Job::Source(Source { dir, commands }) => {
+                directory = directory_of("sources", name)?;
+                let dir = sides::canonical(dir)?;
+                let repo = sides::repository(&dir, self.options)?;
+                let folders = [DEPENDENCY_FOLDERS, BUILD_FOLDERS].concat();
+                changes =
+                    self.copy(&directory, &dir, &sides::rules(repo.as_ref(), &folders, &[])?)?;
+                if !self.options.dry_run {
+                    self.remote.run_commands(&directory, commands)?;
+                }
+            }
+        }
+        Ok(Staged::at(self.lease, &directory, changes))
+    }
+
+    fn asset(&self, directory: &RelPath, path: &Path) -> Result<Changes> {
+        let (false, Some(parent), Some(name)) = (path.is_dir(), path.parent(), path.file_name())
+        else {
+            return self.copy(directory, path, &Rules::default());
+        };
+        let includes = vec![RelPath::parse(name.as_encoded_bytes())?];
+        let only_it = Rules { includes, default_excludes: vec!["*".into()], ..Rules::default() };
+        let changes = self.copy(directory, parent, &only_it)?;
+        Ok(Changes { excluded: Vec::new(), ..changes })
+    }
+
+    fn copy(&self, directory: &RelPath, dir: &Path, rules: &Rules) -> Result<Changes> {
+        let (root, mut hashes) = (Dir::open(dir)?, HashCache::default());
+        let (host, sandbox) =
+            both(|| scan(&root, rules, &mut hashes), || self.remote.scan(directory, rules));
+        let (host, sandbox) = (host?, sandbox?.unwrap_or_default());
+        let mut changes = Changes::default();
+        changes.note_skipped(&host);
+        // With the sandbox as its own base, every difference is the host's change.
+        let mut steps = merge(&sandbox, &host, &sandbox);
+        push::prepare(&mut steps, &mut changes);
+        if !self.options.dry_run {
+            self.remote.upload(directory, &root, &mut steps, &hashes)?;
+        }
+        Ok(changes)
+    }
+}
+
+/// A plain name is used as it is. Any other gets a hash, after a `+` that no plain name has.
+fn directory_of(kind: &str, name: &str) -> Result<RelPath> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let mut safe: String = name.chars().filter(|c| is_plain(*c)).take(MAX_NAME_BYTES).collect();
+    safe = safe.trim_start_matches('.').to_owned();
+    if safe != name || name.is_empty() {
+        safe += &format!("+{}", hex::encode(&Sha256::digest(name)[..8]));
+    }
+    Ok(RelPath::parse(format!(".leasehold/{kind}/{safe}").as_bytes())?)
+}

@@ -1,0 +1,196 @@
+//! What a push or a pull did, or in a dry run would do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use leasehold_workspace::git::Received;
+use leasehold_workspace::{Action, Clash, Node, RelPath, Skip, Step, Tree};
+
+use super::SyncError;
+
+/// The outcome of a push.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Pushed {
+    /// The workspace, if one was named.
+    pub workspace: Option<Staged>,
+    /// Each asset, by its name.
+    pub assets: BTreeMap<String, Staged>,
+    /// Each source, or why it failed, by its id.
+    pub sources: BTreeMap<String, Result<Staged, SyncError>>,
+}
+
+/// One tree in a sandbox.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Staged {
+    /// Its absolute path there.
+    pub directory: String,
+    /// What it took to get there.
+    pub changes: Changes,
+}
+
+/// The outcome of a pull.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Pulled {
+    /// What became of the files.
+    pub changes: Changes,
+    /// What became of the commits. The files come back even if these cannot.
+    pub commits: Result<Received, SyncError>,
+}
+
+impl Pulled {
+    /// Whether all the sandbox's work is now on the host, in place or as a conflict's copy. If not,
+    /// releasing the lease would lose some.
+    pub fn is_complete(&self) -> bool {
+        let unreadable = |notice: &Notice| matches!(notice, Notice::Unreadable(_));
+        self.commits.is_ok() && !self.changes.notices.iter().any(unreadable)
+    }
+}
+
+/// What moved between two trees.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Changes {
+    /// What was created, replaced or given a new mode.
+    pub written: Vec<RelPath>,
+    /// What was removed.
+    pub deleted: Vec<RelPath>,
+    /// Where the two sides disagree. The receiving side's version is still in place.
+    pub conflicts: Vec<Conflict>,
+    /// What the sending side has that the exclude rules leave out.
+    pub excluded: Vec<RelPath>,
+    /// Whatever else a person should know.
+    pub notices: Vec<Notice>,
+    /// The size of the files whose content moved.
+    pub bytes: u64,
+}
+
+/// A path on which the host and the sandbox disagree.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Conflict {
+    /// The path.
+    pub path: RelPath,
+    /// How they disagree.
+    pub kind: ConflictKind,
+    /// Where a pull has put the sandbox's version.
+    pub saved_as: Option<RelPath>,
+}
+
+/// How the host and the sandbox disagree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConflictKind {
+    /// Each has put something else there.
+    BothChanged,
+    /// The host deleted what the sandbox changed.
+    DeletedOnHost,
+    /// The sandbox deleted what the host changed.
+    DeletedInSandbox,
+}
+
+/// Something that did not go the usual way.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// A socket, a pipe or a device was skipped.
+    Special(RelPath),
+    /// A file or a directory could not be read, and was skipped.
+    Unreadable(RelPath),
+    /// A symlink of the sandbox was refused, as it could lead out of the workspace.
+    OutwardLink(RelPath),
+    /// The sandbox was recovered from a failure, so the baseline was set aside.
+    Recovered,
+    /// Only files were pushed, as the sandbox has no git.
+    NoGit,
+    /// The sandbox's branch was left alone, as it has commits that were not pulled.
+    SandboxAhead,
+    /// The sandbox has a repository whose commits have nowhere to go.
+    CommitsStay,
+    /// In a dry run: there are commits to move.
+    CommitsPending,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    Push,
+    Pull,
+}
+
+impl Changes {
+    pub(super) fn note_skipped(&mut self, source: &Tree) {
+        for (path, node) in source {
+            match node {
+                Node::Skipped(Skip::Excluded) if path.name() != b".git" => {
+                    self.excluded.push(path.clone());
+                }
+                Node::Skipped(Skip::Special) => self.notices.push(Notice::Special(path.clone())),
+                Node::Skipped(Skip::Unreadable) => {
+                    self.notices.push(Notice::Unreadable(path.clone()));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn note(&mut self, step: &Step, direction: Direction, saved_as: Option<RelPath>) {
+        let path = step.path.clone();
+        match &step.action {
+            Action::Keep => {}
+            Action::Delete => self.deleted.push(path),
+            Action::SetMode(_) => self.written.push(path),
+            Action::Put(node) => {
+                self.bytes += node.size();
+                self.written.push(path);
+            }
+            Action::Conflict(clash) => {
+                let kind = match (clash, direction) {
+                    (Clash::BothChanged, _) => ConflictKind::BothChanged,
+                    (Clash::DeletedInSource, Direction::Push)
+                    | (Clash::DeletedInDest, Direction::Pull) => ConflictKind::DeletedOnHost,
+                    _ => ConflictKind::DeletedInSandbox,
+                };
+                if direction == Direction::Pull {
+                    self.bytes += step.download().map_or(0, Node::size);
+                }
+                self.conflicts.push(Conflict { path, kind, saved_as });
+            }
+        }
+    }
+}
+
+impl fmt::Display for ConflictKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::BothChanged => "changed on both sides",
+            Self::DeletedOnHost => "deleted on the host and changed in the sandbox",
+            Self::DeletedInSandbox => "deleted in the sandbox and changed on the host",
+        })
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Special(path) => write!(f, "skipped {path}: it is a socket, a pipe or a device"),
+            Self::Unreadable(path) => write!(f, "skipped {path}: it cannot be read"),
+            Self::OutwardLink(path) => {
+                write!(f, "refused {path}: the symlink could lead out of the workspace")
+            }
+            Self::Recovered => f.write_str(
+                "the sandbox was recovered from a failure and may have lost writes, so nothing is \
+                 deleted and whatever differs is a conflict",
+            ),
+            Self::NoGit => f.write_str("git cannot run in the sandbox, so only files went in"),
+            Self::SandboxAhead => f.write_str(
+                "the sandbox has commits that were not pulled, so its branch stays; the host's \
+                 commit is there as refs/leasehold/host",
+            ),
+            Self::CommitsStay => f.write_str(
+                "the sandbox's commits stay there, as no repository was pushed from this directory",
+            ),
+            Self::CommitsPending => f.write_str("commits would move too"),
+        }
+    }
+}

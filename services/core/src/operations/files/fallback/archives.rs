@@ -1,0 +1,124 @@
+//! Archives to and from a sandbox's `tar`.
+//!
+//! Each is read and written anew on its way, so that the sandbox's `tar` sees only what native sync
+//! would accept, and the caller gets the same kind of archive whichever `tar` made it.
+
+use std::collections::BTreeMap;
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use leasehold_workspace::archive::{self, Event, Kind, Member, Reader};
+use leasehold_workspace::{self as workspace, RelPath};
+use sha2::{Digest, Sha256};
+
+use super::calls::{Calls, argument};
+use super::shell::Shell;
+use crate::error::Result;
+use crate::operations::files::{Flow, Inbound, Outbound};
+
+pub(crate) async fn sync_in(
+    shell: Shell,
+    directory: RelPath,
+    mut parts: Flow<Inbound>,
+) -> Result<()> {
+    let archive = try_stream! {
+        let (mut copier, mut digest) = (Copier::default(), Sha256::new());
+        let (mut deletions, mut dir_modes) = (Vec::new(), BTreeMap::new());
+        let files = RelPath::parse(b"files")?;
+        let expected = loop {
+            match parts.try_next().await?.ok_or(workspace::Error::Incomplete)? {
+                Inbound::Archive(bytes) => {
+                    digest.update(&bytes);
+                    yield copier.copy(&bytes, |member| {
+                        if member.kind == Kind::Dir {
+                            dir_modes.insert(member.path.clone(), member.mode);
+                            member.mode = 0o755;
+                        }
+                        files.join(member.path.as_bytes()).map(|path| member.path = path)
+                    })?;
+                }
+                Inbound::Deletions(paths) => deletions.extend(paths),
+                Inbound::Sha256(expected) => break expected,
+            }
+        };
+        copier.reader.finish()?;
+        if digest.finalize()[..] != expected {
+            Err(workspace::Error::Incomplete)?;
+        }
+        yield last_member(commit(&directory, &deletions, &dir_modes))?;
+    };
+    shell.unpack(archive.boxed()).await
+}
+
+/// The calls that put the files in place. The script changes nothing until it has them all.
+fn commit(directory: &RelPath, deletions: &[RelPath], dir_modes: &BTreeMap<RelPath, u32>) -> Calls {
+    let mut calls = Calls::default();
+    calls.add("create", [directory]);
+    for siblings in deletions.chunk_by(|a, b| a.parent() == b.parent()) {
+        calls.add([&b"delete"[..], &argument(&siblings[0].parent())].concat(), siblings);
+    }
+    calls.0.extend(b"move\n");
+    // Innermost first, as a mode may shut the script out.
+    let dir_modes: Vec<_> = dir_modes.iter().rev().collect();
+    for alike in dir_modes.chunk_by(|a, b| a.1 == b.1) {
+        calls.add(format!("chmod {:o}", alike[0].1), alike.iter().map(|(path, _)| *path));
+    }
+    calls.0.extend(b"# end\n");
+    calls
+}
+
+fn last_member(Calls(calls): Calls) -> Result<Bytes> {
+    let (mut out, size) = (Vec::new(), calls.len() as u64);
+    let member = Member { path: RelPath::parse(b"calls")?, mode: 0o600, kind: Kind::File(size) };
+    archive::write_header(&mut out, &member);
+    out.extend(calls);
+    archive::write_padding(&mut out, size);
+    out.extend(archive::END);
+    Ok(out.into())
+}
+
+pub(crate) fn sync_out(shell: Shell, directory: &RelPath, paths: &[RelPath]) -> Flow<Outbound> {
+    let mut calls = Calls::default();
+    calls.add("enter", [directory]);
+    calls.add("pack", paths);
+    Box::pin(try_stream! {
+        let (mut copier, mut digest) = (Copier::default(), Sha256::new());
+        for await bytes in shell.stream(calls) {
+            let copied = copier.copy(&bytes?, |_| Ok(()))?;
+            digest.update(&copied);
+            yield Outbound::Archive(copied);
+        }
+        copier.reader.finish()?;
+        digest.update(archive::END);
+        yield Outbound::Archive(Bytes::from_static(&archive::END));
+        yield Outbound::Sha256(digest.finalize().to_vec().into());
+    })
+}
+
+#[derive(Default)]
+struct Copier {
+    reader: Reader,
+}
+
+impl Copier {
+    /// Rewrites the next bytes of an archive, without its end.
+    fn copy(
+        &mut self,
+        mut bytes: &[u8],
+        mut edit: impl FnMut(&mut Member) -> workspace::Result<()>,
+    ) -> workspace::Result<Bytes> {
+        let mut out = Vec::with_capacity(bytes.len());
+        while let Some(event) = self.reader.next(&mut bytes)? {
+            match event {
+                Event::Member(mut member) => {
+                    edit(&mut member)?;
+                    archive::write_header(&mut out, &member);
+                }
+                Event::Data(data) => out.extend_from_slice(data),
+                Event::EndOfFile(size) => archive::write_padding(&mut out, size),
+            }
+        }
+        Ok(out.into())
+    }
+}

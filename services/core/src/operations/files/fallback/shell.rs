@@ -1,0 +1,149 @@
+//! Runs `sync.sh` in a sandbox, and makes typed errors of how it ends.
+
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use leasehold_proto::provider::v1 as pb;
+use leasehold_workspace as workspace;
+use tokio::sync::mpsc;
+
+use super::calls::Calls;
+use super::framing::{Decoder, Encoder, Framing};
+use crate::Core;
+use crate::error::{Error, Reason, Result};
+use crate::operations::exec::{Command, Execution, Input, Output};
+use crate::operations::files::Flow;
+use crate::store::leases::Lease;
+
+const SCRIPT: &str = include_str!("sync.sh");
+const STDIN_CHUNK: usize = 256 << 10;
+const MAX_COMPLAINT_BYTES: usize = 500;
+/// Room for a directory with as many entries as a tree may have.
+const MAX_COLLECTED_BYTES: usize = 128 << 20;
+
+/// The script's exit statuses that mean more than "failed".
+const NOT_FOUND: u8 = 44;
+const INCOMPLETE: u8 = 45;
+const TOOL_MISSING: u8 = 127;
+
+pub(crate) struct Shell {
+    core: Arc<Core>,
+    lease: Lease,
+    framing: Framing,
+}
+
+impl Shell {
+    pub(crate) fn new(core: &Arc<Core>, lease: &Lease, is_binary_safe: bool) -> Self {
+        let framing = if is_binary_safe { Framing::Raw } else { Framing::Base64 };
+        Self { core: core.clone(), lease: lease.clone(), framing }
+    }
+
+    pub(super) fn stream(&self, Calls(calls): Calls) -> Flow<Bytes> {
+        self.run("calls", stream::iter([Ok(calls.into())]).boxed())
+    }
+
+    pub(super) async fn collect(&self, calls: &Calls) -> Result<Vec<u8>> {
+        let (mut output, mut all) = (self.stream(Calls(calls.0.clone())), Vec::new());
+        while let Some(bytes) = output.try_next().await? {
+            if all.len() + bytes.len() > MAX_COLLECTED_BYTES {
+                return Err(
+                    workspace::Error::Limit("a directory has too many entries".into()).into()
+                );
+            }
+            all.extend_from_slice(&bytes);
+        }
+        Ok(all)
+    }
+
+    pub(super) async fn unpack(&self, archive: Flow<Bytes>) -> Result<()> {
+        self.run("unpack", archive).try_for_each(async |_| Ok(())).await
+    }
+
+    /// If `input` fails, the script still runs to its end, and so clears away what it began.
+    fn run(&self, mode: &str, input: Flow<Bytes>) -> Flow<Bytes> {
+        let (core, lease, framing) = (self.core.clone(), self.lease.clone(), self.framing);
+        let framing_name = if let Framing::Raw = framing { "raw" } else { "base64" };
+        let argv = ["sh", "-c", SCRIPT, "sh", framing_name, mode].map(String::from).into();
+        Box::pin(try_stream! {
+            let started = core.exec(&lease, Command { argv, ..Command::default() }).await;
+            let Execution { input: stdin, mut output } = started.map_err(|error| match error.reason {
+                Reason::ProgramNotFound => lacks("sh"),
+                _ => error,
+            })?;
+            let mut feeding = std::pin::pin!(feed(input, Encoder::new(framing), &stdin));
+            let (mut decoder, mut complaint, mut fed) = (Decoder::new(framing), Vec::new(), None);
+            let result = loop {
+                let next = tokio::select! {
+                    biased;
+                    outcome = &mut feeding, if fed.is_none() => {
+                        fed = Some(outcome);
+                        continue;
+                    }
+                    next = output.recv() => next,
+                };
+                match next.ok_or_else(garbled)?? {
+                    Output::Stdout(bytes) => yield decoder.push(&bytes).ok_or_else(garbled)?,
+                    Output::Stderr(bytes) => {
+                        complaint.extend(bytes.iter().take(MAX_COMPLAINT_BYTES - complaint.len()));
+                    }
+                    Output::Result(result) => break result,
+                    Output::Started(_) => {}
+                }
+            };
+            fed.transpose()?;
+            let no_base64 = result.status == Some(pb::exec_result::Status::ExitCode(TOOL_MISSING.into()));
+            verdict(decoder.status().or(no_base64.then_some(TOOL_MISSING)), &complaint)?;
+        })
+    }
+}
+
+async fn feed(
+    mut input: Flow<Bytes>,
+    mut encoder: Encoder,
+    stdin: &mpsc::Sender<Input>,
+) -> Result<()> {
+    // If the script has ended, its result is on its way.
+    let send = async |bytes: Bytes| stdin.send(Input::Stdin(bytes)).await.ok();
+    let outcome = loop {
+        match input.try_next().await {
+            Ok(Some(bytes)) => {
+                for chunk in bytes.chunks(STDIN_CHUNK) {
+                    send(encoder.push(bytes.slice_ref(chunk))).await;
+                }
+            }
+            end => break end.map(drop),
+        }
+    };
+    send(encoder.finish()).await;
+    stdin.send(Input::CloseStdin(pb::CloseStdin {})).await.ok();
+    outcome
+}
+
+fn verdict(status: Option<u8>, complaint: &[u8]) -> Result<()> {
+    let said = String::from_utf8_lossy(complaint).trim().replace(char::is_control, " ");
+    Err(match status {
+        Some(0) => return Ok(()),
+        None | Some(INCOMPLETE) => workspace::Error::Incomplete.into(),
+        Some(NOT_FOUND) => {
+            let path = workspace::RelPath::parse(said.as_bytes()).unwrap_or_default();
+            workspace::Error::NotFound(path).into()
+        }
+        Some(TOOL_MISSING) => lacks(&said),
+        Some(_) => Error::new(Reason::FileError, format!("the sandbox says: {said}")),
+    })
+}
+
+fn lacks(tool: &str) -> Error {
+    let message = format!(
+        "the provider has no sync of its own, and the sandbox lacks `{tool}`; use an image with \
+         busybox, or with coreutils, findutils, sed and tar"
+    );
+    Error::new(Reason::SyncUnsupported, message)
+}
+
+pub(super) fn garbled() -> Error {
+    let message = "the sandbox's tools answered with something unexpected; check its image";
+    Error::new(Reason::FileError, message)
+}

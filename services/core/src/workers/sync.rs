@@ -1,0 +1,184 @@
+//! The streams of native sync to and from a worker. Archives pass through unread: the end that
+//! unpacks one checks it.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use leasehold_proto::provider::v1::{self as pb, sync_in_request, sync_out_response};
+use leasehold_workspace::{Entry, RelPath, Rules};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Response, Status, Streaming};
+
+use super::credentials::Purpose;
+use super::{Client, Endpoint, Fault, Workers};
+use crate::error::Result;
+use crate::store::ledger::Address;
+
+/// A scan may hash the largest tree before its first message.
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+type Answers<T> = BoxStream<'static, Result<T, Fault>>;
+
+/// A part of a transfer into a sandbox. The digest comes last.
+pub(crate) enum Inbound {
+    Archive(Bytes),
+    Deletions(Vec<RelPath>),
+    Sha256(Bytes),
+}
+
+/// A part of a transfer out of one. The digest comes last.
+pub(crate) enum Outbound {
+    Archive(Bytes),
+    Sha256(Bytes),
+}
+
+/// A transfer for which the worker is ready.
+pub(crate) struct Upload {
+    parts: mpsc::Sender<sync_in_request::Part>,
+    answers: Answers<pb::SyncInResponse>,
+    provider: String,
+}
+
+impl Workers {
+    pub(crate) async fn scan(
+        &self,
+        address: &Address,
+        directory: &RelPath,
+        rules: &Rules,
+    ) -> Result<Answers<Vec<Entry>>, Fault> {
+        let rules = &pb::ExcludeRules {
+            excludes: rules.excludes.clone(),
+            includes: wire_paths(&rules.includes),
+            use_ignore_files: rules.use_ignore_files,
+            default_excludes: rules.default_excludes.clone(),
+        };
+        let call = |mut client: Client, place| async move {
+            let request = pb::ScanRequest { place: Some(place), rules: Some(rules.clone()) };
+            Ok(((), client.scan(request).await?))
+        };
+        let entry = |pb::FileEntry { path, kind, mode, size, sha256, target }| Entry {
+            path: path.into(),
+            sha256: sha256.into(),
+            target: target.into(),
+            kind,
+            mode,
+            size,
+        };
+        let ((), answers) = self.open_sync(address, directory, call).await?;
+        Ok(answers.map_ok(move |answer| answer.entries.into_iter().map(entry).collect()).boxed())
+    }
+
+    pub(crate) async fn sync_out(
+        &self,
+        address: &Address,
+        directory: &RelPath,
+        paths: &[RelPath],
+    ) -> Result<Answers<Outbound>, Fault> {
+        let call = |mut client: Client, place| async move {
+            let request = pb::SyncOutRequest { place: Some(place), paths: wire_paths(paths) };
+            Ok(((), client.sync_out(request).await?))
+        };
+        let ((), answers) = self.open_sync(address, directory, call).await?;
+        let part = |answer: pb::SyncOutResponse| match answer.part {
+            Some(sync_out_response::Part::Archive(bytes)) => Outbound::Archive(bytes),
+            Some(sync_out_response::Part::Sha256(digest)) => Outbound::Sha256(digest),
+            None => Outbound::Archive(Bytes::new()),
+        };
+        Ok(answers.map_ok(part).boxed())
+    }
+
+    pub(crate) async fn sync_in(
+        &self,
+        address: &Address,
+        directory: &RelPath,
+    ) -> Result<Upload, Fault> {
+        let call = |mut client: Client, place| async move {
+            let (parts, later) = mpsc::channel(1);
+            let requests = stream::iter([sync_in_request::Part::Start(place)])
+                .chain(ReceiverStream::new(later))
+                .map(|part| pb::SyncInRequest { part: Some(part) });
+            Ok((parts, client.sync_in(requests).await?))
+        };
+        let (parts, answers) = self.open_sync(address, directory, call).await?;
+        Ok(Upload { parts, answers, provider: address.provider.clone() })
+    }
+
+    /// Makes a call and waits for its first message, by which a stopped sandbox has been reported.
+    /// Dropping the answers cuts the call.
+    async fn open_sync<S, T: Send + 'static, F>(
+        &self,
+        address: &Address,
+        directory: &RelPath,
+        call: impl Fn(Client, pb::Place) -> F,
+    ) -> Result<(S, Answers<T>), Fault>
+    where
+        F: Future<Output = Result<(S, Response<Streaming<T>>), Status>>,
+    {
+        let send = |endpoint: Endpoint, scope: pb::Scope| {
+            let secrets: Vec<_> = scope.secrets.values().cloned().collect();
+            let directory = Bytes::copy_from_slice(directory.as_bytes());
+            let place = pb::Place { scope: Some(scope), sandbox: address.to_ref(), directory };
+            let hang_up = CancellationToken::new();
+            let opening = call(endpoint.stream_client(hang_up.clone()), place);
+            let hang_up = hang_up.drop_guard();
+            async move {
+                let (sender, response) = opening.await?;
+                let mut rest = response.into_inner();
+                let first = rest.message().await?;
+                let rest = rest.map_err(move |status| {
+                    let _until_dropped = &hang_up;
+                    Fault::from_status(&endpoint.provider, &status, &secrets)
+                });
+                Ok((sender, stream::iter(first.map(Ok)).chain(rest).boxed()))
+            }
+        };
+        self.scoped(address, Purpose::Reach, FIRST_MESSAGE_TIMEOUT, send).await
+    }
+}
+
+impl Upload {
+    /// If `parts` fails, the worker gets no digest, and has cleared the rest away when this returns.
+    pub(crate) async fn send(
+        self,
+        mut parts: BoxStream<'static, Result<Inbound>>,
+    ) -> Result<(), Fault> {
+        let Self { parts: sender, mut answers, provider } = self;
+        let mut fault = None;
+        let feed = async {
+            while let Some(part) = parts.try_next().await.unwrap_or_else(|error| {
+                fault = Some(error.into());
+                None
+            }) {
+                let part = match part {
+                    Inbound::Archive(bytes) => sync_in_request::Part::Archive(bytes),
+                    Inbound::Sha256(digest) => sync_in_request::Part::Sha256(digest),
+                    Inbound::Deletions(paths) => sync_in_request::Part::Deletions(pb::Deletions {
+                        paths: wire_paths(&paths),
+                    }),
+                };
+                // If the worker has stopped reading, its answer is on its way.
+                sender.send(part).await.ok();
+            }
+            drop(sender);
+            std::future::pending().await
+        };
+        let done = async {
+            while let Some(answer) = answers.try_next().await? {
+                if answer.done {
+                    return Ok(());
+                }
+            }
+            Err(Fault::nonsense(&provider, "no `done` at the end of a transfer"))
+        };
+        let outcome = tokio::select! { never = feed => never, outcome = done => outcome };
+        outcome.map_err(|theirs| fault.unwrap_or(theirs))
+    }
+}
+
+fn wire_paths(paths: &[RelPath]) -> Vec<Bytes> {
+    paths.iter().map(|path| Bytes::copy_from_slice(path.as_bytes())).collect()
+}
