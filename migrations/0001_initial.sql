@@ -205,8 +205,8 @@ CREATE TABLE resources (
     END)
 );
 CREATE INDEX ON resources (account_id, due_at) WHERE state IN ('pending_cleanup', 'unconfirmed');
-CREATE INDEX ON resources (account_id, due_at)
-    WHERE state IN ('creating', 'leased', 'parking', 'idle') AND due_at IS NOT NULL;
+CREATE INDEX ON resources (account_id, due_at) WHERE state IN ('creating', 'parking');
+CREATE INDEX ON resources (account_id, due_at) WHERE state IN ('leased', 'idle') AND due_at IS NOT NULL;
 CREATE INDEX ON resources (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX ON resources (state_changed_at) WHERE state = 'pending_cleanup' AND stuck_at IS NULL;
 CREATE INDEX ON resources (state_changed_at) WHERE state = 'destroyed';

@@ -105,7 +105,8 @@ async fn a_delete_that_cannot_finish_says_so_in_time_and_finishes_by_itself() {
         "[PENDING_SANDBOX_CLEANUP]",
     ]);
     sim.always(Op::Destroy, Behavior::Stall);
-    deployment.cli(delete).await.fails_with(&["is DELETING", "[PENDING_SANDBOX_CLEANUP]"]);
+    let again = deployment.cli("env delete sim --deadline 5s").await;
+    again.fails_with(&["is DELETING", "[PENDING_SANDBOX_CLEANUP]"]);
     for refused in ["lease acquire sim", "env update sim --warm-pool 1"] {
         deployment.cli(refused).await.fails_with(&["ENVIRONMENT_DELETING"]);
     }

@@ -223,3 +223,12 @@ async fn the_shell_has_a_raw_terminal_that_resizes_and_takes_ctrl_c() {
     assert_eq!(shell.exit().await.code(), Some(3));
     assert!(!is_raw());
 }
+
+#[tokio::test]
+async fn output_that_could_not_be_stored_is_never_passed_off_as_whole() {
+    let (deployment, _local, lease) = leased().await;
+    let script = "echo a; until chmod 444 $LEASEHOLD_EXEC/stdout.0; do :; done; head -c 7000000 /dev/zero && touch finished";
+    deployment.ok(&format!("exec {lease} --detach --id job -- sh -c '{script}'")).await;
+    deployment.cli(&format!("attach {lease} job")).await.fails_with(&["EXEC_LOST"]);
+    deployment.ok(&format!("exec {lease} -- test -e finished")).await;
+}

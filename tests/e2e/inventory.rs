@@ -228,3 +228,32 @@ async fn after_a_restore_one_command_retires_the_pools_and_finds_what_the_ledger
     assert!(deployment.ok("sandbox orphans").await.contains(&forgotten.sandbox_id));
     deployment.until_row(&used.sandbox_id, ResourceState::Destroyed).await;
 }
+
+#[tokio::test]
+async fn a_closed_account_can_be_given_up_so_that_its_provider_can_be_removed() {
+    let deployment = Deployment::with(crate::cleanup::LONG_COOLDOWN).await;
+    let sim = deployment.simulated("sim").await;
+    sim.once(Op::Create, Behavior::Fail(Refusal::Transient));
+    let unconfirmed = deployment.acquire("sim").await;
+    deployment.ok("env delete sim --revoke-leases").await;
+    sim.always(Op::List, Behavior::Fail(Refusal::Credentials));
+
+    let give_up = "sandbox abandon-account sim main --reason closed";
+    deployment.cli(give_up).await.fails_with(&["IN_USE"]);
+    deployment.ok(&format!("cleanup abandon {} --reason closed", unconfirmed.sandbox_id)).await;
+    deployment.cli("provider remove sim").await.fails_with(&["abandon-account"]);
+    deployment.ok(give_up).await;
+    assert_eq!(deployment.events("account_abandoned").await[0].reason, "main: closed");
+
+    // Only a restore brings it back.
+    assert_eq!(deployment.ok("sandbox reconcile --json").await, "{}");
+    assert!(
+        deployment
+            .cli("sandbox reconcile --after-restore")
+            .await
+            .stdout
+            .contains("PROVIDER_CREDENTIALS")
+    );
+    deployment.ok(give_up).await;
+    deployment.ok("provider remove sim").await;
+}

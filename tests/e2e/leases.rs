@@ -342,3 +342,17 @@ async fn lists_filter_and_page_newest_first() {
     deployment.ok(&format!("lease release {}", ids[0])).await;
     assert_eq!((listed("").await.0, listed("--all").await.0), (ids[1..].to_vec(), ids));
 }
+
+#[tokio::test]
+async fn a_guard_that_takes_over_late_in_a_ttl_renews_in_time() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    let lease = deployment.acquire("sim --ttl 1h").await;
+    let _guard = deployment
+        .client
+        .guard(Lease { expire_time: Some(SystemTime::now().into()), ..lease.clone() });
+    until("it is renewed", async || {
+        deployment.lease(&lease.id).await.expire_time != lease.expire_time
+    })
+    .await;
+}

@@ -280,3 +280,48 @@ async fn whatever_should_be_running_outlasts_the_providers_idle_timer() {
     sim.vanish(&leased.sandbox_id);
     assert_eq!(deployment.until_ended(&leased).await.end_reason(), EndReason::Lost);
 }
+
+#[tokio::test]
+async fn slow_creates_hold_up_no_keep_alive() {
+    let deployment = Deployment::with("--account-concurrency 2").await;
+    let sim = deployment
+        .simulated_with("sim", |world| world.capabilities.push(Capability::KeepAlive))
+        .await;
+    deployment.acquire("sim").await;
+    sim.always(Op::Create, Behavior::HoldBefore(Default::default()));
+    deployment.ok("env update sim --warm-pool 5").await;
+    sim.until_calls(Op::Create, 3).await;
+    sim.until_calls(Op::KeepAlive, sim.calls(Op::KeepAlive) + 3).await;
+}
+
+#[tokio::test]
+async fn neither_an_abandoned_resume_nor_an_impossible_ttl_or_stop_costs_the_kept_sandbox() {
+    let deployment = Deployment::start().await;
+    let sim = deployment
+        .simulated_with("sim", |world| world.max_lifetime = Some(Duration::from_secs(7200)))
+        .await;
+    sim.once(Op::Stop, Behavior::Fail(Refusal::Unsupported));
+    let id = kept(&deployment, "k").await;
+    deployment
+        .cli("lease acquire sim --reuse-key k --ttl 2h")
+        .await
+        .fails_with(&["ttl is more than"]);
+
+    let gate = sim.gate(Op::Start, Behavior::HoldBefore);
+    let request = AcquireLeaseRequest {
+        reuse_key: "k".into(),
+        on_expiry: KeepMode::Running.into(),
+        ttl: Duration::from_secs(1).try_into().ok(),
+        ..crate::harness::request("sim")
+    };
+    let waits = async {
+        sim.until_calls(Op::Start, 1).await;
+        deployment.ok("lease list").await
+    };
+    tokio::select! {
+        guard = deployment.client.acquire(request) => panic!("{guard:?}"),
+        _ = waits => gate.open(),
+    }
+    until("it is kept again", async || deployment.events("sandbox_idle").await.len() == 2).await;
+    assert_eq!(sim.ids(), [id]);
+}

@@ -1,7 +1,7 @@
 //! Leases that look after themselves.
 
 use std::ops::Deref;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use leasehold_proto::v1::{
     AcquireLeaseRequest, ErrorReason, KeepMode, Lease, LeaseState, ReleaseLeaseRequest,
@@ -38,7 +38,8 @@ pub struct Renewal {
 }
 
 impl Client {
-    /// Acquires a lease and waits until it is active. If the future is dropped, it is released.
+    /// Acquires a lease and waits until it is active. If the future is dropped, the lease is
+    /// released, or with a reuse key left to expire.
     ///
     /// A request without a `request_id` is given one, so that it can be repeated through a brief
     /// outage. `no_wait` is ignored.
@@ -52,12 +53,11 @@ impl Client {
             || async { self.leases().acquire_lease(within(CALL_TIMEOUT, request.clone())).await };
         let mut guard = self.guard(present(persistently(acquire).await?.lease)?);
         if guard.state() != LeaseState::Active {
-            let request = WaitLeaseRequest { lease_id: guard.id.clone() };
-            let active =
-                persistently(|| async { self.leases().wait_lease(request.clone()).await }).await;
-            // Releasing would destroy a kept sandbox, which a failed resume leaves as it was.
+            // Releasing would destroy a kept sandbox. Expiry, or a failed resume, leaves it be.
             guard.is_ours = guard.reuse_key.is_empty();
-            guard.lease = present(active?.lease)?;
+            let request = WaitLeaseRequest { lease_id: guard.id.clone() };
+            let wait = || async { self.leases().wait_lease(request.clone()).await };
+            guard.lease = present(persistently(wait).await?.lease)?;
             guard.is_ours = true;
         }
         Ok(guard)
@@ -84,11 +84,14 @@ impl Client {
     }
 
     /// An outage is sat out, since leases get a fresh TTL after one.
-    async fn renew_until_refused(&self, mut lease: Lease) -> Error {
+    async fn renew_until_refused(mut self, mut lease: Lease) -> Error {
         let period = |lease: &Lease| {
             lease.ttl.and_then(|ttl| Duration::try_from(ttl).ok()).unwrap_or(CALL_TIMEOUT) / 3
         };
-        let mut wait = period(&lease);
+        // It may be handed to us late in its TTL.
+        let expiry = lease.expire_time.and_then(|time| SystemTime::try_from(time).ok());
+        let left = expiry.and_then(|time| time.duration_since(SystemTime::now()).ok());
+        let mut wait = period(&lease).min(left.unwrap_or_default() / 3);
         loop {
             tokio::time::sleep(wait).await;
             let request = RenewLeaseRequest { lease_id: lease.id.clone(), ttl: None };
@@ -107,6 +110,8 @@ impl Client {
                     if error.is_outage()
                         || matches!(error.reason(), None | Some(ErrorReason::Internal)) =>
                 {
+                    // The connection may be to a peer that vanished without closing it.
+                    self.channel = self.address.channel();
                     period(&lease).min(LONGEST_RETRY_WAIT)
                 }
                 Err(refusal) => return refusal,

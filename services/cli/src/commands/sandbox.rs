@@ -60,6 +60,16 @@ pub(crate) enum Command {
         #[arg(long)]
         after_restore: bool,
     },
+    /// Give up the inventory of an account that can no longer be listed
+    AbandonAccount {
+        /// Its provider
+        provider: String,
+        /// The account, as `reconcile` shows it [default: those that the worker could not name]
+        account: Option<String>,
+        /// Why, for the record
+        #[arg(long)]
+        reason: String,
+    },
     /// List what the inventory found at a provider and not in the ledger
     Orphans {
         /// Only this provider's
@@ -138,6 +148,15 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.reports.iter().map(report_row)))?;
                 let is_complete = response.reports.iter().all(|report| report.error.is_empty());
                 Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            }
+            Self::AbandonAccount { provider, account, reason } => {
+                let request = AbandonAccountRequest {
+                    provider,
+                    account: account.unwrap_or_default(),
+                    reason,
+                };
+                let response = sandboxes.abandon_account(session.request(request)).await?;
+                session.report(response.get_ref(), |_| String::new())
             }
             Self::Orphans { provider, paging } => {
                 let request = ListOrphansRequest {

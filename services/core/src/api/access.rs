@@ -56,7 +56,10 @@ fn required_role(path: &str) -> Option<Role> {
         | ("StatusService", "GetStatus") => Role::Admin,
 
         ("ProviderService", "CreateProvider" | "UpdateProvider" | "DeleteProvider")
-        | ("SandboxService", "AbandonCleanup" | "RunInventory" | "ListOrphans")
+        | (
+            "SandboxService",
+            "AbandonCleanup" | "AbandonAccount" | "RunInventory" | "ListOrphans",
+        )
         | ("SecretService", "ReencryptSecrets")
         | ("KeyService", "CreateKey" | "ListKeys" | "RevokeKey")
         | ("TenantService", "ListTenants" | "SetTenantQuota") => Role::Operator,

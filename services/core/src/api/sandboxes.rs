@@ -140,11 +140,12 @@ impl SandboxService for Api {
         if let Some(name) = provider {
             core.store.provider(name).await?.ok_or_else(|| Error::not_found("provider", name))?;
         }
-        let retired_pool_sandboxes = if request.after_restore {
-            core.store.retire_pools(&call.caller.actor(), provider).await?
-        } else {
-            0
-        };
+        let mut retired_pool_sandboxes = 0;
+        if request.after_restore {
+            retired_pool_sandboxes =
+                core.store.retire_pools(&call.caller.actor(), provider).await?;
+            core.store.put_accounts_on_round(provider).await?;
+        }
         let accounts = futures::stream::iter(core.store.accounts_on_round(provider, false).await?);
         let reports =
             accounts.map(|account| core.take_inventory(account)).buffered(INVENTORIES_AT_ONCE);
@@ -152,6 +153,21 @@ impl SandboxService for Api {
             reports: reports.map(Into::into).collect().await,
             retired_pool_sandboxes,
         })
+    }
+
+    async fn abandon_account(
+        &self,
+        request: Request<AbandonAccountRequest>,
+    ) -> Reply<AbandonAccountResponse> {
+        let (call, request) = Call::split(request)?;
+        let provider = parse::name("provider", &request.provider)?;
+        let account = parse::note("account", &request.account)?;
+        let reason = parse::required("reason", parse::note("reason", &request.reason)?)?;
+        self.core
+            .store
+            .abandon_account(&call.caller.actor(), &reason, &provider, account.as_deref())
+            .await?;
+        reply(AbandonAccountResponse {})
     }
 
     async fn list_orphans(

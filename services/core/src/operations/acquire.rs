@@ -103,12 +103,15 @@ impl Core {
             self.require_capture_now(&environment.revision).await?;
         }
         let longest = blueprint.lifetime - blueprint.margin;
-        if request.min_lifetime > longest {
-            let problem = format!(
-                "is more than a sandbox here can give; the most is {}",
-                format_duration(longest)
-            );
-            return Err(Error::invalid("min_lifetime", problem));
+        // With a key, a TTL that no sandbox can cover would replace the kept one every time.
+        let binding_ttl = if request.lease.reuse_key.is_some() { ttl } else { Duration::ZERO };
+        for (field, wanted) in [("min_lifetime", request.min_lifetime), ("ttl", binding_ttl)] {
+            if wanted > longest {
+                let longest = format_duration(longest);
+                let problem =
+                    format!("is more than a sandbox here can give; the most is {longest}");
+                return Err(Error::invalid(field, problem));
+            }
         }
         self.store
             .place_lease(actor, &blueprint, &request.lease, ttl, ttl.max(request.min_lifetime))

@@ -156,11 +156,18 @@ impl Core {
         id: ResourceId,
         reason: &str,
     ) -> Result<Resource> {
-        let written = self.store.abandon(&caller.actor(), reason, id).await?;
+        let (actor, row) = (caller.actor(), self.resource(caller, None, id).await?);
+        if row.state == ResourceState::Unconfirmed
+            && self.store.retire(&actor, "it is being abandoned", &row, None).await?
+                == Written::Stale
+        {
+            return Err(Error::conflict("the teardown"));
+        }
+        let written = self.store.abandon(&actor, reason, id).await?;
         let row = self.resource(caller, None, id).await?;
         if written == Written::Stale && row.state != ResourceState::Abandoned {
             let message = format!(
-                "{id} is {}; only a teardown that is PENDING_CLEANUP can be abandoned",
+                "{id} is {}; only a teardown that is PENDING_CLEANUP or UNCONFIRMED can be abandoned",
                 row.state
             );
             return Err(Error::new(Reason::WrongState, message));

@@ -185,6 +185,8 @@ impl Core {
             if self.workers.ensure_running(&lease.sandbox).await? {
                 self.store.note_recovery(lease.id).await?;
             }
+            // A start can take minutes, after which the sandbox may be another lease's.
+            self.ensure_not_ended(lease).await?;
             call().await
         };
         match outcome.await {
@@ -215,7 +217,7 @@ impl Core {
     }
 
     /// If the database cannot say, the lease counts as live.
-    async fn ensure_not_ended(&self, lease: &Lease) -> Result<()> {
+    pub(super) async fn ensure_not_ended(&self, lease: &Lease) -> Result<()> {
         match self.store.lease(lease.id).await {
             Ok(Some(lease)) if lease.state == LeaseState::Ended => Err(ended_error(&lease)),
             _ => Ok(()),

@@ -118,7 +118,7 @@ impl Core {
             .end_lease(caller, id, &Ending::new(&actor, EndReason::Released).keeping(keep))
             .await?;
         if keep.is_some() {
-            self.wake_lane(Queue::Upkeep, lease.sandbox.account_id, &lease.sandbox.provider);
+            self.wake_lane(Queue::Provision, lease.sandbox.account_id, &lease.sandbox.provider);
         }
         if let Some(until) = wait_until {
             self.await_rest(lease.sandbox.id, until).await.map_err(|error| about(error, &lease))?;

@@ -37,7 +37,7 @@ struct Lane {
 }
 
 pub(super) async fn open_where_due(core: Arc<Core>) -> Result<()> {
-    for queue in [Queue::Cleanup, Queue::Upkeep] {
+    for queue in [Queue::Cleanup, Queue::Provision, Queue::Upkeep] {
         for (account, provider) in core.store.accounts_with_work(queue).await? {
             core.wake_lane(queue, account, &provider);
         }

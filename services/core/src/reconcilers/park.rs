@@ -3,8 +3,11 @@
 
 use std::sync::Arc;
 
+use leasehold_proto::provider::v1::ErrorReason;
+
 use crate::Core;
 use crate::error::{Error, Result};
+use crate::states::KeepMode;
 use crate::store::work::{LateCall, Work};
 use crate::workers::Fault;
 
@@ -24,8 +27,14 @@ pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
         Err(fault) => Err(fault),
     };
     let unsettled = work.unsettled_for(work.stop_settles_at);
-    if outcome.is_ok() && unsettled.is_none() {
-        return store.finish_parking(work.claim).await.map(drop);
+    let at_rest = match outcome.as_ref().map_err(Fault::reason) {
+        Ok(()) => Some(KeepMode::Stopped),
+        // The release could not ask, as the worker was away. Its files matter more than its mode.
+        Err(Some(ErrorReason::Unsupported)) => Some(KeepMode::Running),
+        Err(_) => None,
+    };
+    if let (Some(mode), None) = (at_rest, unsettled) {
+        return store.finish_parking(work.claim, mode).await.map(drop);
     }
     if !outcome.as_ref().is_err_and(Fault::may_land) {
         store.clear_call(work).await?;

@@ -28,6 +28,6 @@ async fn refill_one(core: Arc<Core>, environment: Environment) -> Result<()> {
     let at_once = if environment.pool_failures > 0 { 1 } else { CREATES_AT_ONCE };
     core.store.refill_pool(&blueprint, at_once).await?;
     let revision = &environment.revision;
-    core.wake_lane(Queue::Upkeep, revision.account_id, &revision.spec.provider);
+    core.wake_lane(Queue::Provision, revision.account_id, &revision.spec.provider);
     Ok(())
 }

@@ -4,7 +4,7 @@ use sqlx::PgExecutor;
 
 use super::Store;
 use super::endings::{Ending, end_leases_of_environment};
-use super::environments::environment_by_id;
+use super::environments::{environment_by_id, seize};
 use crate::error::Result;
 use crate::ids::EnvironmentId;
 use crate::states::{EndReason, EnvironmentState};
@@ -79,12 +79,11 @@ impl Store {
         approve: impl FnOnce(&Holdings) -> Result<()>,
     ) -> Result<()> {
         let mut tx = self.pool.begin().await?;
-        let lock = sqlx::query("SELECT FROM environments WHERE id = $1 FOR UPDATE");
-        lock.bind(id).execute(&mut *tx).await?;
+        seize(&mut tx, id).await?;
         let Some(environment) = environment_by_id(&mut *tx, id).await? else { return Ok(()) };
-        approve(&holdings(&mut *tx, id).await?)?;
-
+        // One that is DELETING has had its consent.
         if environment.state == EnvironmentState::Active {
+            approve(&holdings(&mut *tx, id).await?)?;
             let mark = sqlx::query("UPDATE environments SET state = 'deleting' WHERE id = $1");
             mark.bind(id).execute(&mut *tx).await?;
             environment.event("environment_deleting", actor).record(&mut *tx).await?;

@@ -11,7 +11,7 @@ use time::OffsetDateTime;
 use super::events::NewEvent;
 use super::paging::{Listing, Order, Page, Select};
 use super::tenants::ensure_tenant;
-use super::{Interval, Store, Written, violates};
+use super::{Interval, Store, Written, promptly, violates};
 use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, EnvironmentId, ResourceId, RevisionId};
 use crate::states::{EnvironmentState, ResourceState};
@@ -116,17 +116,40 @@ pub(super) enum Hold {
     Exclusive,
 }
 
+/// Locks the environment `$1` if `$condition` holds. The advisory lock only makes the queue fair:
+/// new sharers of a row pass an exclusive waiter, for as long as they keep coming.
+macro_rules! lock {
+    ($turn:literal, $strength:literal, $condition:literal) => {
+        concat!(
+            "WITH turn AS MATERIALIZED (SELECT ",
+            $turn,
+            "(hashtextextended($1::text, 0)))
+             SELECT FROM environments, turn WHERE id = $1 AND ",
+            $condition,
+            " FOR ",
+            $strength,
+            " OF environments"
+        )
+    };
+}
+
 /// Locks the environment, if it is still active and at the same revision.
 pub(super) async fn hold(tx: &mut PgConnection, it: &Environment, hold: Hold) -> Result<Written> {
     let lock = sqlx::query(match hold {
         Hold::Shared => {
-            "SELECT FROM environments WHERE id = $1 AND revision_id = $2 AND state = 'active' FOR SHARE"
+            lock!("pg_advisory_xact_lock_shared", "SHARE", "revision_id = $2 AND state = 'active'")
         }
         Hold::Exclusive => {
-            "SELECT FROM environments WHERE id = $1 AND revision_id = $2 AND state = 'active' FOR UPDATE"
+            lock!("pg_advisory_xact_lock", "UPDATE", "revision_id = $2 AND state = 'active'")
         }
     });
     Ok(lock.bind(it.id).bind(it.revision.id).execute(tx).await?.into())
+}
+
+/// Locks the environment exclusively, in whatever state.
+pub(super) async fn seize(tx: &mut PgConnection, id: EnvironmentId) -> Result<()> {
+    sqlx::query(lock!("pg_advisory_xact_lock", "UPDATE", "true")).bind(id).execute(tx).await?;
+    Ok(())
 }
 
 pub(super) async fn environment_by_id(
@@ -176,7 +199,7 @@ impl Store {
                 JOIN accounts a ON a.id = v.account_id
              WHERE v.id = $1",
         );
-        Ok(select.bind(id).fetch_one(&self.pool).await?)
+        promptly(select.bind(id).fetch_one(&self.pool)).await
     }
 
     pub(crate) async fn insert_environment(

@@ -5,9 +5,10 @@ use std::time::Duration;
 use time::OffsetDateTime;
 
 use super::Store;
+use super::events::NewEvent;
 use super::ledger::Address;
 use super::paging::{Listing, Order, Page, Select};
-use crate::error::Result;
+use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, ResourceId, RevisionId};
 
 #[derive(Clone, sqlx::FromRow)]
@@ -25,6 +26,18 @@ pub(crate) struct Orphan {
     pub(crate) address: Address,
     pub(crate) account: Option<String>,
     pub(crate) first_seen_at: OffsetDateTime,
+}
+
+/// True of an account `a` with no environment and no unfinished row.
+macro_rules! is_unused {
+    () => {
+        " NOT EXISTS (
+            SELECT FROM revisions v WHERE v.account_id = a.id AND (
+                EXISTS (SELECT FROM environments WHERE revision_id = v.id AND state <> 'deleted')
+                OR EXISTS (
+                    SELECT FROM resources
+                    WHERE revision_id = v.id AND state NOT IN ('destroyed', 'abandoned')))) "
+    };
 }
 
 impl Store {
@@ -77,20 +90,78 @@ impl Store {
         // Waits for a revision that is being pointed at the account, so that the check sees it.
         let note = sqlx::query("UPDATE accounts SET inventory_error = $2 WHERE id = $1");
         note.bind(account.id).bind(error).execute(&mut *tx).await?;
-        sqlx::query(
-            "UPDATE accounts SET inventory_due_at = NULL WHERE id = $1 AND $3
-                AND NOT EXISTS (
-                    SELECT FROM environments e JOIN revisions v ON v.id = e.revision_id
-                    WHERE v.account_id = $1 AND e.state <> 'deleted')
-                AND NOT EXISTS (
-                    SELECT FROM revisions v JOIN resources r ON r.revision_id = v.id
-                    WHERE v.account_id = $1 AND (r.state NOT IN ('destroyed', 'abandoned')
-                        OR greatest(r.state_changed_at, coalesce(r.hard_deadline, r.requested_deadline)) > $2))",
-        )
+        sqlx::query(concat!(
+            "UPDATE accounts a SET inventory_due_at = NULL WHERE id = $1 AND $3 AND",
+            is_unused!(),
+            "AND NOT EXISTS (
+                SELECT FROM revisions v JOIN resources r ON r.revision_id = v.id
+                WHERE v.account_id = $1
+                    AND greatest(r.state_changed_at, coalesce(r.hard_deadline, r.requested_deadline)) > $2)"
+        ))
         .bind(account.id)
         .bind(account.now)
         .bind(is_clean)
         .execute(&mut *tx)
+        .await?;
+        Ok(tx.commit().await?)
+    }
+
+    /// After a restore: any of them may have been used since the backup.
+    pub(crate) async fn put_accounts_on_round(&self, provider: Option<&str>) -> Result<()> {
+        let put = sqlx::query(
+            "UPDATE accounts a SET inventory_due_at = now()
+             WHERE inventory_due_at IS NULL AND provider = coalesce($1, provider)
+                AND provider IN (SELECT name FROM providers)
+                AND EXISTS (SELECT FROM revisions WHERE account_id = a.id)",
+        );
+        put.bind(provider).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// Takes an account off the round without a clean listing. `None` is all that have no name.
+    pub(crate) async fn abandon_account(
+        &self,
+        actor: &str,
+        reason: &str,
+        provider: &str,
+        name: Option<&str>,
+    ) -> Result<()> {
+        let mut tx = self.pool.begin().await?;
+        let lock = sqlx::query_scalar(
+            "SELECT id FROM accounts WHERE provider = $1 AND name IS NOT DISTINCT FROM $2 FOR UPDATE",
+        );
+        let ids: Vec<AccountId> = lock.bind(provider).bind(name).fetch_all(&mut *tx).await?;
+        if ids.is_empty() {
+            let message = format!(
+                "the provider {provider} has no such account; `leasehold sandbox reconcile` shows them"
+            );
+            return Err(Error::new(Reason::NotFound, message).with("kind", "account"));
+        }
+        let abandon = sqlx::query_scalar(concat!(
+            "WITH abandoned AS (
+                UPDATE accounts a SET inventory_due_at = NULL, inventory_error = NULL
+                WHERE id = ANY($1) AND",
+            is_unused!(),
+            "RETURNING id
+            ), forgotten AS (
+                DELETE FROM orphans o USING revisions v, abandoned
+                WHERE v.id = o.revision_id AND v.account_id = abandoned.id
+            )
+            SELECT count(*) > 0 FROM abandoned"
+        ));
+        if !abandon.bind(ids).fetch_one(&mut *tx).await? {
+            let message = "an environment or an unfinished sandbox is in the account; delete or abandon those first";
+            return Err(Error::new(Reason::InUse, message));
+        }
+        let reason = &format!("{}: {reason}", name.unwrap_or("unnamed"));
+        NewEvent {
+            kind: "account_abandoned",
+            actor,
+            reason,
+            subject: Some(provider),
+            ..NewEvent::default()
+        }
+        .record(&mut *tx)
         .await?;
         Ok(tx.commit().await?)
     }

@@ -2,10 +2,10 @@
 
 use time::OffsetDateTime;
 
-use super::Store;
 use super::events::NewEvent;
 use super::paging::{Listing, Order, Page, Select};
 use super::tenants::ensure_tenant;
+use super::{Store, promptly};
 use crate::caller::Caller;
 use crate::error::Result;
 use crate::ids::KeyId;
@@ -68,7 +68,7 @@ impl Store {
     pub(crate) async fn caller_with_token(&self, hash: TokenHash) -> Result<Option<Caller>> {
         let select =
             "SELECT id, role, tenant FROM keys WHERE token_sha256 = $1 AND revoked_at IS NULL";
-        Ok(sqlx::query_as(select).bind(hash).fetch_optional(&self.pool).await?)
+        promptly(sqlx::query_as(select).bind(hash).fetch_optional(&self.pool)).await
     }
 
     pub(crate) async fn list_keys(

@@ -81,8 +81,8 @@ const PING_AFTER: Duration = Duration::from_millis(250);
 /// The most rows that one statement changes, so that none holds its locks for long.
 pub(crate) const BATCH: i64 = 500;
 
-/// The second ends the transaction of a replica that froze, and so frees its locks. The rest make
-/// sure that planning never costs more than the small statements themselves.
+/// The second ends the transaction of a replica that froze, and so frees its locks. Compiling a
+/// statement would cost more than any of ours does.
 const SESSION_SETTINGS: &str =
     "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s'; SET jit = off";
 
@@ -133,6 +133,12 @@ impl Store {
             .connect_lazy_with(options);
         Ok(Self { pool, deployment_id })
     }
+}
+
+/// Bounds a lookup that others wait on, since a connection can go silent and stay open.
+async fn promptly<T>(lookup: impl Future<Output = sqlx::Result<T>>) -> crate::error::Result<T> {
+    let silence = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
+    Ok(tokio::time::timeout(CONNECT_TIMEOUT * 2, lookup).await.unwrap_or_else(silence)?)
 }
 
 /// Reads an `interval` as a `Duration`, which sqlx can only write.

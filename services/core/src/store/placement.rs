@@ -184,8 +184,13 @@ impl Store {
     ) -> Result<()> {
         let environment = blueprint.environment;
         let mut tx = self.pool.begin().await?;
-        // Exclusive, so that two replicas cannot both count the same shortfall.
-        if hold(&mut tx, environment, Hold::Exclusive).await? == Written::Stale {
+        if hold(&mut tx, environment, Hold::Shared).await? == Written::Stale {
+            return Ok(());
+        }
+        // One refill at a time, or two replicas would both count the same shortfall.
+        let turn =
+            sqlx::query_scalar("SELECT pg_try_advisory_xact_lock(hashtextextended($1::text, 1))");
+        if !turn.bind(environment.id).fetch_one(&mut *tx).await? {
             return Ok(());
         }
         let quotas = hold_quotas(&mut tx, environment).await?;

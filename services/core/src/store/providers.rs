@@ -5,7 +5,7 @@ use time::OffsetDateTime;
 use super::events::NewEvent;
 use super::needs::{Needed, first_need};
 use super::paging::{Listing, Order, Page, Select};
-use super::{Store, violates};
+use super::{Store, promptly, violates};
 use crate::error::{Error, Reason, Result};
 
 #[derive(Clone, sqlx::FromRow)]
@@ -23,7 +23,7 @@ fn event<'a>(kind: &'static str, actor: &'a str, provider: &'a str) -> NewEvent<
 impl Store {
     pub(crate) async fn provider(&self, name: &str) -> Result<Option<Provider>> {
         let select = sqlx::query_as("SELECT * FROM providers WHERE name = $1");
-        Ok(select.bind(name).fetch_optional(&self.pool).await?)
+        promptly(select.bind(name).fetch_optional(&self.pool)).await
     }
 
     pub(crate) async fn list_providers(&self, page: Page<String>) -> Result<Listing<Provider>> {

@@ -15,7 +15,7 @@ use super::{Store, Written};
 use crate::caller::SYSTEM;
 use crate::error::Result;
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
-use crate::states::{LeaseState, ResourceState};
+use crate::states::{KeepMode, LeaseState, ResourceState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, sqlx::FromRow)]
 pub(crate) struct Claim {
@@ -55,10 +55,12 @@ impl Work {
     }
 }
 
-/// Rows are claimed in two separate queues, so that hung teardowns hold up no create.
+/// Rows are claimed in separate queues, so that hung teardowns hold up no create, and slow creates
+/// and stops no keep-alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Queue {
     Cleanup,
+    Provision,
     Upkeep,
 }
 
@@ -101,8 +103,11 @@ macro_rules! is_due {
     (Cleanup) => {
         is_due!("'pending_cleanup', 'unconfirmed'")
     };
+    (Provision) => {
+        is_due!("'creating', 'parking'")
+    };
     (Upkeep) => {
-        is_due!("'creating', 'leased', 'parking', 'idle'")
+        is_due!("'leased', 'idle'")
     };
     ($states:literal) => {
         concat!(
@@ -120,6 +125,7 @@ macro_rules! for_queue {
     ($queue:expr, $statement:ident) => {
         match $queue {
             Queue::Cleanup => $statement!(Cleanup),
+            Queue::Provision => $statement!(Provision),
             Queue::Upkeep => $statement!(Upkeep),
         }
     };
@@ -339,12 +345,14 @@ impl Store {
     }
 
     /// A parking sandbox is at rest, and no stop can land on it any more.
-    pub(crate) async fn finish_parking(&self, claim: Claim) -> Result<Written> {
+    pub(crate) async fn finish_parking(&self, claim: Claim, mode: KeepMode) -> Result<Written> {
         let finish = claim.query(fenced!(
-            "state = 'idle', actor = $1, reason = 'it is stopped', claim = NULL, due_at = NULL,
-             tries = 0, last_error = NULL, stop_settles_at = NULL"
+            "state = 'idle', actor = $1, keep_mode = $4, claim = NULL, tries = 0, last_error = NULL,
+             stop_settles_at = NULL, due_at = CASE $4 WHEN 'running' THEN now() + keep_alive_interval END,
+             reason = CASE $4 WHEN 'running' THEN 'the provider cannot stop it, so it is kept running'
+                ELSE 'it is stopped' END"
         ));
-        Ok(finish.execute(&self.pool).await?.into())
+        Ok(finish.bind(mode).execute(&self.pool).await?.into())
     }
 
     /// Notes what the provider knows a template by.

@@ -175,8 +175,12 @@ impl Workers {
     ) -> Result<(transport::Address, Channel), String> {
         let connect = || futures::future::ready(address.channel());
         let channel = self.channels.get(address.clone(), connect).await;
-        self.probes.get(address.clone(), || check_health(channel.clone())).await?;
-        Ok((address, channel))
+        let health = self.probes.get(address.clone(), || check_health(channel.clone())).await;
+        if health.is_err() {
+            // The connection may be to a peer that vanished without closing it.
+            self.channels.forget(&address);
+        }
+        health.map(|()| (address, channel))
     }
 
     /// Awaits one call, for at most `timeout`.

@@ -35,6 +35,7 @@ look() {
         lh_state=running
     else
         lh_state=$(readlink "$1/status") || lh_state=lost
+        [ ! -e "$1/damaged" ] || lh_state=lost
     fi
     [ -e "$1/timed-out" ] && lh_line="$lh_state 1" || lh_line="$lh_state 0"
     measure "$1/stdout"

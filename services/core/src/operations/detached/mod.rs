@@ -137,7 +137,7 @@ impl Core {
                     }
                     State::Lost if is_drained => {
                         let message = format!(
-                            "the command {id} is gone without a result, as when its sandbox is restarted; \
+                            "the command {id} has no result to give: its sandbox was restarted, or its disk was full; \
                              start it again under a new id"
                         );
                         Err(Error::new(Reason::ExecLost, message))?;
@@ -187,6 +187,8 @@ impl Core {
         let script = ["sh", "-c", CONTROL, "leasehold-control", verb, &lease_id];
         command.argv.splice(..0, script.iter().chain(arguments).map(|&word| word.to_owned()));
         command.timeout = Some(self.settings.call_timeout.max(std::time::Duration::from_secs(60)));
+        // An attachment may have been stalled for any length of time.
+        self.ensure_not_ended(lease).await?;
         let finished = self.run(lease, command, Bytes::new(), MAX_REPLY).await?;
         let (reason, message) = match finished.result.status {
             Some(Status::ExitCode(0)) if !finished.stdout.truncated => {

@@ -17,7 +17,12 @@ mkfifo "$lh_dir/stdout" "$lh_dir/stderr" "$lh_dir/launched" || exit 1
 keep() {
     lh_name=$lh_dir/$1 lh_start=0 lh_size=0
     set -- 0
-    while dd bs=65536 count=64 >>"$lh_name.$lh_start"; do
+    while :; do
+        if ! dd bs=65536 count=64 >>"$lh_name.$lh_start"; then
+            # Output was lost. A rename says so even on a full disk, and the command runs on.
+            mv "$lh_name" "$lh_dir/damaged"
+            exec cat
+        fi
         lh_before=$lh_size lh_size=$(($(wc -c <"$lh_name.$lh_start")))
         [ "$lh_size" -gt "$lh_before" ] || break
         [ "$lh_size" -ge 8388608 ] || continue
