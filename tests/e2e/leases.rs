@@ -17,10 +17,8 @@ async fn the_row_is_committed_before_the_provider_hears_of_it() {
     let lease = deployment.acquire("sim --no-wait --holder me --label team=a").await;
     sim.until_calls(Op::Create, 1).await;
     assert_eq!(lease.state(), LeaseState::Acquiring);
-    assert_eq!(
-        deployment.row(&sim.world().calls[0].id.clone()).await.state(),
-        ResourceState::Creating
-    );
+    let heard_of = sim.world().calls[0].id.clone();
+    assert_eq!(deployment.row(&heard_of).await.state(), ResourceState::Creating);
     deployment
         .cli(&format!("exec {} -- true", lease.id))
         .await
