@@ -62,9 +62,6 @@ pub(crate) fn create(
     }
     let confined = policy.confinement.is_some();
     let record = Record { confined, shell: policy.shell.clone(), hard_deadline };
-    if record.is_overdue() {
-        return Err(Error::invalid_request("hard_deadline has passed already"));
-    }
     (keeper::stop(&entry.path).and_then(|()| entry.clear(lock)))
         .or_fail("clear what an earlier attempt left")?;
     let empty_dirs: &[_] = match template {

@@ -23,6 +23,8 @@ pub struct Error {
     reason: ErrorReason,
     message: String,
     retry_after: Option<Duration>,
+    /// The caller went away, which is no fault of the worker's.
+    pub(crate) is_hang_up: bool,
 }
 
 macro_rules! constructors {
@@ -39,7 +41,7 @@ impl Error {
     pub fn new(reason: ErrorReason, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { reason, message, retry_after: None }
+        Self { reason, message, retry_after: None, is_hang_up: false }
     }
 
     constructors! {

@@ -68,7 +68,8 @@ impl Command {
 pub enum Input {
     /// Bytes for its standard input.
     Stdin(Bytes),
-    /// The end of its standard input. It comes at most once, and no bytes follow it.
+    /// The end of its standard input, or Ctrl-D on a terminal. It comes at most once, and no bytes
+    /// follow it.
     CloseStdin,
     /// A signal for its process group.
     Signal(Signal),
@@ -89,15 +90,12 @@ impl ExecInput {
 
     /// The next input, or None when there will be no more. It is safe to use in `select!`.
     ///
-    /// The end of the stream gives an [`Input::CloseStdin`], and a lost connection does not. A
-    /// cancelled call can look like either.
+    /// None is not end-of-file, as a cancelled call gives it too. Keep the command's input open
+    /// until [`Input::CloseStdin`] comes, or until the command has ended or been killed.
     pub async fn next(&mut self) -> Option<Input> {
         use exec_request::Input as Wire;
         loop {
-            let Some(request) = self.requests.message().await.ok()? else {
-                return self.close_stdin();
-            };
-            let input = match request.input {
+            let input = match self.requests.message().await.ok()??.input {
                 Some(Wire::Stdin(bytes)) => (!self.stdin_closed).then_some(Input::Stdin(bytes)),
                 Some(Wire::CloseStdin(_)) => self.close_stdin(),
                 Some(Wire::Signal(number)) => (Signal::try_from(number).ok())
@@ -124,7 +122,9 @@ pub struct Disconnected;
 
 impl From<Disconnected> for Error {
     fn from(gone: Disconnected) -> Self {
-        Self::transient(gone.to_string())
+        let mut error = Self::transient(gone.to_string());
+        error.is_hang_up = true;
+        error
     }
 }
 

@@ -73,7 +73,7 @@ pub struct Create {
     pub id: Uuid,
     /// When this request lapses.
     pub not_after: NotAfter,
-    /// When the sandbox should end by itself.
+    /// When the sandbox should end by itself. It had not passed when the request came.
     pub hard_deadline: Option<SystemTime>,
     /// The template to start from.
     pub template: Option<Ref>,

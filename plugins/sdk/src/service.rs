@@ -1,7 +1,7 @@
 //! The gRPC edge of a worker. Each handler parses, calls the provider, and converts the answer.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::worker_service_server::WorkerService;
 use leasehold_proto::provider::v1::{self as wire, exec_request};
@@ -74,6 +74,7 @@ pub(crate) async fn traced<T>(
     let outcome = call.instrument(span.clone()).await;
     span.in_scope(|| match &outcome {
         Ok(_) => tracing::debug!("answered"),
+        Err(error) if error.is_hang_up => tracing::debug!("cancelled"),
         Err(error) if error.reason() == ErrorReason::Transient => tracing::warn!(%error, "failed"),
         Err(error) => tracing::debug!(reason = error.reason().short_name(), %error, "refused"),
     });
@@ -156,6 +157,9 @@ impl<P: Provider> WorkerService for Service<P> {
                     .map(|it| Ref::parse("template", Some(it)))
                     .transpose()?,
             };
+            if create.hard_deadline.is_some_and(|deadline| deadline <= SystemTime::now()) {
+                return Err(Error::invalid_request("hard_deadline has passed already"));
+            }
             if create.template.is_some()
                 && !self.0.describe().capabilities.contains(&Capability::Templates)
             {
