@@ -6,6 +6,7 @@
 mod access;
 mod bad_input;
 mod cleanup;
+mod conformance;
 mod crash;
 mod deletion;
 mod detached;

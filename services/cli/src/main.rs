@@ -2,6 +2,7 @@
 
 mod commands;
 mod config_file;
+mod conformance;
 mod flags;
 mod interrupts;
 mod output;
@@ -40,6 +41,8 @@ enum Command {
     /// Run a provider's worker
     #[command(subcommand)]
     Worker(worker::Worker),
+    /// Test a provider's worker against the plugin API; needs no server
+    Conformance(conformance::Conformance),
 
     /// Acquire, renew, release and list leases
     Lease(Group<lease::Command>),
@@ -87,6 +90,7 @@ impl Command {
             Self::Dev(command) => command.run().await.map(|()| ExitCode::SUCCESS),
             Self::Serve(command) => command.run().await.map(|()| ExitCode::SUCCESS),
             Self::Worker(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Conformance(command) => command.run().await,
             Self::Lease(command) => command.run().await,
             Self::Exec(command) => command.run().await,
             Self::Shell(command) => command.run().await,

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 pub(crate) use self::backend::{Backend, Behavior, Gate, Op};
 pub(crate) use self::deployment::Deployment;
 pub(crate) use self::process::{Outcome, Process, leasehold, scratch};
-pub(crate) use self::workers::{Local, Simulated};
+pub(crate) use self::workers::{Local, Simulated, Worker};
 
 /// How long a condition may take on a machine under heavy load.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

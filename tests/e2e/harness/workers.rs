@@ -32,6 +32,20 @@ pub(crate) struct Local {
     pub(crate) dir: TempDir,
 }
 
+impl Local {
+    pub(crate) async fn start() -> Self {
+        let dir = scratch();
+        let address = Address::Unix(dir.path().join("socket"));
+        let mut command = leasehold(dir.path());
+        command.args(["worker", "local", "--listen", &address.to_string(), "--state-dir"]);
+        command.arg(dir.path().join("state")).env("LEASEHOLD_LOG", "debug,h2=info");
+        let mut worker =
+            Worker { process: Process::spawn(command, dir.path().join("log")), address };
+        worker.revive().await;
+        Self { worker, dir }
+    }
+}
+
 impl Drop for Local {
     fn drop(&mut self) {
         self.worker.process.kill();
@@ -62,15 +76,7 @@ impl Deployment {
 
     /// The real local worker, as the provider and environment `local`.
     pub(crate) async fn local(&self) -> Local {
-        let dir = scratch();
-        let address = Address::Unix(dir.path().join("socket"));
-        let mut command = leasehold(dir.path());
-        command.args(["worker", "local", "--listen", &address.to_string(), "--state-dir"]);
-        command.arg(dir.path().join("state")).env("LEASEHOLD_LOG", "debug,h2=info");
-        let mut worker =
-            Worker { process: Process::spawn(command, dir.path().join("log")), address };
-        worker.revive().await;
-        let local = Local { worker, dir };
+        let local = Local::start().await;
         self.register("local", &local.worker.address).await;
         local
     }

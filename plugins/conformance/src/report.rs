@@ -1,0 +1,53 @@
+//! What the suite says about one requirement.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// The verdict on one requirement. It displays as one line.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Line {
+    /// The requirement's name, such as `destroy.twice`.
+    pub requirement: &'static str,
+    /// What the plugin API asks.
+    pub rule: &'static str,
+    /// Whether the worker did that.
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}
+
+/// Whether a worker met a requirement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+pub enum Outcome {
+    /// It did.
+    Passed,
+    /// It did not.
+    Failed {
+        /// What the rule called for.
+        expected: String,
+        /// What the worker did instead.
+        happened: String,
+    },
+    /// The requirement does not apply to it.
+    Skipped {
+        /// Why not.
+        reason: String,
+    },
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { requirement, rule, outcome } = self;
+        let (verdict, detail) = match outcome {
+            Outcome::Passed => ("passed", rule.to_string()),
+            Outcome::Skipped { reason } => ("skipped", reason.clone()),
+            Outcome::Failed { expected, happened } => {
+                ("FAILED", format!("Expected {expected}; got {happened}. The rule: {rule}"))
+            }
+        };
+        // A worker's words must neither break the line nor drive the terminal.
+        write!(f, "{verdict:<7}  {requirement:<28}  {}", detail.replace(char::is_control, " "))
+    }
+}

@@ -1,0 +1,97 @@
+//! `leasehold conformance`: runs the suite against a worker, and prints its verdicts.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use leasehold_conformance::{Line, Options, Outcome};
+use leasehold_proto::transport::Address;
+
+use crate::interrupts::Interrupts;
+use crate::{config_file, flags, output};
+
+#[derive(clap::Args)]
+pub(crate) struct Conformance {
+    /// Where the worker listens: unix:///PATH or HOST:PORT
+    #[arg(long, env = "LEASEHOLD_WORKER_ENDPOINT", value_name = "ADDR")]
+    endpoint: Address,
+    /// A file with the worker's token [default: the value of LEASEHOLD_WORKER_TOKEN]
+    #[arg(long, env = "LEASEHOLD_WORKER_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The sandboxes' config, in JSON, TOML or YAML [default: an empty one]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Give the worker the credential NAME, from this process's VARIABLE; repeatable
+    #[arg(long, value_name = "NAME=VARIABLE", value_parser = flags::pair)]
+    secret: Vec<(String, String)>,
+    /// Test only the requirements whose names begin with this, such as `exec`; repeatable
+    #[arg(long, value_name = "PREFIX", value_delimiter = ',')]
+    only: Vec<String>,
+    /// How long any one call or wait may take
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = flags::std_duration)]
+    patience: Duration,
+    /// How many requirements to test at once; each may have three sandboxes
+    #[arg(long, value_name = "N", default_value = "4")]
+    jobs: NonZeroUsize,
+    /// Print each verdict as a line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Conformance {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        let (options, json) = (self.options()?, self.json);
+        let (mut interrupts, mut was_interrupted) = (Interrupts::catch()?, false);
+        let (stop, stopped) = tokio::sync::oneshot::channel();
+        let impatience = async {
+            interrupts.next().await;
+            output::note("cleaning up; interrupt again to leave sandboxes behind");
+            (was_interrupted, _) = (true, stop.send(()));
+            interrupts.next().await;
+        };
+
+        let (mut passed, mut failed, mut skipped, mut printed) = (0, 0, 0, Ok(()));
+        let report = |line: Line| {
+            match line.outcome {
+                Outcome::Passed => passed += 1,
+                Outcome::Failed { .. } => failed += 1,
+                Outcome::Skipped { .. } => skipped += 1,
+            }
+            let text = if json { serde_json::json!(line).to_string() } else { line.to_string() };
+            // A closed pipe must not keep the suite from cleaning up.
+            if printed.is_ok() {
+                printed = output::print(&text);
+            }
+        };
+        tokio::select! {
+            ran = leasehold_conformance::run(options, async { _ = stopped.await }, report) => ran?,
+            () = impatience => return Ok(ExitCode::FAILURE),
+        }
+        printed?;
+        output::note(format!("{passed} passed, {failed} failed, {skipped} skipped"));
+        Ok(if failed > 0 || was_interrupted { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    }
+
+    fn options(&self) -> Result<Options> {
+        let token = match &self.token_file {
+            Some(path) => Some(config_file::read_text(path)?),
+            None => std::env::var("LEASEHOLD_WORKER_TOKEN").ok(),
+        };
+        // The error names no variable, in case a value was given in its place.
+        let secret = |(name, variable): &(String, String)| {
+            let unset = || format!("--secret {name}: its variable is unset; write NAME=VARIABLE");
+            Ok((name.clone(), std::env::var(variable).ok().with_context(unset)?.into()))
+        };
+        Ok(Options {
+            endpoint: self.endpoint.clone(),
+            token: token.map(|token| token.trim().into()),
+            config: self.config.as_deref().map(config_file::read).transpose()?.unwrap_or_default(),
+            secrets: self.secret.iter().map(secret).collect::<Result<_>>()?,
+            only: self.only.clone(),
+            patience: self.patience,
+            jobs: self.jobs,
+        })
+    }
+}
