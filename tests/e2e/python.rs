@@ -1,0 +1,84 @@
+//! The example provider in Python, built as docs/writing-a-provider.md says.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use leasehold_proto::transport::Address;
+use tempfile::TempDir;
+
+use crate::conformance::Report;
+use crate::harness::{Deployment, Outcome, Process, Worker, scratch, until};
+
+const PYTHON: &str = "LEASEHOLD_TEST_PYTHON";
+
+struct Example {
+    worker: Worker,
+    dir: TempDir,
+}
+
+impl Example {
+    async fn start() -> Self {
+        let python = std::env::var_os(PYTHON).unwrap_or_else(|| panic!("set {PYTHON}"));
+        let (root, dir) = (Path::new(env!("CARGO_MANIFEST_DIR")), scratch());
+        let mut protoc = Command::new(&python);
+        protoc.args(["-m", "grpc_tools.protoc", "--python_out=.", "--grpc_python_out=.", "-I"]);
+        protoc.arg(root.join("proto")).arg("leasehold/provider/v1/provider.proto");
+        protoc.current_dir(dir.path());
+        Outcome::of(protoc, b"").await.ok();
+
+        let address = Address::Unix(dir.path().join("socket"));
+        let mut command = Command::new(&python);
+        command.arg("-B").arg(root.join("plugins/examples/python/worker.py"));
+        command.args(["--listen", &address.to_string(), "--state-dir", "state"]);
+        command.current_dir(dir.path()).env("PYTHONPATH", dir.path());
+        let process = Process::spawn(command, dir.path().join("log"));
+        let mut worker = Worker { process, address };
+        worker.revive().await;
+        Self { worker, dir }
+    }
+
+    fn sandboxes(&self) -> Vec<PathBuf> {
+        let entries = std::fs::read_dir(self.dir.path().join("state")).unwrap();
+        entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect()
+    }
+
+    /// A deployment that has this provider, and a lease there.
+    async fn leased(&self) -> (Deployment, String) {
+        let deployment = Deployment::start().await;
+        deployment.register("python", &self.worker.address).await;
+        let lease = deployment.acquire("python").await.id;
+        (deployment, lease)
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
+async fn it_passes_conformance_with_the_required_calls_and_plain_exec() {
+    let example = Example::start().await;
+    let report = Report::of(example.dir.path(), &example.worker.address, "").await;
+    report.assert_passed_but_for(&[
+        "create.repeated",
+        "create.concurrent",
+        "create.hard-deadline",
+        "list.",
+        "start.",
+        "stop.",
+        "keep-alive.",
+        "template.",
+        "exec.binary-safe",
+        "pty.",
+        "sync",
+        "scan.",
+    ]);
+    assert_eq!(example.sandboxes(), [] as [PathBuf; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
+async fn the_core_gives_it_detached_commands_that_outlive_the_worker() {
+    let mut example = Example::start().await;
+    let (deployment, lease) = example.leased().await;
+    crate::journeys::detach_across_a_crash(&deployment, &lease, &mut example.worker).await;
+    deployment.ok(&format!("lease release {lease}")).await;
+    until("the sandbox is gone", async || example.sandboxes().is_empty()).await;
+}
