@@ -16,6 +16,7 @@ mod exec;
 mod harness;
 mod inventory;
 mod journeys;
+mod kubernetes;
 mod leases;
 mod local;
 mod manual;

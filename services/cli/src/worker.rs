@@ -5,12 +5,15 @@
 pub(crate) enum Worker {
     /// Sandboxes that are confined directories on this machine
     Local(leasehold_local::Args),
+    /// Sandboxes that are pods, in the cluster of KUBECONFIG or the one that it runs in
+    Kubernetes(leasehold_kubernetes::Args),
 }
 
 impl Worker {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Local(args) => Ok(leasehold_local::run(args).await?),
+            Self::Kubernetes(args) => Ok(leasehold_kubernetes::run(args).await?),
         }
     }
 }

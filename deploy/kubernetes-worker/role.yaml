@@ -1,0 +1,28 @@
+# All that `leasehold worker kubernetes` may do, in one namespace of sandboxes:
+#
+#   kubectl apply --namespace NAMESPACE --filename role.yaml
+#
+# Keep nothing else in that namespace. Whoever can create pods there can mount its secrets.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: leasehold-worker
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete, list, watch]
+  # A WebSocket opens with a GET, and newer clusters ask for `create` as well.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [create, get]
+  # `patch` marks a claim as stopped.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [create, delete, list, patch, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create, delete, list, watch]
+  # A Role reaches only its own namespace, whose UID tells this cluster from any other.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]

@@ -1,0 +1,19 @@
+//! The Kubernetes provider: a sandbox is a volume claim, a network policy and a pod, all of one name.
+//!
+//! The claim is what lasts. The pod is deleted by a stop and made again by a start, and the policy
+//! guards whichever pod there is. The worker keeps nothing in memory, and puts nothing into an
+//! image: commands and transfers go through the API server's `exec` and the image's own shell.
+
+mod config;
+mod exec;
+mod failure;
+mod lifecycle;
+mod manifests;
+mod objects;
+mod policy;
+mod provider;
+mod state;
+mod sync;
+mod worker;
+
+pub use worker::{Args, StartError, run};

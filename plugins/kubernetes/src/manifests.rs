@@ -1,0 +1,219 @@
+//! The three objects of a sandbox, as they are sent to the cluster. Nothing here does I/O.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::ResourceExt;
+use leasehold_sdk::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::policy::Allowed;
+
+pub(crate) const DEPLOYMENT_LABEL: &str = "leasehold/deployment";
+pub(crate) const SANDBOX_LABEL: &str = "leasehold/sandbox";
+/// On a claim: the hard deadline, which each of its pods inherits.
+const DEADLINE_ANNOTATION: &str = "leasehold/hard-deadline";
+/// On a claim: its pod is missing on purpose.
+pub(crate) const STOPPED_ANNOTATION: &str = "leasehold/stopped";
+
+pub(crate) const CONTAINER: &str = "sandbox";
+pub(crate) const WORK_DIR: &str = "/workspace";
+/// Holds the pipes of running commands, where a full or emptied `/tmp` cannot harm them.
+pub(crate) const RUN_DIR: &str = "/run/leasehold";
+/// No image has this, so mounting it hides none of an image's tools.
+const HOME: &str = "/home/leasehold";
+
+/// The container's first process. Unlike a bare `sleep`, it reaps orphans and obeys SIGTERM. Its
+/// argument is the hard deadline, which `activeDeadlineSeconds` misses by the time spent pending.
+const INIT: &str = r#"trap 'exit 0' TERM
+rmdir lost+found 2>/dev/null
+printf '[safe]\n\tdirectory = %s\n' "$PWD" > "$HOME/.gitconfig"
+while left=$((${1:-9999999999} - $(date +%s))); [ "$left" -gt 0 ]; do
+    sleep $((left < 3600 ? left : 3600)) & wait $!
+done"#;
+
+/// Which sandbox, of which deployment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Identity {
+    pub(crate) deployment: Uuid,
+    pub(crate) sandbox: Uuid,
+}
+
+impl Identity {
+    pub(crate) fn name(self) -> String {
+        format!("leasehold-{}", self.sandbox)
+    }
+
+    fn labels(self) -> Value {
+        json!({
+            "app.kubernetes.io/managed-by": "leasehold",
+            DEPLOYMENT_LABEL: self.deployment,
+            SANDBOX_LABEL: self.sandbox,
+        })
+    }
+
+    /// The claim owns the rest, so the cluster removes what a start makes while a destroy runs.
+    fn owned_by(self, claim: &PersistentVolumeClaim) -> Value {
+        let owner = json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "name": self.name(),
+            "uid": claim.uid(),
+        });
+        json!({"name": self.name(), "labels": self.labels(), "ownerReferences": [owner]})
+    }
+}
+
+pub(crate) fn deadline_of(claim: &PersistentVolumeClaim) -> Option<SystemTime> {
+    humantime::parse_rfc3339(claim.annotations().get(DEADLINE_ANNOTATION)?).ok()
+}
+
+fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+pub(crate) fn claim(
+    identity: Identity,
+    Allowed { config, .. }: &Allowed,
+    deadline: Option<SystemTime>,
+) -> Result<PersistentVolumeClaim> {
+    // The last second that RFC 3339 can spell.
+    let latest = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    let deadline = deadline.map(|time| humantime::format_rfc3339_seconds(time.min(latest)));
+    typed(json!({
+        "metadata": {
+            "name": identity.name(),
+            "labels": identity.labels(),
+            "annotations": deadline.map(|time| json!({DEADLINE_ANNOTATION: time.to_string()})),
+        },
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": config.workspace.storage_class,
+            "resources": {"requests": {"storage": config.workspace.size}},
+        },
+    }))
+}
+
+pub(crate) fn network_policy(
+    identity: Identity,
+    Allowed { config, closed_ranges, .. }: &Allowed,
+    claim: &PersistentVolumeClaim,
+) -> Result<NetworkPolicy> {
+    let ranges = config.egress.iter().map(|rule| {
+        let closed = closed_ranges.iter().filter(|closed| rule.cidr.contains(*closed));
+        let except: Vec<_> = closed.map(|closed| closed.trunc()).collect();
+        let port = |port| json!({"port": port, "protocol": rule.protocol});
+        let ports: Vec<_> = rule.ports.iter().map(port).collect();
+        json!({"to": [{"ipBlock": {"cidr": rule.cidr, "except": except}}], "ports": ports})
+    });
+    let dns = config.dns.then(|| {
+        json!({
+            "to": [{
+                "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kube-system"}},
+                "podSelector": {"matchLabels": {"k8s-app": "kube-dns"}},
+            }],
+            "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
+        })
+    });
+    typed(json!({
+        "metadata": identity.owned_by(claim),
+        "spec": {
+            "podSelector": {"matchLabels": {SANDBOX_LABEL: identity.sandbox}},
+            "policyTypes": ["Ingress", "Egress"],
+            "egress": ranges.chain(dns).collect::<Vec<_>>(),
+        },
+    }))
+}
+
+pub(crate) fn pod(
+    identity: Identity,
+    Allowed { config, .. }: &Allowed,
+    claim: &PersistentVolumeClaim,
+) -> Result<Pod> {
+    let deadline = deadline_of(claim).map(unix_seconds);
+    let lifetime = deadline.map(|deadline| {
+        deadline.saturating_sub(unix_seconds(SystemTime::now())).clamp(1, i32::MAX as u64)
+    });
+    let deadline = deadline.map(|seconds| seconds.to_string()).unwrap_or_default();
+    let tolerations = config.tolerations.iter().map(|it| {
+        let operator = if it.value.is_some() { "Equal" } else { "Exists" };
+        json!({"key": it.key, "operator": operator, "value": it.value, "effect": it.effect})
+    });
+    let pull_secrets = config.image_pull_secrets.iter().map(|name| json!({"name": name}));
+    let container = json!({
+        "name": CONTAINER,
+        "image": config.image,
+        "imagePullPolicy": config.image_pull_policy,
+        // Kubernetes expands `$(NAME)` in a command, and reads `$$` as `$`.
+        "command": ["sh", "-c", INIT.replace('$', "$$"), "leasehold-init", deadline],
+        "workingDir": WORK_DIR,
+        "env": [{"name": "HOME", "value": HOME}],
+        "resources": config.resources,
+        "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [
+            {"name": "workspace", "mountPath": WORK_DIR},
+            {"name": "home", "mountPath": HOME},
+            {"name": "tmp", "mountPath": "/tmp"},
+            {"name": "run", "mountPath": RUN_DIR},
+        ],
+    });
+    typed(json!({
+        "metadata": identity.owned_by(claim),
+        "spec": {
+            "containers": [container],
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": lifetime,
+            // With none, the pod's object would go before its processes have.
+            "terminationGracePeriodSeconds": 1,
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "securityContext": {
+                "runAsNonRoot": true,
+                "runAsUser": config.user,
+                "runAsGroup": config.user,
+                "fsGroup": config.user,
+                // Otherwise each start would make every file writable for the group.
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "runtimeClassName": config.runtime_class,
+            "nodeSelector": config.node_selector,
+            "tolerations": tolerations.collect::<Vec<_>>(),
+            "imagePullSecrets": pull_secrets.collect::<Vec<_>>(),
+            "volumes": [
+                {"name": "workspace", "persistentVolumeClaim": {"claimName": identity.name()}},
+                {"name": "home", "emptyDir": {}},
+                {"name": "tmp", "emptyDir": {}},
+                {"name": "run", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
+            ],
+        },
+    }))
+}
+
+fn typed<K: DeserializeOwned>(manifest: Value) -> Result<K> {
+    serde_json::from_value(manifest).map_err(|error| Error::bad_config(error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::tests::{config, policy};
+
+    #[test]
+    fn an_open_range_leaves_out_the_closed_ranges_within_it() {
+        let policy = policy("--allow-egress 0.0.0.0/0");
+        let rules = json!([{"cidr": "0.0.0.0/0", "ports": [443]}, {"cidr": "10.1.2.3/8"}]);
+        let allowed = policy.admit(&config(json!({"egress": rules}))).unwrap();
+        let identity = Identity { deployment: Uuid::nil(), sandbox: Uuid::nil() };
+        let made = network_policy(identity, &allowed, &PersistentVolumeClaim::default()).unwrap();
+        let everywhere = json!({"cidr": "0.0.0.0/0", "except": ["169.254.0.0/16"]});
+        let expected = json!([
+            {"to": [{"ipBlock": everywhere}], "ports": [{"port": 443, "protocol": "TCP"}]},
+            {"to": [{"ipBlock": {"cidr": "10.0.0.0/8", "except": []}}], "ports": []},
+        ]);
+        assert_eq!(json!(made.spec.unwrap().egress), expected);
+    }
+}

@@ -1,0 +1,195 @@
+//! What the operator lets a config ask for. Tenants write configs, so whatever could reach beyond a
+//! sandbox is refused unless a flag names it. Amounts are left to the namespace's quota.
+
+use std::time::Duration;
+
+use ipnet::IpNet;
+use leasehold_sdk::{Error, Result, Violation};
+
+use crate::config::Config;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Policy {
+    /// A namespace that configs may name; the first is their default [default: the kubeconfig's]
+    #[arg(
+        long = "namespace",
+        env = "LEASEHOLD_NAMESPACES",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
+    pub(crate) namespaces: Vec<String>,
+
+    /// A runtime class that configs may name; the first is their default, so none can go without
+    #[arg(
+        long = "runtime-class",
+        env = "LEASEHOLD_RUNTIME_CLASSES",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
+    runtime_classes: Vec<String>,
+
+    /// A range of addresses within which configs may allow egress; any also lets them ask for DNS
+    #[arg(long, env = "LEASEHOLD_ALLOW_EGRESS", value_name = "CIDR", value_delimiter = ',')]
+    allow_egress: Vec<IpNet>,
+
+    /// A range that stays closed within those; the default holds clouds' metadata services
+    #[arg(long, env = "LEASEHOLD_DENY_EGRESS", value_name = "CIDR", value_delimiter = ',')]
+    #[arg(default_value = "169.254.0.0/16,fd00:ec2::/32")]
+    deny_egress: Vec<IpNet>,
+
+    /// A secret that configs may pull images with
+    #[arg(long, env = "LEASEHOLD_ALLOW_PULL_SECRET", value_name = "NAME", value_delimiter = ',')]
+    allow_pull_secret: Vec<String>,
+
+    /// The key of a taint that configs may tolerate
+    #[arg(long, env = "LEASEHOLD_ALLOW_TOLERATION", value_name = "KEY", value_delimiter = ',')]
+    allow_toleration: Vec<String>,
+}
+
+/// A config that the policy allows, with its defaults filled in. Only this can become a pod.
+pub(crate) struct Allowed<'a> {
+    pub(crate) config: Config,
+    pub(crate) schedule_timeout: Duration,
+    pub(crate) closed_ranges: &'a [IpNet],
+}
+
+impl Policy {
+    /// This is all that a get or a destroy checks, so that tighter flags strand no sandbox.
+    pub(crate) fn namespace(&self, config: &Config) -> Result<&str> {
+        let named = |name: &&String| config.namespace.is_empty() || **name == config.namespace;
+        let refusal = || Error::bad_config(not_allowed(&config.namespace, "--namespace"));
+        self.namespaces.iter().find(named).map(String::as_str).ok_or_else(refusal)
+    }
+
+    pub(crate) fn review(&self, config: &Config) -> Result<Allowed<'_>, Vec<Violation>> {
+        let (mut config, mut faults) = (config.clone(), Vec::new());
+        let mut fault = |field: &str, description| {
+            faults.push(Violation { field: field.into(), description });
+        };
+        match self.namespace(&config) {
+            Ok(namespace) => config.namespace = namespace.into(),
+            Err(refusal) => fault("namespace", refusal.to_string()),
+        }
+        config.runtime_class = config.runtime_class.or(self.runtime_classes.first().cloned());
+        let keys = config.tolerations.iter().map(|toleration| &toleration.key);
+        let names: [(_, Vec<_>, _, _); 3] = [
+            (
+                "runtime_class",
+                config.runtime_class.iter().collect(),
+                &self.runtime_classes,
+                "--runtime-class",
+            ),
+            (
+                "image_pull_secrets",
+                config.image_pull_secrets.iter().collect(),
+                &self.allow_pull_secret,
+                "--allow-pull-secret",
+            ),
+            ("tolerations", keys.collect(), &self.allow_toleration, "--allow-toleration"),
+        ];
+        for (field, wanted, allowed, flag) in names {
+            // A toleration with no key would tolerate every taint.
+            for name in wanted.into_iter().filter(|it| it.is_empty() || !allowed.contains(it)) {
+                fault(field, not_allowed(name, flag));
+            }
+        }
+        for (index, rule) in config.egress.iter_mut().enumerate() {
+            rule.cidr = rule.cidr.trunc();
+            let (field, cidr) = (format!("egress[{index}].cidr"), rule.cidr);
+            if !self.allow_egress.iter().any(|open| open.contains(&cidr)) {
+                fault(&field, not_allowed(&cidr.to_string(), "--allow-egress"));
+            } else if self.deny_egress.iter().any(|closed| closed.contains(&cidr)) {
+                fault(&field, format!("the worker's --deny-egress closes {cidr}"));
+            }
+        }
+        if config.dns && self.allow_egress.is_empty() {
+            fault("dns", not_allowed("dns", "--allow-egress"));
+        }
+        if config.image.is_empty() || config.image.contains(char::is_whitespace) {
+            fault("image", "name an image, such as `debian:13`, with no spaces".into());
+        }
+        let schedule_timeout = humantime::parse_duration(&config.schedule_timeout);
+        let schedule_timeout = schedule_timeout.unwrap_or_else(|error| {
+            fault("schedule_timeout", format!("{error}; write it like `90s` or `5m`"));
+            Duration::ZERO
+        });
+        if !faults.is_empty() {
+            return Err(faults);
+        }
+        Ok(Allowed { config, schedule_timeout, closed_ranges: &self.deny_egress })
+    }
+
+    /// The flags may have changed since the config was validated.
+    pub(crate) fn admit(&self, config: &Config) -> Result<Allowed<'_>> {
+        self.review(config).map_err(|faults| {
+            let faults = faults.iter().map(|it| format!("{}: {}", it.field, it.description));
+            Error::bad_config(faults.collect::<Vec<_>>().join("; "))
+        })
+    }
+}
+
+fn not_allowed(what: &str, flag: &str) -> String {
+    format!("this worker does not allow {what:?}; its operator can, with {flag}")
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use clap::Parser;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    pub(crate) fn policy(flags: &str) -> Policy {
+        #[derive(Parser)]
+        struct Flags {
+            #[command(flatten)]
+            policy: Policy,
+        }
+        Flags::parse_from(format!("worker --namespace a,b {flags}").split_whitespace()).policy
+    }
+
+    pub(crate) fn config(mut keys: Value) -> Config {
+        keys["image"] = "debian".into();
+        serde_json::from_value(keys).unwrap()
+    }
+
+    #[test]
+    fn what_reaches_beyond_a_sandbox_needs_the_operators_flag() {
+        for (keys, field, flag) in [
+            (json!({"namespace": "kube-system"}), "namespace", "--namespace kube-system"),
+            (json!({"runtime_class": "runc"}), "runtime_class", "--runtime-class gvisor,runc"),
+            (json!({"image_pull_secrets": ["s"]}), "image_pull_secrets", "--allow-pull-secret s"),
+            (json!({"tolerations": [{"key": "gpu"}]}), "tolerations", "--allow-toleration gpu"),
+            (
+                json!({"egress": [{"cidr": "10.1.0.0/16"}]}),
+                "egress[0].cidr",
+                "--allow-egress 10.0.0.0/8",
+            ),
+            (json!({"dns": true}), "dns", "--allow-egress 10.0.0.0/8"),
+        ] {
+            let config = config(keys);
+            let faults = policy("").review(&config).err().unwrap();
+            assert_eq!(faults.iter().map(|it| &it.field).collect::<Vec<_>>(), [field]);
+            assert!(policy(flag).review(&config).is_ok(), "{flag}");
+        }
+    }
+
+    #[test]
+    fn egress_must_lie_within_an_open_range_and_outside_the_closed() {
+        let policy = policy("--allow-egress 10.0.0.0/8 --deny-egress 10.9.0.0/16");
+        for (cidr, allowed) in
+            [("10.0.0.0/8", true), ("10.0.0.0/7", false), ("10.9.1.1/32", false), ("::/0", false)]
+        {
+            let config = config(json!({"egress": [{"cidr": cidr}]}));
+            assert_eq!(policy.review(&config).is_ok(), allowed, "{cidr}");
+        }
+    }
+
+    #[test]
+    fn a_config_cannot_go_without_the_operators_runtime_class() {
+        let policy = policy("--runtime-class gvisor");
+        let filled = policy.admit(&config(json!({"runtime_class": null}))).unwrap().config;
+        assert_eq!((filled.runtime_class.as_deref(), &*filled.namespace), (Some("gvisor"), "a"));
+        assert!(policy.review(&config(json!({"runtime_class": ""}))).is_err());
+    }
+}

@@ -1,0 +1,186 @@
+//! The plugin API's calls, each handed to the objects of one sandbox.
+
+use std::ops::Bound;
+use std::time::Duration;
+
+use futures::stream;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client, ResourceExt};
+use leasehold_sdk::{
+    ArchiveInput, ArchiveOutput, Capability, Command, Create, Description, DestroyOutcome, Error,
+    ErrorReason, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Provider,
+    Ref, RelPath, Result, Sandbox, SandboxState, Secrets, Started, Validation, Violation,
+};
+use uuid::Uuid;
+
+use crate::config::Config;
+use crate::exec::{self, Job};
+use crate::failure::ask;
+use crate::manifests::{self, Identity, WORK_DIR};
+use crate::objects::{self, Objects};
+use crate::policy::{Allowed, Policy};
+use crate::sync;
+
+/// The API server's own minute for a request, and as much again for clock skew.
+const SETTLE_WINDOW: Duration = Duration::from_secs(120);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Scope = leasehold_sdk::Scope<Config>;
+
+pub(crate) struct Kubernetes {
+    pub(crate) client: Client,
+    pub(crate) policy: Policy,
+}
+
+impl Kubernetes {
+    fn objects(&self, config: &Config, deployment: Uuid, sandbox: Uuid) -> Result<Objects> {
+        let (client, namespace) = (self.client.clone(), self.policy.namespace(config)?.into());
+        Ok(Objects { client, namespace, identity: Identity { deployment, sandbox } })
+    }
+
+    fn of(&self, scope: &Scope, sandbox: &Ref) -> Result<Objects> {
+        self.objects(&scope.config, scope.deployment_id, sandbox.id)
+    }
+
+    /// Has the cluster judge a sandbox's objects without storing them.
+    async fn rehearse(&self, recipe: &Allowed<'_>) -> Result<()> {
+        let objects = self.objects(&recipe.config, Uuid::nil(), Uuid::new_v4())?;
+        let identity = objects.identity;
+        let claim = objects.rehearse(&manifests::claim(identity, recipe, None)?).await?;
+        objects.rehearse(&manifests::network_policy(identity, recipe, &claim)?).await?;
+        objects.rehearse(&manifests::pod(identity, recipe, &claim)?).await.map(drop)
+    }
+}
+
+impl Provider for Kubernetes {
+    type Config = Config;
+
+    fn describe(&self) -> Description {
+        use Capability::*;
+        Description {
+            name: "kubernetes".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            capabilities: vec![
+                IdempotentCreate,
+                List,
+                Start,
+                Stop,
+                Exec,
+                ExecBinarySafe,
+                ExecPty,
+                SyncIn,
+                SyncOut,
+            ],
+            settle_window: Some(SETTLE_WINDOW),
+            max_lifetime: None,
+        }
+    }
+
+    async fn validate_config(&self, config: &mut Config, _: &Secrets) -> Result<Validation> {
+        let violations = match self.policy.review(config) {
+            Err(violations) => violations,
+            Ok(recipe) => {
+                *config = recipe.config.clone();
+                match self.rehearse(&recipe).await {
+                    Err(error) if error.reason() == ErrorReason::BadConfig => {
+                        vec![Violation { field: String::new(), description: error.to_string() }]
+                    }
+                    // A full namespace says nothing against a config.
+                    Err(error) if error.reason() != ErrorReason::Quota => return Err(error),
+                    _ => Vec::new(),
+                }
+            }
+        };
+        Ok(Validation { violations, ..Validation::default() })
+    }
+
+    /// A namespace's UID is in no other cluster, and a Role within the namespace can read it.
+    async fn account(&self, config: &Config, _: &Secrets) -> Result<Option<String>> {
+        let (name, namespaces) = (self.policy.namespace(config)?, Api::all(self.client.clone()));
+        let namespace: Namespace = ask("read the namespace", namespaces.get(name)).await?;
+        Ok(Some(format!("{name}/{}", namespace.uid().unwrap_or_default())))
+    }
+
+    /// A refusal counts as serving, so that bad credentials show as failures rather than as a wait.
+    async fn is_serving(&self) -> bool {
+        match tokio::time::timeout(HEALTH_TIMEOUT, self.client.apiserver_version()).await {
+            Ok(Err(kube::Error::Api(status))) => status.code < 500,
+            answer => matches!(answer, Ok(Ok(_))),
+        }
+    }
+
+    async fn create(&self, scope: Scope, request: Create) -> Result<Sandbox> {
+        let recipe = self.policy.admit(&scope.config)?;
+        let objects = self.objects(&scope.config, scope.deployment_id, request.id)?;
+        let claim = objects.create(&recipe, request.hard_deadline, request.not_after).await?;
+        Ok(Sandbox {
+            id: request.id,
+            state: SandboxState::Running,
+            work_dir: WORK_DIR.into(),
+            shell: exec::find_shell(&objects).await?,
+            hard_deadline: manifests::deadline_of(&claim),
+            ..Sandbox::default()
+        })
+    }
+
+    async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
+        Ok(self.of(&scope, &sandbox)?.existing_parts().await?.describe(sandbox.id))
+    }
+
+    async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
+        self.of(&scope, &sandbox)?.destroy().await
+    }
+
+    async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
+        let after = page.token.as_deref().map(Uuid::try_parse).transpose();
+        let after = after.map_err(|_| Error::invalid_request("page_token is not this worker's"))?;
+        let namespace = self.policy.namespace(&scope.config)?;
+        let all = objects::inventory(&self.client, namespace, scope.deployment_id).await?;
+        let mut rest =
+            all.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let items: Vec<_> =
+            rest.by_ref().take(page.size).map(|(id, it)| it.describe(*id)).collect();
+        let next_token = rest.next().and(items.last()).map(|last| last.id.to_string());
+        Ok(Page { items, next_token })
+    }
+
+    async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {
+        self.of(&scope, &sandbox)?.start(|| self.policy.admit(&scope.config)).await
+    }
+
+    async fn stop(&self, scope: Scope, sandbox: Ref, not_after: NotAfter) -> Result<()> {
+        self.of(&scope, &sandbox)?.stop(not_after).await
+    }
+
+    async fn exec(
+        &self,
+        scope: Scope,
+        sandbox: Ref,
+        command: Command,
+        input: ExecInput,
+        output: ExecOutput,
+    ) -> Result<Exit> {
+        let (objects, job) = (self.of(&scope, &sandbox)?, Job::try_from(command)?);
+        let inputs =
+            stream::unfold(input, |mut input| async { Some((input.next().await?, input)) });
+        tokio::select! {
+            biased;
+            gone = output.disconnected() => Err(gone.into()),
+            exit = exec::run(&objects, &job, inputs, &output) => exit,
+        }
+    }
+
+    async fn sync_in(&self, scope: Scope, place: Place, input: ArchiveInput) -> Result<()> {
+        sync::unpack(&self.of(&scope, &place.sandbox)?, &place.directory, input).await
+    }
+
+    async fn sync_out(
+        &self,
+        scope: Scope,
+        place: Place,
+        paths: Vec<RelPath>,
+        output: ArchiveOutput,
+    ) -> Result<Hash> {
+        sync::pack(&self.of(&scope, &place.sandbox)?, &place.directory, paths, output).await
+    }
+}

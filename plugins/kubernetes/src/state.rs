@@ -1,0 +1,180 @@
+//! What a sandbox's objects say about it. Nothing here does I/O.
+
+use std::time::SystemTime;
+
+use k8s_openapi::api::core::v1::{ContainerState, PersistentVolumeClaim, Pod, PodCondition};
+use kube::ResourceExt;
+use leasehold_sdk::{Sandbox, SandboxState};
+use uuid::Uuid;
+
+use crate::manifests::{self, STOPPED_ANNOTATION, WORK_DIR};
+
+/// Why a container waits, where waiting longer will not help.
+const HOPELESS: &[&str] = &[
+    "CreateContainerConfigError",
+    "CreateContainerError",
+    "ErrImageNeverPull",
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "RunContainerError",
+];
+pub(crate) const OUT_OF_MEMORY: &str = "OOMKilled";
+
+/// How far a pod has come. Each text is the cluster's own reason.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Starting,
+    Unschedulable(String),
+    CannotStart(String),
+    Running,
+    Ended(String),
+    Terminating,
+}
+
+impl Progress {
+    pub(crate) fn of(pod: &Pod) -> Self {
+        if pod.metadata.deletion_timestamp.is_some() {
+            return Self::Terminating;
+        }
+        let Some(status) = &pod.status else { return Self::Starting };
+        let mut containers = status.container_statuses.iter().flatten();
+        let container = containers.find(|it| it.name == manifests::CONTAINER);
+        let ContainerState { running, terminated, waiting } =
+            container.and_then(|it| it.state.clone()).unwrap_or_default();
+        let is_unschedulable = |it: &&PodCondition| {
+            it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable")
+        };
+
+        let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        if is_over && (status.reason.is_some() || terminated.is_none()) {
+            Self::Ended(explain(&status.reason, &status.message))
+        } else if let Some(end) = terminated {
+            let why = explain(&end.reason, &end.message);
+            match end.reason.as_deref() {
+                Some("StartError" | "ContainerCannotRun") => Self::CannotStart(why),
+                _ => Self::Ended(format!("{why} (exit code {})", end.exit_code)),
+            }
+        } else if running.is_some() {
+            Self::Running
+        } else if let Some(wait) = waiting
+            && wait.reason.as_deref().is_some_and(|reason| HOPELESS.contains(&reason))
+        {
+            Self::CannotStart(explain(&wait.reason, &wait.message))
+        } else if let Some(condition) = status.conditions.iter().flatten().find(is_unschedulable) {
+            Self::Unschedulable(explain(&condition.reason, &condition.message))
+        } else {
+            Self::Starting
+        }
+    }
+}
+
+fn explain(reason: &Option<String>, message: &Option<String>) -> String {
+    let reason = reason.as_deref().unwrap_or("unknown error");
+    message.as_ref().map_or_else(|| reason.into(), |message| format!("{reason}: {message}"))
+}
+
+/// What exists of one sandbox.
+#[derive(Debug, Default)]
+pub(crate) struct Parts {
+    pub(crate) claim: Option<PersistentVolumeClaim>,
+    pub(crate) pod: Option<Pod>,
+    pub(crate) has_policy: bool,
+}
+
+impl Parts {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.claim.is_none() && self.pod.is_none() && !self.has_policy
+    }
+
+    pub(crate) fn is_marked_stopped(&self) -> bool {
+        self.claim.as_ref().is_some_and(|it| it.annotations().contains_key(STOPPED_ANNOTATION))
+    }
+
+    /// The claim that another pod could use, or why there will never be one.
+    pub(crate) fn usable_claim(&self) -> Result<&PersistentVolumeClaim, &'static str> {
+        let claim = self.claim.as_ref().filter(|it| it.metadata.deletion_timestamp.is_none());
+        let claim = claim.ok_or("its volume claim was deleted")?;
+        if claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Lost")) {
+            return Err("its volume claim has lost its volume");
+        }
+        if self.is_overdue() { Err("its hard deadline has passed") } else { Ok(claim) }
+    }
+
+    fn deadline(&self) -> Option<SystemTime> {
+        self.claim.as_ref().and_then(manifests::deadline_of)
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.deadline().is_some_and(|deadline| deadline <= SystemTime::now())
+    }
+
+    pub(crate) fn state(&self) -> (SandboxState, String) {
+        use SandboxState::*;
+        let (state, reason) = match (self.pod.as_ref().map(Progress::of), self.usable_claim()) {
+            // A claim that is being deleted stays for as long as its pod does.
+            (Some(Progress::Running), _) if !self.is_overdue() => (Running, String::new()),
+            (_, Err(why)) => (Unrecoverable, why.into()),
+            (Some(Progress::Ended(why) | Progress::CannotStart(why)), _) => (Recoverable, why),
+            (Some(_), _) => (InTransition, String::new()),
+            (None, _) if self.is_marked_stopped() => (Stopped, String::new()),
+            (None, _) => (Recoverable, "its pod was deleted or evicted".into()),
+        };
+        (state, reason)
+    }
+
+    pub(crate) fn describe(&self, id: Uuid) -> Sandbox {
+        let ((state, reason), hard_deadline) = (self.state(), self.deadline());
+        Sandbox {
+            id,
+            state,
+            reason,
+            work_dir: WORK_DIR.into(),
+            hard_deadline,
+            ..Sandbox::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn with_status(status: Value) -> Pod {
+        serde_json::from_value(json!({"status": status})).unwrap()
+    }
+
+    fn with_container(state: Value) -> Pod {
+        with_status(json!({"containerStatuses": [{"name": "sandbox", "state": state}]}))
+    }
+
+    #[test]
+    fn a_pod_that_has_ended_is_recoverable_exactly_if_its_claim_is_left() {
+        for (pod, reason) in [
+            (
+                with_status(
+                    json!({"phase": "Failed", "reason": "Evicted", "message": "low on disk"}),
+                ),
+                "Evicted: low on disk",
+            ),
+            (
+                with_container(json!({"terminated": {"reason": "OOMKilled", "exitCode": 137}})),
+                "OOMKilled (exit code 137)",
+            ),
+        ] {
+            let parts = Parts { claim: Some(Default::default()), pod: Some(pod), has_policy: true };
+            assert_eq!(parts.state(), (SandboxState::Recoverable, reason.into()));
+            assert_eq!(Parts { claim: None, ..parts }.state().0, SandboxState::Unrecoverable);
+        }
+    }
+
+    #[test]
+    fn only_some_waits_are_hopeless() {
+        let waiting =
+            |reason| Progress::of(&with_container(json!({"waiting": {"reason": reason}})));
+        assert_eq!(waiting("ContainerCreating"), Progress::Starting);
+        assert_eq!(waiting("ErrImagePull"), Progress::CannotStart("ErrImagePull".into()));
+    }
+}

@@ -1,0 +1,26 @@
+//! `leasehold worker kubernetes` on a real cluster, under the Role that deploy/ ships.
+//!
+//! docs/providers/kubernetes.md says how to run these.
+
+mod commands;
+mod failures;
+mod leases;
+mod namespace;
+mod recovery;
+
+use serde_json::json;
+
+use self::namespace::{Namespace, images};
+use crate::conformance::Report;
+
+#[tokio::test]
+#[ignore = "needs a cluster: set LEASEHOLD_TEST_KUBECONFIG and LEASEHOLD_TEST_IMAGES"]
+async fn it_passes_conformance_with_each_image() {
+    let namespace = Namespace::new("").await;
+    for image in images() {
+        let flags = format!("--config {}", namespace.config_file(json!({"image": image})));
+        let report = Report::of(namespace.dir.path(), &namespace.worker.address, &flags).await;
+        report.assert_passed_but_for(&["keep-alive.", "template.", "scan."]);
+        assert_eq!(namespace.objects().await, "", "{image}");
+    }
+}
