@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use crate::conformance::Report;
 use crate::harness::{Deployment, Outcome, Process, Worker, scratch, until};
+use crate::journeys::{self, Project};
 
 const PYTHON: &str = "LEASEHOLD_TEST_PYTHON";
 
@@ -78,7 +79,15 @@ async fn it_passes_conformance_with_the_required_calls_and_plain_exec() {
 async fn the_core_gives_it_detached_commands_that_outlive_the_worker() {
     let mut example = Example::start().await;
     let (deployment, lease) = example.leased().await;
-    crate::journeys::detach_across_a_crash(&deployment, &lease, &mut example.worker).await;
+    journeys::detach_across_a_crash(&deployment, &lease, &mut example.worker).await;
     deployment.ok(&format!("lease release {lease}")).await;
     until("the sandbox is gone", async || example.sandboxes().is_empty()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
+async fn the_core_gives_it_push_and_pull() {
+    let example = Example::start().await;
+    let (deployment, lease) = example.leased().await;
+    Project::push_and_run(&deployment, &lease).await.pull(&deployment, &lease).await;
 }
