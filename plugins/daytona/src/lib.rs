@@ -1,0 +1,1 @@
+//! The provider whose sandboxes are Daytona's.
