@@ -1,0 +1,1 @@
+//! The Daytona provider, against a fake Daytona.

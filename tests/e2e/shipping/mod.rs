@@ -1,0 +1,1 @@
+//! What is shipped beside the service: manifests, examples and the command line.
