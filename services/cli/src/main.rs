@@ -1,6 +1,7 @@
 //! The `leasehold` binary: parses the command line and runs one command.
 
 mod commands;
+mod completions;
 mod config_file;
 mod conformance;
 mod flags;
@@ -11,6 +12,7 @@ mod session;
 mod stack;
 mod terminal;
 mod transfer;
+mod variables;
 mod worker;
 
 use std::io::IsTerminal;
@@ -81,6 +83,8 @@ enum Command {
     Status(Single<status::Status>),
     /// Show the event log
     Events(Single<events::Events>),
+    /// Print a script that completes commands and flags in your shell
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -109,13 +113,14 @@ impl Command {
             Self::Tenant(command) => command.run().await,
             Self::Status(command) => command.run().await,
             Self::Events(command) => command.run().await,
+            Self::Completions(command) => command.run().map(|()| ExitCode::SUCCESS),
         }
     }
 }
 
 fn main() -> ExitCode {
     leasehold_local::run_helper_if_asked();
-    let Cli { command } = Cli::parse();
+    let Cli { command } = variables::parse();
     start_logging(matches!(command, Command::Dev(_) | Command::Serve(_) | Command::Worker(_)));
     let exits_as_its_command = matches!(
         command,

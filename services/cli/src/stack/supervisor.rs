@@ -95,10 +95,13 @@ fn spawn(program: &Path, arguments: &[OsString], is_quiet: bool) -> Result<Child
         .stdout(Stdio::null())
         .process_group(0)
         .kill_on_drop(true);
-    for variable in
-        ["LEASEHOLD_WORKER_TOKEN", "LEASEHOLD_WORKER_TOKEN_FILE", "LEASEHOLD_TOKEN", "DATABASE_URL"]
-    {
-        command.env_remove(variable);
+    // Our settings are not the worker's, but for how to log: it gets its own as arguments.
+    for (variable, _) in std::env::vars_os() {
+        let name = variable.to_string_lossy();
+        let setting = name.strip_prefix(crate::variables::PREFIX);
+        if name == "DATABASE_URL" || setting.is_some_and(|it| !matches!(it, "LOG" | "LOG_FORMAT")) {
+            command.env_remove(variable);
+        }
     }
     if is_quiet && std::env::var_os("LEASEHOLD_LOG").is_none() {
         command.env("LEASEHOLD_LOG", "error");
