@@ -12,6 +12,21 @@ use crate::journeys::{self, Project};
 
 const PYTHON: &str = "LEASEHOLD_TEST_PYTHON";
 
+/// The command for a program, which runs in `dir` with one package's stubs generated there.
+pub(crate) async fn with_stubs(program: &str, package: &str, dir: &Path) -> Command {
+    let python = std::env::var_os(PYTHON).unwrap_or_else(|| panic!("set {PYTHON}"));
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut protoc = Command::new(&python);
+    protoc.args(["-m", "grpc_tools.protoc", "--python_out=.", "--grpc_python_out=.", "-I"]);
+    protoc.arg(root.join("proto")).current_dir(dir);
+    protoc.args(root.join("proto").join(package).read_dir().unwrap().map(|it| it.unwrap().path()));
+    Outcome::of(protoc, b"").await.ok();
+
+    let mut command = Command::new(&python);
+    command.arg("-B").arg(root.join(program)).current_dir(dir).env("PYTHONPATH", dir);
+    command
+}
+
 struct Example {
     worker: Worker,
     dir: TempDir,
@@ -19,19 +34,12 @@ struct Example {
 
 impl Example {
     async fn start() -> Self {
-        let python = std::env::var_os(PYTHON).unwrap_or_else(|| panic!("set {PYTHON}"));
-        let (root, dir) = (Path::new(env!("CARGO_MANIFEST_DIR")), scratch());
-        let mut protoc = Command::new(&python);
-        protoc.args(["-m", "grpc_tools.protoc", "--python_out=.", "--grpc_python_out=.", "-I"]);
-        protoc.arg(root.join("proto")).arg("leasehold/provider/v1/provider.proto");
-        protoc.current_dir(dir.path());
-        Outcome::of(protoc, b"").await.ok();
-
+        let dir = scratch();
+        let mut command =
+            with_stubs("plugins/examples/python/worker.py", "leasehold/provider/v1", dir.path())
+                .await;
         let address = Address::Unix(dir.path().join("socket"));
-        let mut command = Command::new(&python);
-        command.arg("-B").arg(root.join("plugins/examples/python/worker.py"));
         command.args(["--listen", &address.to_string(), "--state-dir", "state"]);
-        command.current_dir(dir.path()).env("PYTHONPATH", dir.path());
         let process = Process::spawn(command, dir.path().join("log"));
         let mut worker = Worker { process, address };
         worker.revive().await;

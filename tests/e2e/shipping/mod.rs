@@ -1,1 +1,6 @@
 //! What is shipped beside the service: manifests, examples and the command line.
+
+mod callers;
+mod command_line;
+mod generated;
+mod reference;
