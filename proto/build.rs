@@ -10,10 +10,12 @@ const REDACTED: &[&str] = &[
     ".leasehold.v1.CreateKeyResponse",
     ".leasehold.v1.CreateProviderRequest",
     ".leasehold.v1.SetSecretRequest",
+    ".leasehold.v1.SshAccess",
     ".leasehold.v1.UpdateProviderRequest",
     ".leasehold.provider.v1.Scope",
     ".leasehold.provider.v1.ValidateConfigRequest",
     ".leasehold.provider.v1.ExecStart",
+    ".leasehold.provider.v1.SshAccess",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

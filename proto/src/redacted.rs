@@ -16,7 +16,8 @@ macro_rules! debug_only {
 #[cfg(feature = "api")]
 mod api {
     use crate::v1::{
-        Command, CreateKeyResponse, CreateProviderRequest, SetSecretRequest, UpdateProviderRequest,
+        Command, CreateKeyResponse, CreateProviderRequest, SetSecretRequest, SshAccess,
+        UpdateProviderRequest,
     };
 
     debug_only! {
@@ -24,17 +25,19 @@ mod api {
         CreateKeyResponse { key }
         CreateProviderRequest { name, endpoints }
         SetSecretRequest { name, tenant }
+        SshAccess { host, port, expire_time }
         UpdateProviderRequest { name, endpoints, update_mask }
     }
 }
 
 #[cfg(feature = "provider")]
 mod provider {
-    use crate::provider::v1::{ExecStart, Scope, ValidateConfigRequest};
+    use crate::provider::v1::{ExecStart, Scope, SshAccess, ValidateConfigRequest};
 
     debug_only! {
         Scope { deployment_id, config, account }
         ValidateConfigRequest { config }
         ExecStart { scope, sandbox, argv, cwd, timeout, pty }
+        SshAccess { host, port, expire_time }
     }
 }

@@ -20,11 +20,12 @@ pub use directory::DirectorySync;
 pub use error::{Error, Result};
 pub use exec::{Command, Disconnected, ExecInput, ExecOutput, Exit, Input};
 pub use leasehold_proto::provider::v1::{
-    Capability, DestroyOutcome, ErrorReason, SandboxState, Signal, TemplateState, TerminalSize,
-    Violation,
+    Capability, ErrorReason, SandboxState, Signal, TemplateState, TerminalSize, Violation,
 };
 pub use leasehold_workspace::{Hash, Node, RelPath, Rules, Skip, Tree};
-pub use provider::{Description, Page, Provider, Sandbox, Started, Template, Validation};
+pub use provider::{
+    Description, DestroyOutcome, Page, Provider, Sandbox, SshAccess, Started, Template, Validation,
+};
 pub use request::{Capture, Create, NotAfter, PageRequest, Ref, Scope, Secrets};
 pub use serve::{ServeArgs, ServeError, serve};
 pub use sync::{ArchiveInput, ArchiveOutput, Part, Place};

@@ -3,13 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use schemars::JsonSchema;
+use secrecy::SecretString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use crate::{
-    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, DestroyOutcome, Error,
-    ExecInput, ExecOutput, Exit, Hash, NotAfter, PageRequest, Place, Ref, RelPath, Result, Rules,
+    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Error, ExecInput,
+    ExecOutput, Exit, Hash, NotAfter, PageRequest, Place, Ref, RelPath, Result, Rules,
     SandboxState, Scope, Secrets, TemplateState, Tree, Violation,
 };
 
@@ -104,6 +105,16 @@ pub trait Provider: Send + Sync + 'static {
         sandbox: Ref,
     ) -> impl Future<Output = Result<()>> + Send {
         unsupported("keep sandboxes alive")
+    }
+
+    /// Lets a person into a running sandbox by SSH, for `ttl`.
+    fn get_access(
+        &self,
+        scope: Scope<Self::Config>,
+        sandbox: Ref,
+        ttl: Duration,
+    ) -> impl Future<Output = Result<SshAccess>> + Send {
+        unsupported("give access by SSH")
     }
 
     /// Runs a command: call [`ExecOutput::started`], relay input and output, and return the exit.
@@ -251,6 +262,32 @@ pub struct Template {
     pub state: TemplateState,
     /// The backend's reason for a failed state.
     pub reason: String,
+}
+
+/// What a destroy achieved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DestroyOutcome {
+    /// The backend confirmed that nothing is left.
+    Gone,
+    /// The backend is removing it. The core asks again later.
+    InProgress,
+    /// The call had no handle, and there is one match. The core stores this handle, and asks again
+    /// with it at once.
+    Found(String),
+}
+
+/// What `ssh -p PORT USER@HOST` needs.
+#[derive(Clone, Debug)]
+pub struct SshAccess {
+    /// A host name or an IP address.
+    pub host: String,
+    /// Its port.
+    pub port: u16,
+    /// The user's name, which is the only credential.
+    pub user: SecretString,
+    /// When it stops letting new connections in.
+    pub expire_time: SystemTime,
 }
 
 /// One page of a listing.

@@ -5,15 +5,16 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::worker_service_server::WorkerService;
 use leasehold_proto::provider::v1::{self as wire, exec_request};
+use secrecy::ExposeSecret;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::{Instrument, Span, field};
 
 use crate::request::{into_secrets, parse_id, parse_time};
 use crate::{
-    Capability, Capture, Command, Create, Error, ErrorReason, ExecInput, ExecOutput, Exit,
-    NotAfter, PageRequest, Provider, Ref, Result, Sandbox, Scope, Started, Template, config, exec,
-    sync,
+    Capability, Capture, Command, Create, DestroyOutcome, Error, ErrorReason, ExecInput,
+    ExecOutput, Exit, NotAfter, PageRequest, Provider, Ref, Result, Sandbox, Scope, SshAccess,
+    Started, Template, config, exec, sync,
 };
 
 /// How long a caller may take to say what an exec is to run.
@@ -187,7 +188,7 @@ impl<P: Provider> WorkerService for Service<P> {
         answer("Destroy", async {
             let scope = self.scope(scope).await?;
             let outcome = self.0.destroy(scope, subject("sandbox", sandbox)?).await?;
-            Ok(wire::DestroyResponse { outcome: outcome.into() })
+            Ok(outcome.into())
         })
         .await
     }
@@ -232,6 +233,22 @@ impl<P: Provider> WorkerService for Service<P> {
         answer("KeepAlive", async {
             self.0.keep_alive(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
             Ok(wire::KeepAliveResponse {})
+        })
+        .await
+    }
+
+    async fn get_access(
+        &self,
+        request: Request<wire::GetAccessRequest>,
+    ) -> Answer<wire::GetAccessResponse> {
+        let wire::GetAccessRequest { scope, sandbox, ttl } = request.into_inner();
+        answer("GetAccess", async {
+            let scope = self.scope(scope).await?;
+            let ttl =
+                (ttl.and_then(|ttl| Duration::try_from(ttl).ok()).filter(|ttl| !ttl.is_zero()))
+                    .ok_or_else(|| Error::invalid_request("ttl must be positive"))?;
+            let ssh = self.0.get_access(scope, subject("sandbox", sandbox)?, ttl).await?;
+            Ok(wire::GetAccessResponse { ssh: Some(ssh.into()) })
         })
         .await
     }
@@ -325,7 +342,8 @@ impl<P: Provider> WorkerService for Service<P> {
         answer("DestroyTemplate", async {
             let scope = self.scope(scope).await?;
             let outcome = self.0.destroy_template(scope, subject("template", template)?).await?;
-            Ok(wire::DestroyTemplateResponse { outcome: outcome.into() })
+            let wire::DestroyResponse { outcome, handle } = outcome.into();
+            Ok(wire::DestroyTemplateResponse { outcome, handle })
         })
         .await
     }
@@ -352,5 +370,23 @@ impl From<Sandbox> for wire::Sandbox {
 impl From<Template> for wire::Template {
     fn from(Template { id, handle, state, reason }: Template) -> Self {
         Self { id: id.to_string(), handle, state: state.into(), reason }
+    }
+}
+
+impl From<DestroyOutcome> for wire::DestroyResponse {
+    fn from(outcome: DestroyOutcome) -> Self {
+        let (outcome, handle) = match outcome {
+            DestroyOutcome::Gone => (wire::DestroyOutcome::Gone, String::new()),
+            DestroyOutcome::InProgress => (wire::DestroyOutcome::InProgress, String::new()),
+            DestroyOutcome::Found(handle) => (wire::DestroyOutcome::InProgress, handle),
+        };
+        Self { outcome: outcome.into(), handle }
+    }
+}
+
+impl From<SshAccess> for wire::SshAccess {
+    fn from(SshAccess { host, port, user, expire_time }: SshAccess) -> Self {
+        let user = user.expose_secret().into();
+        Self { host, port: port.into(), user, expire_time: Some(expire_time.into()) }
     }
 }

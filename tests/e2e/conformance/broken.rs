@@ -144,7 +144,10 @@ impl Broken {
 
     async fn destroy(self, mut request: DestroyRequest) -> Answer<DestroyResponse> {
         self.spoil(&mut request.scope);
-        let gone = Response::new(DestroyResponse { outcome: DestroyOutcome::Gone.into() });
+        let gone = Response::new(DestroyResponse {
+            outcome: DestroyOutcome::Gone.into(),
+            ..Default::default()
+        });
         let DestroyRequest { scope, sandbox } = request.clone();
         match self.defect {
             DestroyDoesNothing => return Ok(gone),

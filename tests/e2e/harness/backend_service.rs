@@ -290,8 +290,10 @@ impl WorkerService for Backend {
     async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<DestroyResponse> {
         let request = request.into_inner();
         let call = (Op::Destroy, request.scope, request.sandbox, None);
-        self.perform(call, |world, target| Ok(DestroyResponse { outcome: destroy(world, target) }))
-            .await
+        self.perform(call, |world, target| {
+            Ok(DestroyResponse { outcome: destroy(world, target), handle: String::new() })
+        })
+        .await
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
@@ -405,9 +407,13 @@ impl WorkerService for Backend {
         let request = request.into_inner();
         let call = (Op::Destroy, request.scope, request.template, None);
         self.perform(call, |world, target| {
-            Ok(DestroyTemplateResponse { outcome: destroy(world, target) })
+            Ok(DestroyTemplateResponse { outcome: destroy(world, target), handle: String::new() })
         })
         .await
+    }
+
+    async fn get_access(&self, _: Request<GetAccessRequest>) -> Reply<GetAccessResponse> {
+        Err(Error::unsupported("it has no SSH").into())
     }
 
     async fn sync_in(&self, _: Request<Streaming<SyncInRequest>>) -> Reply<Self::SyncInStream> {

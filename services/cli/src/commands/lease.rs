@@ -48,6 +48,14 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         ttl: Option<prost_types::Duration>,
     },
+    /// Print an ssh command that gets into a lease's sandbox, if its provider has SSH. Keep it secret
+    Access {
+        /// The lease's id
+        lease: String,
+        /// How long the command works [default: 1h]
+        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+        ttl: Option<prost_types::Duration>,
+    },
     /// End a lease, or all of a holder's
     Release {
         /// The lease's id
@@ -132,6 +140,14 @@ impl Action for Command {
                 let expiry =
                     |it: &RenewLeaseResponse| it.lease.as_ref().and_then(|lease| lease.expire_time);
                 session.report(response.get_ref(), |it| expiry(it).unwrap_or_default().to_string())
+            }
+            Self::Access { lease: lease_id, ttl } => {
+                let request = session.patient_request(GetAccessRequest { lease_id, ttl });
+                let response = leases.get_access(request).await?.into_inner();
+                let SshAccess { host, port, user, .. } = response.ssh.clone().unwrap_or_default();
+                let command =
+                    format!("ssh -p {port} {}", shlex::try_quote(&format!("{user}@{host}"))?);
+                session.report(&response, |_| command)
             }
             Self::Release { holder: Some(holder), wait, .. } => session
                 .report(&release_holder(session, holder, wait).await?, |it| {

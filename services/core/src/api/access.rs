@@ -32,7 +32,8 @@ fn required_role(path: &str) -> Option<Role> {
             | "ListLeases"
             | "RenewLease"
             | "ReleaseLease"
-            | "ReleaseHolderLeases",
+            | "ReleaseHolderLeases"
+            | "GetAccess",
         )
         | (
             "ExecService",

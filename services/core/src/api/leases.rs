@@ -1,5 +1,8 @@
 //! `LeaseService`.
 
+use std::time::Duration;
+
+use leasehold_proto::provider::v1 as plugin;
 use leasehold_proto::v1::lease_service_server::LeaseService;
 use leasehold_proto::v1::{self, *};
 use prost::Message;
@@ -13,6 +16,9 @@ use crate::operations::acquire::Acquire;
 use crate::store::leases::{Lease, LeaseFilter};
 use crate::store::placement::NewLease;
 use crate::timestamps::encode;
+
+const DEFAULT_ACCESS_TTL: Duration = Duration::from_secs(60 * 60);
+const MAX_ACCESS_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[tonic::async_trait]
 impl LeaseService for Api {
@@ -89,6 +95,18 @@ impl LeaseService for Api {
         reply(ReleaseHolderLeasesResponse {
             lease_ids: ended.iter().map(ToString::to_string).collect(),
         })
+    }
+
+    async fn get_access(&self, request: Request<GetAccessRequest>) -> Reply<GetAccessResponse> {
+        let (call, request) = Call::split(request)?;
+        let ttl = parse::duration("ttl", request.ttl)?.unwrap_or(DEFAULT_ACCESS_TTL);
+        if ttl > MAX_ACCESS_TTL {
+            return Err(Error::invalid("ttl", "must be at most 24h").into());
+        }
+        let lease = self.active_lease(&call, &request.lease_id).await?;
+        let plugin::SshAccess { host, port, user, expire_time } =
+            self.core.ssh_access(&call.caller, &lease, ttl).await?;
+        reply(GetAccessResponse { ssh: Some(SshAccess { host, port, user, expire_time }) })
     }
 }
 

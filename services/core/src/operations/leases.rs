@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use humantime::format_duration;
-use leasehold_proto::provider::v1::Capability;
+use leasehold_proto::provider::v1::{Capability, SshAccess};
 use tokio::time::Instant;
 
 use crate::Core;
@@ -12,6 +12,7 @@ use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
 use crate::ids::LeaseId;
 use crate::states::{EndReason, KeepMode, LeaseState};
+use crate::store::Written;
 use crate::store::endings::Ending;
 use crate::store::environments::Spec;
 use crate::store::leases::Lease;
@@ -100,6 +101,24 @@ impl Core {
         }
         let message = format!("the lease {id} has reached its max_expire_time; acquire a new one");
         Err(Error::new(Reason::MaxLifetimeReached, message).with("lease_id", id))
+    }
+
+    pub(crate) async fn ssh_access(
+        self: &Arc<Self>,
+        caller: &Caller,
+        lease: &Lease,
+        ttl: Duration,
+    ) -> Result<SshAccess> {
+        let provider = self.workers.describe_for(&lease.sandbox).await?;
+        provider
+            .require(Capability::SshAccess, "be reached by SSH (`leasehold shell` needs none)")?;
+        let ssh =
+            self.while_running(lease, || self.workers.ssh_access(&lease.sandbox, ttl)).await?;
+        // Nobody gets in unrecorded, nor into what has become another lease's.
+        match self.store.note_access(&caller.actor(), lease.id, ttl).await? {
+            Written::Applied => Ok(ssh),
+            Written::Stale => Err(ended_error(&self.lease(caller, lease.id).await?)),
+        }
     }
 
     /// With `wait_until`, also waits for the sandbox to be gone, or kept.

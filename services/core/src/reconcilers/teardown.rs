@@ -27,6 +27,12 @@ pub(super) async fn attempt(core: &Arc<Core>, work: &Work) -> Result<()> {
                 .await
                 .map(drop);
         }
+        Ok(Destroyed::Found(handle)) => {
+            store.note_handle(work.claim, &handle).await?;
+            store.attempt_continues(work.claim, Duration::ZERO).await?;
+            core.teardown_is_owed(&work.address);
+            return Ok(());
+        }
         Ok(Destroyed::InProgress) if open_for < settings.attempt_timeout => {
             let wait = (open_for / 4).min(LONGEST_POLL).max(settings.poll_interval);
             return store.attempt_continues(work.claim, wait).await.map(drop);

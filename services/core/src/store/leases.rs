@@ -145,6 +145,21 @@ impl Store {
         Ok(note.bind(id).execute(&self.pool).await?.into())
     }
 
+    pub(crate) async fn note_access(
+        &self,
+        actor: &str,
+        id: LeaseId,
+        ttl: Duration,
+    ) -> Result<Written> {
+        let note = sqlx::query(
+            "INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id)
+             SELECT 'access_granted', $1, 'by SSH, for ' || $3, tenant, environment, id, sandbox_id
+             FROM leases WHERE id = $2 AND state = 'active'",
+        );
+        let ttl = humantime::format_duration(ttl).to_string();
+        Ok(note.bind(actor).bind(id).bind(ttl).execute(&self.pool).await?.into())
+    }
+
     /// Records that a replica can reach the database. If none has for longer than `outage`, the
     /// leases that were live at the last heartbeat get a fresh TTL. Returns how many did.
     ///

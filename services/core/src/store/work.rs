@@ -355,7 +355,7 @@ impl Store {
         Ok(finish.bind(mode).execute(&self.pool).await?.into())
     }
 
-    /// Notes what the provider knows a template by.
+    /// Notes what the provider knows it by.
     pub(crate) async fn note_handle(&self, claim: Claim, handle: &str) -> Result<Written> {
         Ok(claim.query(fenced!("handle = $4")).bind(handle).execute(&self.pool).await?.into())
     }

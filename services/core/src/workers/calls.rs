@@ -43,6 +43,8 @@ pub(crate) enum Condition {
 pub(crate) enum Destroyed {
     Gone,
     InProgress,
+    /// It is to be asked for again, by this handle.
+    Found(String),
 }
 
 impl Address {
@@ -154,17 +156,24 @@ impl Workers {
 
     pub(crate) async fn destroy(&self, address: &Address) -> Result<Destroyed, Fault> {
         let send = |mut client: Client, scope| async move {
-            let outcome = match address.kind {
+            let (outcome, handle) = match address.kind {
                 ResourceKind::Sandbox => {
                     let request = pb::DestroyRequest { scope, sandbox: address.to_ref() };
-                    client.destroy(request).await?.into_inner().outcome()
+                    let answer = client.destroy(request).await?.into_inner();
+                    (answer.outcome(), answer.handle)
                 }
                 ResourceKind::Template => {
                     let request = pb::DestroyTemplateRequest { scope, template: address.to_ref() };
-                    client.destroy_template(request).await?.into_inner().outcome()
+                    let answer = client.destroy_template(request).await?.into_inner();
+                    (answer.outcome(), answer.handle)
                 }
             };
             match outcome {
+                pb::DestroyOutcome::InProgress
+                    if address.handle.is_empty() && !handle.is_empty() =>
+                {
+                    storable(handle).map(Destroyed::Found)
+                }
                 pb::DestroyOutcome::InProgress => Ok(Destroyed::InProgress),
                 pb::DestroyOutcome::Unspecified => {
                     Err(Status::unknown("its worker gave no outcome"))
@@ -251,6 +260,27 @@ impl Workers {
         };
         self.unary(address, Purpose::Reach, self.settings.call_timeout, send).await.map(drop)
     }
+
+    pub(crate) async fn ssh_access(
+        &self,
+        address: &Address,
+        ttl: Duration,
+    ) -> Result<pb::SshAccess, Fault> {
+        let send = |mut client: Client, scope| async move {
+            let ttl = ttl.try_into().ok();
+            client.get_access(pb::GetAccessRequest { scope, sandbox: address.to_ref(), ttl }).await
+        };
+        let answer = self.unary(address, Purpose::Reach, self.settings.call_timeout, send).await?;
+        // These end up on the command line of somebody's ssh, which must not take them for options.
+        let is_word = |it: &String| {
+            (1..=MAX_HANDLE_LEN).contains(&it.len())
+                && !it.starts_with('-')
+                && it.bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        (answer.into_inner().ssh)
+            .filter(|it| is_word(&it.host) && is_word(&it.user) && (1..=65_535).contains(&it.port))
+            .ok_or_else(|| Fault::nonsense(&address.provider, "no usable host, port or user"))
+    }
 }
 
 fn source_of(work: &Work) -> Option<pb::Ref> {
@@ -296,8 +326,10 @@ fn seen_template(template: Option<pb::Template>, secrets: &[String]) -> Result<S
 }
 
 fn seen(id: &str, handle: String, condition: Condition) -> Result<Seen, Status> {
-    if !is_storable(&handle) {
-        return Err(Status::unknown("its worker answered with a handle that cannot be stored"));
-    }
-    Ok(Seen { id: id.parse().ok(), handle, condition })
+    Ok(Seen { id: id.parse().ok(), handle: storable(handle)?, condition })
+}
+
+fn storable(handle: String) -> Result<String, Status> {
+    (Some(handle).filter(|it| is_storable(it)))
+        .ok_or_else(|| Status::unknown("its worker answered with a handle that cannot be stored"))
 }
