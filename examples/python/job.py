@@ -92,7 +92,8 @@ def run(channel: grpc.Channel, lease_id: str, command: exec_pb2.Command) -> int:
         try:
             for part in execs.AttachExec(position, metadata=KEY):
                 if part.HasField("result"):
-                    return 128 + part.result.signal if part.result.signal else part.result.exit_code
+                    result: exec_pb2.ExecResult = part.result
+                    return 128 + result.signal if result.signal else result.exit_code
                 sys.stdout.buffer.write(part.stdout)
                 sys.stderr.buffer.write(part.stderr)
                 sys.stdout.flush()

@@ -77,10 +77,16 @@ async fn calls(pool: &DescriptorPool) -> String {
 /// The last column is written in the page itself, and is carried over.
 fn errors(pool: &DescriptorPool, committed: &str) -> Vec<[String; 4]> {
     let reasons = pool.get_enum_by_name("leasehold.v1.ErrorReason").unwrap();
+    let blockers = pool.get_enum_by_name("leasehold.v1.BlockerKind").unwrap();
     let rows = reasons.values().skip(1).map(|value| {
-        let name = format!("`{}`", value.name().trim_start_matches("ERROR_REASON_"));
+        let name = value.name().trim_start_matches("ERROR_REASON_");
+        // A reason that refuses a delete leaves its meaning to the blocker of its name.
+        let blocker = blockers.get_value_by_name(&format!("BLOCKER_KIND_{name}"));
+        let blocker = blocker.map(|it| comment(&blockers.parent_file(), it.path()));
+        let name = format!("`{name}`");
         let text = comment(&reasons.parent_file(), value.path());
         let (code, meaning) = text.split_once('.').unwrap();
+        let meaning = blocker.map(|it| first_sentence(&it) + ".").unwrap_or_default() + meaning;
         let row = committed.lines().find(|line| line.starts_with(&format!("| {name} |")));
         let remedy = row.and_then(|row| row.rsplit('|').nth(1)).unwrap_or_default();
         [
