@@ -42,14 +42,17 @@ pub(super) struct Namespace {
 }
 
 impl Namespace {
-    /// The worker gets these flags, and the token of the shipped service account.
+    /// The worker gets these flags, and the token of an account that has the shipped Role.
     pub(super) async fn new(flags: &str) -> Self {
         let (dir, name) = (scratch(), format!("leasehold-test-{:08x}", rand::random::<u32>()));
         let admin = async |line: &str| Outcome::of(kubectl(&name, line), b"").await.ok();
         admin(&format!("create namespace {name}")).await;
         admin(&format!("label namespace {name} pod-security.kubernetes.io/enforce=restricted"))
             .await;
-        admin("apply --filename deploy/kubernetes-worker").await;
+        admin("apply --filename deploy/kubernetes-worker/sandboxes/role.yaml").await;
+        admin("create serviceaccount leasehold-worker").await;
+        let binding = format!("--role leasehold-worker --serviceaccount {name}:leasehold-worker");
+        admin(&format!("create rolebinding leasehold-worker {binding}")).await;
         admin("wait --for=create serviceaccount/default").await;
 
         let own = admin("config view --minify --flatten --output json").await;

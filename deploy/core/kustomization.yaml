@@ -1,0 +1,14 @@
+# Two replicas of the core, and the namespace of all Leasehold's servers.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: leasehold
+nameSuffix: -core
+labels:
+  - pairs:
+      app.kubernetes.io/component: core
+    includeSelectors: true
+resources:
+  - ../server
+  - namespace.yaml
+patches:
+  - path: deployment.yaml
