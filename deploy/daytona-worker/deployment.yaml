@@ -9,6 +9,8 @@ spec:
         - name: leasehold
           args: [worker, daytona]
           env:
+            - name: LEASEHOLD_DAYTONA_API_URL
+              value: https://app.daytona.io/api
             # Without it, each environment brings a key of its own.
             - name: DAYTONA_API_KEY
               valueFrom:

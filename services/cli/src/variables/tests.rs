@@ -104,9 +104,11 @@ fn row(flag: &Arg) -> [String; 4] {
 fn the_configuration_page_is_current() {
     let arguments = arguments();
     let rows = |words: &str| -> Vec<_> {
+        // A command also has the flags of those above it.
+        let own = format!("leasehold {words} ");
         let flags = arguments
             .iter()
-            .filter(|(path, it)| *path == format!("leasehold {words}") && !it.is_positional());
+            .filter(|(path, it)| own.starts_with(&format!("{path} ")) && !it.is_positional());
         flags.map(|(_, flag)| row(flag)).collect()
     };
     let without = |mut rows: Vec<_>, others: &[_]| {
