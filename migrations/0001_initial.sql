@@ -59,7 +59,14 @@ CREATE TABLE providers (
     name text PRIMARY KEY,
     endpoints text[] NOT NULL CHECK (cardinality(endpoints) > 0),
     sealed_token bytea,
-    created_at timestamptz NOT NULL DEFAULT now()
+    -- Certificates are in PEM. Without a CA, the system's are trusted.
+    ca_cert text,
+    client_cert text,
+    sealed_client_key bytea,
+    allow_plaintext boolean NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    updated_at timestamptz NOT NULL DEFAULT now(),
+    CHECK ((client_cert IS NULL) = (sealed_client_key IS NULL))
 );
 
 CREATE TABLE accounts (
@@ -173,6 +180,8 @@ CREATE TABLE resources (
     label text,
     -- The current or last lease. NULL means that nobody has ever used it.
     lease_id uuid,
+    -- The W3C `traceparent` of the call that asked for that lease, or for this template.
+    trace_parent text,
     reuse_key text,
     keep_mode keep_mode,
     work_dir text NOT NULL DEFAULT '',

@@ -7,7 +7,8 @@ use std::{env, fs, io};
 
 use leasehold_proto::provider::v1::FILE_DESCRIPTOR_SET;
 use leasehold_proto::provider::v1::worker_service_server::WorkerServiceServer;
-use leasehold_proto::transport::{Address, BindError};
+use leasehold_proto::transport::{Address, BindError, ServerSecurity};
+use leasehold_telemetry::ObserveCalls;
 use secrecy::SecretString;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::service::Routes;
@@ -33,12 +34,16 @@ pub struct ServeArgs {
     /// A file with the token that callers must show [default: the value of LEASEHOLD_WORKER_TOKEN]
     #[arg(long, env = "LEASEHOLD_WORKER_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+
+    /// TLS.
+    #[command(flatten)]
+    pub security: ServerSecurity,
 }
 
 impl ServeArgs {
     /// Flags that say only where to listen.
     pub fn new(listen: Address) -> Self {
-        Self { listen, token_file: None }
+        Self { listen, token_file: None, security: ServerSecurity::default() }
     }
 
     fn token(&self) -> Result<Option<SecretString>, ServeError> {
@@ -98,9 +103,11 @@ pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), Ser
     let routes = Routes::new(HealthServer::new(ProviderHealth(provider.clone())))
         .add_service(WorkerServiceServer::with_interceptor(Service(provider.clone()), token))
         .add_service(reflection().build_v1().map_err(failed)?)
-        .add_service(reflection().build_v1alpha().map_err(failed)?);
+        .add_service(reflection().build_v1alpha().map_err(failed)?)
+        .into_axum_router()
+        .layer(ObserveCalls::new(FILE_DESCRIPTOR_SET).map_err(failed)?);
 
-    let listener = args.listen.bind().await?;
+    let listener = args.listen.bind_with(&args.security).await?;
     let name = provider.describe().name;
     tracing::info!("the {name} worker listens on {}", listener.address());
     let stop = async {
@@ -109,5 +116,5 @@ pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), Ser
             _ = interrupt.recv() => {}
         }
     };
-    listener.serve(routes, stop, SHUTDOWN_GRACE).await.map_err(failed)
+    listener.serve(routes.into(), stop, SHUTDOWN_GRACE).await.map_err(failed)
 }

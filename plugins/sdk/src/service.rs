@@ -66,24 +66,20 @@ impl<P: Provider> Service<P> {
     }
 }
 
-/// Runs one call in its span, and logs how it ended.
-pub(crate) async fn traced<T>(
-    rpc: &str,
-    call: impl Future<Output = Result<T>>,
-) -> Result<T, Status> {
-    let span = tracing::info_span!("call", rpc, id = field::Empty);
-    let outcome = call.instrument(span.clone()).await;
-    span.in_scope(|| match &outcome {
-        Ok(_) => tracing::debug!("answered"),
-        Err(error) if error.is_hang_up => tracing::debug!("cancelled"),
+/// Runs one call, and logs why it failed.
+pub(crate) async fn logged<T>(call: impl Future<Output = Result<T>>) -> Result<T, Status> {
+    let outcome = call.await;
+    match &outcome {
+        Err(error) if error.is_hang_up => {}
         Err(error) if error.reason() == ErrorReason::Transient => tracing::warn!(%error, "failed"),
         Err(error) => tracing::debug!(reason = error.reason().short_name(), %error, "refused"),
-    });
+        Ok(_) => {}
+    }
     Ok(outcome?)
 }
 
-async fn answer<T>(rpc: &str, call: impl Future<Output = Result<T>>) -> Answer<T> {
-    traced(rpc, call).await.map(Response::new)
+async fn answer<T>(call: impl Future<Output = Result<T>>) -> Answer<T> {
+    logged(call).await.map(Response::new)
 }
 
 /// Parses the name of what a call is about, and notes it in the call's span.
@@ -101,7 +97,7 @@ impl<P: Provider> WorkerService for Service<P> {
     type ScanStream = sync::Responses<wire::ScanResponse>;
 
     async fn describe(&self, _: Request<wire::DescribeRequest>) -> Answer<wire::DescribeResponse> {
-        answer("Describe", async {
+        answer(async {
             let description = self.0.describe();
             Ok(wire::DescribeResponse {
                 name: description.name,
@@ -121,7 +117,7 @@ impl<P: Provider> WorkerService for Service<P> {
     ) -> Answer<wire::ValidateConfigResponse> {
         let request = request.into_inner();
         let faulty = |violations| wire::ValidateConfigResponse { violations, ..Default::default() };
-        answer("ValidateConfig", async {
+        answer(async {
             let secrets = into_secrets(request.secrets);
             let mut config = match config::decode(request.config) {
                 Ok(config) => config,
@@ -145,7 +141,7 @@ impl<P: Provider> WorkerService for Service<P> {
 
     async fn create(&self, request: Request<wire::CreateRequest>) -> Answer<wire::CreateResponse> {
         let request = request.into_inner();
-        answer("Create", async {
+        answer(async {
             let scope = self.scope(request.scope).await?;
             let id = parse_id("sandbox_id", &request.sandbox_id)?;
             Span::current().record("id", field::display(id));
@@ -173,7 +169,7 @@ impl<P: Provider> WorkerService for Service<P> {
 
     async fn get(&self, request: Request<wire::GetRequest>) -> Answer<wire::GetResponse> {
         let wire::GetRequest { scope, sandbox } = request.into_inner();
-        answer("Get", async {
+        answer(async {
             let found = self.0.get(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
             Ok(wire::GetResponse { sandbox: Some(found.into()) })
         })
@@ -185,7 +181,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::DestroyRequest>,
     ) -> Answer<wire::DestroyResponse> {
         let wire::DestroyRequest { scope, sandbox } = request.into_inner();
-        answer("Destroy", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             let outcome = self.0.destroy(scope, subject("sandbox", sandbox)?).await?;
             Ok(outcome.into())
@@ -195,7 +191,7 @@ impl<P: Provider> WorkerService for Service<P> {
 
     async fn list(&self, request: Request<wire::ListRequest>) -> Answer<wire::ListResponse> {
         let wire::ListRequest { scope, page_size, page_token } = request.into_inner();
-        answer("List", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             let page = self.0.list(scope, PageRequest::parse(page_size, page_token)?).await?;
             Ok(wire::ListResponse {
@@ -208,7 +204,7 @@ impl<P: Provider> WorkerService for Service<P> {
 
     async fn start(&self, request: Request<wire::StartRequest>) -> Answer<wire::StartResponse> {
         let wire::StartRequest { scope, sandbox } = request.into_inner();
-        answer("Start", async {
+        answer(async {
             let how = self.0.start(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
             Ok(wire::StartResponse { recovered: how == Started::Recovered })
         })
@@ -217,7 +213,7 @@ impl<P: Provider> WorkerService for Service<P> {
 
     async fn stop(&self, request: Request<wire::StopRequest>) -> Answer<wire::StopResponse> {
         let wire::StopRequest { scope, sandbox, not_after } = request.into_inner();
-        answer("Stop", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             self.0.stop(scope, subject("sandbox", sandbox)?, NotAfter::parse(not_after)?).await?;
             Ok(wire::StopResponse {})
@@ -230,7 +226,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::KeepAliveRequest>,
     ) -> Answer<wire::KeepAliveResponse> {
         let wire::KeepAliveRequest { scope, sandbox } = request.into_inner();
-        answer("KeepAlive", async {
+        answer(async {
             self.0.keep_alive(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
             Ok(wire::KeepAliveResponse {})
         })
@@ -242,7 +238,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::GetAccessRequest>,
     ) -> Answer<wire::GetAccessResponse> {
         let wire::GetAccessRequest { scope, sandbox, ttl } = request.into_inner();
-        answer("GetAccess", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             let ttl =
                 (ttl.and_then(|ttl| Duration::try_from(ttl).ok()).filter(|ttl| !ttl.is_zero()))
@@ -260,10 +256,11 @@ impl<P: Provider> WorkerService for Service<P> {
         let (output, last, responses) = ExecOutput::channel();
         let service = Self(self.0.clone());
         // A task of its own outlives a cancelled call, and so can still kill the command.
-        tokio::spawn(async move {
-            let exit = traced("Exec", service.run_command(request.into_inner(), output)).await;
+        let running = async move {
+            let exit = logged(service.run_command(request.into_inner(), output)).await;
             _ = last.send(exit.map(Into::into)).await;
-        });
+        };
+        tokio::spawn(running.in_current_span());
         Ok(Response::new(ReceiverStream::new(responses)))
     }
 
@@ -282,7 +279,7 @@ impl<P: Provider> WorkerService for Service<P> {
     }
 
     async fn scan(&self, request: Request<wire::ScanRequest>) -> Answer<Self::ScanStream> {
-        traced("Scan", self.list_tree(request.into_inner())).await.map(Response::new)
+        answer(self.list_tree(request.into_inner())).await
     }
 
     async fn capture_template(
@@ -290,7 +287,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::CaptureTemplateRequest>,
     ) -> Answer<wire::CaptureTemplateResponse> {
         let request = request.into_inner();
-        answer("CaptureTemplate", async {
+        answer(async {
             let scope = self.scope(request.scope).await?;
             let capture = Capture {
                 sandbox: subject("sandbox", request.sandbox)?,
@@ -309,7 +306,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::GetTemplateRequest>,
     ) -> Answer<wire::GetTemplateResponse> {
         let wire::GetTemplateRequest { scope, template } = request.into_inner();
-        answer("GetTemplate", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             let found = self.0.get_template(scope, subject("template", template)?).await?;
             Ok(wire::GetTemplateResponse { template: Some(found.into()) })
@@ -322,7 +319,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::ListTemplatesRequest>,
     ) -> Answer<wire::ListTemplatesResponse> {
         let wire::ListTemplatesRequest { scope, page_size, page_token } = request.into_inner();
-        answer("ListTemplates", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             let page = PageRequest::parse(page_size, page_token)?;
             let page = self.0.list_templates(scope, page).await?;
@@ -339,7 +336,7 @@ impl<P: Provider> WorkerService for Service<P> {
         request: Request<wire::DestroyTemplateRequest>,
     ) -> Answer<wire::DestroyTemplateResponse> {
         let wire::DestroyTemplateRequest { scope, template } = request.into_inner();
-        answer("DestroyTemplate", async {
+        answer(async {
             let scope = self.scope(scope).await?;
             let outcome = self.0.destroy_template(scope, subject("template", template)?).await?;
             let wire::DestroyResponse { outcome, handle } = outcome.into();

@@ -9,8 +9,9 @@ use leasehold_workspace::{self as workspace, Entry, RelPath, Rules};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
+use tracing::Instrument;
 
-use crate::service::{Service, subject, traced};
+use crate::service::{Service, logged, subject};
 use crate::{Disconnected, Error, ErrorReason, Provider, Ref, Result, Scope};
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
@@ -98,7 +99,7 @@ impl<P: Provider> Service<P> {
         self,
         mut requests: Streaming<wire::SyncInRequest>,
     ) -> Responses<wire::SyncInResponse> {
-        respond("SyncIn", |ready| async move {
+        respond(|ready| async move {
             let first = requests.message().await.ok().flatten().and_then(|request| request.part);
             let Some(sync_in_request::Part::Start(place)) = first else {
                 return Err(Error::invalid_request("a transfer must begin with `start`"));
@@ -111,7 +112,7 @@ impl<P: Provider> Service<P> {
     }
 
     pub(crate) fn pack(self, request: wire::SyncOutRequest) -> Responses<wire::SyncOutResponse> {
-        respond("SyncOut", |output| async move {
+        respond(|output| async move {
             let (scope, place) = self.place(request.place).await?;
             let paths = parse_paths(&request.paths, RelPath::parse)?;
             let digest = self.0.sync_out(scope, place, paths, ArchiveOutput(output)).await?;
@@ -141,11 +142,10 @@ impl<P: Provider> Service<P> {
 
 /// Streams what `call` sends, and then what it returns. It is dropped if the caller goes away.
 fn respond<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
-    rpc: &'static str,
     call: impl FnOnce(Sender<T>) -> F,
 ) -> Responses<T> {
     let (sender, responses) = mpsc::channel(QUEUED_CHUNKS);
-    let call = traced(rpc, call(sender.clone()));
+    let call = logged(call(sender.clone())).in_current_span();
     tokio::spawn(async move {
         tokio::select! {
             last = call => drop(sender.send(last).await),

@@ -6,8 +6,10 @@ mod config_file;
 mod conformance;
 mod flags;
 mod interrupts;
+mod observed;
 mod output;
 mod relay;
+mod security;
 mod session;
 mod stack;
 mod terminal;
@@ -15,13 +17,12 @@ mod transfer;
 mod variables;
 mod worker;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 use crate::commands::*;
+use crate::observed::Server;
 use crate::session::{Group, Single};
 
 /// Leases sandboxes, and never leaks one.
@@ -37,12 +38,11 @@ enum Command {
     /// Lease a sandbox, run a command in it and release it; needs no server
     Run(run::Run),
     /// Run Postgres, the core and a local worker on this machine
-    Dev(dev::Dev),
+    Dev(Server<dev::Dev>),
     /// Run the core alone, on your own Postgres
-    Serve(serve::Serve),
+    Serve(Server<serve::Serve>),
     /// Run a provider's worker
-    #[command(subcommand)]
-    Worker(worker::Worker),
+    Worker(Server<AnyWorker>),
     /// Test a provider's worker against the plugin API; needs no server
     Conformance(conformance::Conformance),
 
@@ -87,13 +87,29 @@ enum Command {
     Completions(completions::Completions),
 }
 
+#[derive(clap::Args)]
+struct AnyWorker {
+    #[command(subcommand)]
+    provider: worker::Worker,
+}
+
 impl Command {
+    async fn run_observed(self) -> anyhow::Result<ExitCode> {
+        let (service, telemetry) = match &self {
+            Self::Dev(it) => ("leasehold-core", it.telemetry.clone()),
+            Self::Serve(it) => ("leasehold-core", it.telemetry.clone()),
+            Self::Worker(it) => ("leasehold-worker", it.telemetry.clone()),
+            _ => return observed::as_client(self.run()).await,
+        };
+        observed::as_server(service, &telemetry, self.run()).await
+    }
+
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(command) => command.run().await,
-            Self::Dev(command) => command.run().await.map(|()| ExitCode::SUCCESS),
-            Self::Serve(command) => command.run().await.map(|()| ExitCode::SUCCESS),
-            Self::Worker(command) => command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Dev(server) => server.command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Serve(server) => server.command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Worker(server) => server.command.provider.run().await.map(|()| ExitCode::SUCCESS),
             Self::Conformance(command) => command.run().await,
             Self::Lease(command) => command.run().await,
             Self::Exec(command) => command.run().await,
@@ -121,31 +137,18 @@ impl Command {
 fn main() -> ExitCode {
     leasehold_local::run_helper_if_asked();
     let Cli { command } = variables::parse();
-    start_logging(matches!(command, Command::Dev(_) | Command::Serve(_) | Command::Worker(_)));
     let exits_as_its_command = matches!(
         command,
         Command::Run(_) | Command::Exec(_) | Command::Shell(_) | Command::Attach(_)
     );
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(command.run());
+        let outcome = runtime.block_on(command.run_observed());
         // A write to a full pipe may never return.
         runtime.shutdown_background();
         outcome
     });
     outcome.unwrap_or_else(|error| output::report_failure(&error, exits_as_its_command))
-}
-
-fn start_logging(is_server: bool) {
-    let default = if is_server { "info,sqlx=warn" } else { "error" };
-    tracing_subscriber::fmt()
-        .with_env_filter(
-            EnvFilter::try_from_env("LEASEHOLD_LOG").unwrap_or_else(|_| default.into()),
-        )
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .init();
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use leasehold_client::Client;
 use leasehold_client::transport::Address;
 
 use crate::output::{self, Message};
+use crate::security::{self, Security};
 use crate::stack::state_dir::StateDir;
 
 /// For calls that wait for nothing but the server.
@@ -17,12 +18,14 @@ const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct Options {
-    /// The server, as HOST:PORT or unix:///PATH [default: the running `leasehold dev`]
+    /// The server, as https://HOST:PORT, HOST:PORT or unix:///PATH [default: the running `leasehold dev`]
     #[arg(long, global = true, env = "LEASEHOLD_ADDR", value_name = "ADDR")]
     addr: Option<Address>,
     /// A file with the API key [default: the value of LEASEHOLD_TOKEN, or the key of `leasehold dev`]
     #[arg(long, global = true, env = "LEASEHOLD_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) security: Security,
     /// For an operator's key: the tenant to act on
     #[arg(long, global = true, env = "LEASEHOLD_TENANT", value_name = "NAME")]
     pub(crate) tenant: Option<String>,
@@ -43,6 +46,10 @@ impl Options {
         else {
             return Ok(None);
         };
+        let dialer = match dev {
+            Some(_) => security::own_server(&address)?,
+            None => self.security.dialer(&address)?,
+        };
         let token = match (
             &self.token_file,
             std::env::var("LEASEHOLD_TOKEN").ok().filter(|it| !it.is_empty()),
@@ -52,7 +59,7 @@ impl Options {
             (_, Some(token), _) | (.., Some((_, token))) => token,
             _ => bail!("there is no key for {address}; set LEASEHOLD_TOKEN, or pass --token-file"),
         };
-        Ok(Some(Client::new(address, &token)?))
+        Ok(Some(Client::with_dialer(dialer, &token)?))
     }
 
     pub(crate) fn connect(self) -> Result<Session> {
@@ -113,9 +120,14 @@ impl Session {
         };
         match error.downcast_ref::<leasehold_client::Error>() {
             Some(cause) if cause.is_disconnect() => {
+                let address = self.client.address();
+                let how = match address {
+                    Address::Tls(_) => " with TLS, and --ca-cert and --client-cert",
+                    Address::Tcp(_) => " without TLS (else write https://)",
+                    _ => "",
+                };
                 anyhow::anyhow!(
-                    "{error:#}; check that a server runs at {}, or set LEASEHOLD_ADDR",
-                    self.client.address()
+                    "{error:#}; check that a server runs at {address}{how}, or set LEASEHOLD_ADDR"
                 )
             }
             _ => error,

@@ -35,6 +35,11 @@ impl Error {
         &self.0
     }
 
+    /// How long the server asks for before the call is sent again, if that is worth doing.
+    pub fn retry_delay(&self) -> Option<Duration> {
+        self.0.get_details_retry_info()?.retry_delay
+    }
+
     /// Whether the server could not be reached, or the connection broke.
     pub fn is_disconnect(&self) -> bool {
         self.info().is_none() && (self.0.source().is_some() || self.0.code() == Code::Unavailable)
@@ -43,9 +48,14 @@ impl Error {
     /// Whether the trouble is with the server or its database, so that the call may have been
     /// applied or not, and another replica or another moment may do better.
     pub(crate) fn is_outage(&self) -> bool {
-        use ErrorReason::{Conflict, DatabaseUnavailable, ShuttingDown};
+        use ErrorReason::{
+            Conflict, DatabaseUnavailable, DeadlineExceeded, Overloaded, ShuttingDown,
+        };
         self.is_disconnect()
-            || matches!(self.reason(), Some(DatabaseUnavailable | ShuttingDown | Conflict))
+            || matches!(
+                self.reason(),
+                Some(DatabaseUnavailable | ShuttingDown | Conflict | Overloaded | DeadlineExceeded)
+            )
     }
 
     /// The server broke the API's contract.
@@ -77,18 +87,19 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Makes a call that is safe to repeat, and repeats it through a brief outage.
+/// Makes a call that is safe to repeat, and repeats it through a brief outage or overload.
 pub(crate) async fn persistently<T, F>(call: impl Fn() -> F) -> Result<T>
 where
     F: Future<Output = Result<tonic::Response<T>, Status>>,
 {
     let mut attempt = 1;
     loop {
-        match call().await.map_err(Error::from) {
-            Err(error) if error.is_outage() && attempt < ATTEMPTS => {}
+        let error = match call().await.map_err(Error::from) {
+            Err(error) if error.is_outage() && attempt < ATTEMPTS => error,
             outcome => return outcome.map(tonic::Response::into_inner),
-        }
-        tokio::time::sleep(FIRST_WAIT * 2_u32.pow(attempt - 1)).await;
+        };
+        let asked = error.retry_delay().filter(|_| error.reason() == Some(ErrorReason::Overloaded));
+        tokio::time::sleep(asked.unwrap_or(FIRST_WAIT * 2_u32.pow(attempt - 1))).await;
         attempt += 1;
     }
 }

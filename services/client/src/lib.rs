@@ -23,7 +23,9 @@ mod exec;
 mod lease;
 pub mod workspace;
 
-use leasehold_proto::transport::Address;
+use std::sync::Arc;
+
+use leasehold_proto::transport::{Address, ClientSecurity, Dialer};
 pub use leasehold_proto::{transport, v1};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -39,13 +41,14 @@ pub use crate::lease::{LeaseGuard, Renewal};
 /// A connection that sends the key with every call.
 pub type Connection = InterceptedService<Channel, Bearer>;
 
-/// Adds the key to a call.
+/// Adds the key to a call, and makes it part of the current `tracing` span's OpenTelemetry trace.
 #[derive(Clone, Debug)]
 pub struct Bearer(AsciiMetadataValue);
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.0.clone());
+        leasehold_telemetry::propagate(request.metadata_mut());
         Ok(request)
     }
 }
@@ -53,7 +56,7 @@ impl Interceptor for Bearer {
 /// A client of one Leasehold deployment. Clones share its connection.
 #[derive(Clone, Debug)]
 pub struct Client {
-    address: Address,
+    dialer: Arc<Dialer>,
     channel: Channel,
     bearer: Bearer,
 }
@@ -69,18 +72,27 @@ macro_rules! services {
 
 impl Client {
     /// Makes a client, which connects on first use. It needs a Tokio runtime.
+    ///
+    /// An address beyond this machine must be `https://`, with a certificate that the system trusts.
+    /// For anything else, see [`with_dialer`](Self::with_dialer).
     pub fn new(address: Address, key: &str) -> Result<Self> {
+        let dialer = address.dialer(&ClientSecurity::default());
+        Self::with_dialer(dialer.map_err(|error| Status::invalid_argument(error.to_string()))?, key)
+    }
+
+    /// Makes a client with the security that [`Address::dialer`] was given.
+    pub fn with_dialer(dialer: Dialer, key: &str) -> Result<Self> {
         let malformed =
             |_| Status::unauthenticated("the key has characters that no key has; copy it again");
         let mut bearer: AsciiMetadataValue =
             format!("Bearer {}", key.trim()).parse().map_err(malformed)?;
         bearer.set_sensitive(true);
-        Ok(Self { channel: address.channel(), address, bearer: Bearer(bearer) })
+        Ok(Self { channel: dialer.channel(), dialer: Arc::new(dialer), bearer: Bearer(bearer) })
     }
 
     /// Where it connects to.
     pub fn address(&self) -> &Address {
-        &self.address
+        self.dialer.address()
     }
 
     services! {
@@ -102,7 +114,7 @@ impl Client {
     /// that cancels for sure a call whose request stream is blocked.
     fn exclusive(&self) -> (Self, tokio_util::sync::DropGuard) {
         let hang_up = tokio_util::sync::CancellationToken::new();
-        let client = Self { channel: self.address.channel_until(hang_up.clone()), ..self.clone() };
+        let client = Self { channel: self.dialer.channel_until(hang_up.clone()), ..self.clone() };
         (client, hang_up.drop_guard())
     }
 }

@@ -16,7 +16,7 @@ const CAPACITY: usize = 10_000;
 type Pending<V> = Shared<BoxFuture<'static, (V, Instant)>>;
 
 pub(crate) struct Cache<K, V> {
-    entries: Mutex<HashMap<K, Pending<V>>>,
+    entries: Mutex<HashMap<K, Option<Pending<V>>>>,
     /// How long an answer stays good.
     lifetime: fn(&V) -> Duration,
 }
@@ -35,30 +35,38 @@ impl<K: Hash + Eq, V: Clone + Send + Sync + 'static> Cache<K, V> {
         let pending = {
             let mut entries = self.entries.lock();
             let is_good = |it: &&Pending<V>| it.peek().is_none_or(|(_, end)| *end > Instant::now());
-            entries.get(&key).filter(is_good).cloned().unwrap_or_else(|| {
-                let lifetime = self.lifetime;
-                let answer = ask().map(move |value| {
-                    let stale_at = Instant::now() + lifetime(&value);
-                    (value, stale_at)
-                });
-                let pending = answer.boxed().shared();
-                tokio::spawn(pending.clone());
-                if entries.len() >= CAPACITY {
-                    entries.clear();
-                }
-                entries.insert(key, pending.clone());
-                pending
-            })
+            entries.get(&key).and_then(Option::as_ref).filter(is_good).cloned().unwrap_or_else(
+                || {
+                    let lifetime = self.lifetime;
+                    let answer = ask().map(move |value| {
+                        let stale_at = Instant::now() + lifetime(&value);
+                        (value, stale_at)
+                    });
+                    let pending = answer.boxed().shared();
+                    tokio::spawn(pending.clone());
+                    if entries.len() >= CAPACITY {
+                        entries.clear();
+                    }
+                    entries.insert(key, Some(pending.clone()));
+                    pending
+                },
+            )
         };
         pending.await.0
+    }
+
+    /// Whether there is an answer, however stale, or one is on its way.
+    pub(crate) fn knows(&self, key: &K) -> bool {
+        self.entries.lock().contains_key(key)
     }
 
     pub(crate) fn forget(&self, key: &K) {
         self.entries.lock().remove(key);
     }
 
-    pub(crate) fn clear(&self) {
-        self.entries.lock().clear();
+    /// Makes every answer stale.
+    pub(crate) fn expire(&self) {
+        self.entries.lock().values_mut().for_each(|entry| *entry = None);
     }
 }
 

@@ -23,6 +23,11 @@ impl Caller {
         format!("key:{}", self.key)
     }
 
+    /// Empty for an operator.
+    pub(crate) fn own_tenant(&self) -> &str {
+        self.tenant.as_deref().unwrap_or_default()
+    }
+
     pub(crate) fn is_operator(&self) -> bool {
         self.role == Role::Operator
     }

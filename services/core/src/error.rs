@@ -90,8 +90,8 @@ impl Error {
                 Code::Unavailable
             }
             Conflict | ReuseKeyBusy => Code::Aborted,
-            QuotaExceeded | ProviderQuota => Code::ResourceExhausted,
-            ProviderTimeout => Code::DeadlineExceeded,
+            QuotaExceeded | ProviderQuota | Overloaded => Code::ResourceExhausted,
+            ProviderTimeout | DeadlineExceeded => Code::DeadlineExceeded,
             InUse
             | WrongState
             | LeaseEnded

@@ -6,11 +6,14 @@
 
 mod api;
 mod backoff;
+mod budget;
 mod cache;
 mod caller;
+mod database;
 mod error;
 mod ids;
 mod keyring;
+mod metrics;
 mod operations;
 mod reconcilers;
 mod settings;
@@ -28,13 +31,17 @@ use leasehold_proto::v1;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use crate::budget::Budget;
 use crate::cache::{Cache, if_ok};
+pub use crate::database::Database;
 pub use crate::keyring::{InvalidKeyring, Keyring};
 pub use crate::settings::Settings;
 use crate::store::Store;
 
-/// At shutdown, how long open calls may take to finish, and then how long steps may.
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+/// How long the calls that a drain cuts off are given to hear why.
+const FAREWELL: Duration = Duration::from_secs(1);
+/// Keys that this replica has not seen lately, and is looking up.
+const MAX_KEY_LOOKUPS: u32 = 256;
 
 /// Why a replica cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +50,12 @@ pub enum StartError {
     /// The URL is not shown, since it may hold a password.
     #[error("the database URL is malformed; write it like postgres://USER:PASSWORD@HOST/DATABASE")]
     DatabaseUrl,
+    /// The URL would let the connection leave this machine unencrypted.
+    #[error(
+        "the database is on another machine, and its URL does not insist on TLS; add \
+         ?sslmode=verify-full, or pass --allow-plaintext"
+    )]
+    PlaintextDatabase,
     /// Postgres cannot be reached, or refused us.
     #[error("cannot use Postgres ({0}); check that it runs, and the database URL")]
     Database(String),
@@ -74,10 +87,15 @@ pub(crate) struct Core {
     lanes: reconcilers::lanes::Lanes,
     claims: reconcilers::claims::Claims,
     callers: Cache<store::keys::TokenHash, error::Result<caller::Caller>>,
+    key_lookups: Budget,
+    acquires: Budget,
+    metrics: metrics::Metrics,
     reaches_database: watch::Sender<bool>,
     /// Cancelled when the replica stops taking work.
     draining: CancellationToken,
-    /// Cancelled when it stops doing any.
+    /// Cancelled when the time for what was under way is up.
+    drained: CancellationToken,
+    /// Cancelled when it stops doing any work.
     stopped: CancellationToken,
 }
 
@@ -87,11 +105,11 @@ pub struct Replica(Arc<Core>);
 impl Replica {
     /// Connects to Postgres, applies any new migrations, and checks the encryption keys.
     pub async fn open(
-        database_url: &str,
+        database: &Database,
         keyring: Keyring,
         settings: Settings,
     ) -> Result<Self, StartError> {
-        let store = Store::open(database_url, settings.database_connections).await?;
+        let store = Store::open(database, settings.database_connections).await?;
         let in_use = store.key_fingerprints_in_use().await;
         let in_use = in_use.map_err(|error| StartError::Database(error.message))?;
         if let Some(missing) = in_use.iter().find(|fingerprint| !keyring.has(fingerprint)) {
@@ -99,6 +117,13 @@ impl Replica {
         }
         Ok(Self(Arc::new(Core {
             workers: workers::Workers::new(store.clone(), keyring.clone(), settings.clone()),
+            key_lookups: Budget::new("key-lookups", "calls with unknown keys", MAX_KEY_LOOKUPS),
+            acquires: Budget::new(
+                "--max-provider-acquires",
+                "acquires under way at this provider",
+                settings.max_provider_acquires,
+            ),
+            metrics: metrics::Metrics::new(),
             settings,
             store,
             keyring,
@@ -108,12 +133,13 @@ impl Replica {
             callers: Cache::new(if_ok::<_, _, 1_000>),
             reaches_database: watch::Sender::new(true),
             draining: CancellationToken::new(),
+            drained: CancellationToken::new(),
             stopped: CancellationToken::new(),
         })))
     }
 
     /// Serves the API and runs the reconcilers until `shutdown` completes. It then stops taking
-    /// work, gives what is under way a few seconds, and hands back its claims.
+    /// work, gives what is under way its drain timeout, and hands back its claims.
     pub async fn serve(
         self,
         listener: Listener,
@@ -121,22 +147,32 @@ impl Replica {
     ) -> Result<(), tonic::transport::Error> {
         let Self(core) = self;
         reconcilers::start(&core);
-        let drain = async {
-            shutdown.await;
+        let timeout = core.settings.drain_timeout;
+        let serving = async {
+            let drain = async {
+                shutdown.await;
+                core.draining.cancel();
+            };
+            let served = listener.serve(api::routes(&core), drain, timeout + FAREWELL).await;
             core.draining.cancel();
+            core.finish_steps().await;
+            served
         };
-        let served = listener.serve(api::routes(&core), drain, SHUTDOWN_GRACE).await;
-        core.draining.cancel();
-        core.finish_steps(SHUTDOWN_GRACE).await;
-        served
+        let timer = async {
+            core.draining.cancelled().await;
+            tokio::time::sleep(timeout).await;
+            core.drained.cancel();
+            std::future::pending().await
+        };
+        tokio::select! { served = serving => served, never = timer => never }
     }
 }
 
 /// Creates a key straight in the database, which is migrated first. That is how the first is made.
 pub async fn create_key_in_database(
-    database_url: &str,
+    database: &Database,
     request: v1::CreateKeyRequest,
 ) -> Result<v1::CreateKeyResponse, Box<dyn std::error::Error + Send + Sync>> {
-    let store = Store::open(database_url, 1).await?;
+    let store = Store::open(database, 2).await?;
     Ok(api::keys::create(&store, "database", request).await?)
 }

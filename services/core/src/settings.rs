@@ -80,9 +80,34 @@ pub struct Settings {
     /// How long ended leases, destroyed sandboxes and events are kept
     #[arg(long, env = "LEASEHOLD_RETENTION", default_value = "30d", value_name = "DURATION", value_parser = positive)]
     pub(crate) retention: Duration,
-    /// The most connections that a replica opens to Postgres
-    #[arg(long, env = "LEASEHOLD_DATABASE_CONNECTIONS", default_value = "16", value_name = "N", value_parser = count())]
+    /// The most connections that a replica opens to Postgres. Half are kept for renewals and cleanup
+    #[arg(long, env = "LEASEHOLD_DATABASE_CONNECTIONS", default_value = "16", value_name = "N", value_parser = clap::value_parser!(u32).range(2..=10_000))]
     pub(crate) database_connections: u32,
+    /// How often the ledger is counted for the metrics, if they are exported
+    #[arg(long, env = "LEASEHOLD_GAUGE_INTERVAL", default_value = "15s", value_name = "DURATION", value_parser = positive)]
+    pub(crate) gauge_interval: Duration,
+
+    /// The most quick calls that a replica has open
+    #[arg(long, env = "LEASEHOLD_MAX_REQUESTS", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_requests: u32,
+    /// The most of those for one tenant
+    #[arg(long, env = "LEASEHOLD_MAX_TENANT_REQUESTS", default_value = "256", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_tenant_requests: u32,
+    /// The most streams, and calls that wait for a provider, that a replica has open
+    #[arg(long, env = "LEASEHOLD_MAX_STREAMS", default_value = "4096", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_streams: u32,
+    /// The most of those for one tenant
+    #[arg(long, env = "LEASEHOLD_MAX_TENANT_STREAMS", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_tenant_streams: u32,
+    /// The most acquires that a replica has under way at one provider
+    #[arg(long, env = "LEASEHOLD_MAX_PROVIDER_ACQUIRES", default_value = "512", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_provider_acquires: u32,
+    /// The longest that a quick call or a renewal may take
+    #[arg(long, env = "LEASEHOLD_REQUEST_TIMEOUT", default_value = "30s", value_name = "DURATION", value_parser = positive, help_heading = "Limits")]
+    pub(crate) request_timeout: Duration,
+    /// On SIGTERM, how long open calls and provider calls may go on
+    #[arg(long, env = "LEASEHOLD_DRAIN_TIMEOUT", default_value = "10s", value_name = "DURATION", value_parser = duration, help_heading = "Limits")]
+    pub(crate) drain_timeout: Duration,
 }
 
 /// The defaults, whatever the environment says.

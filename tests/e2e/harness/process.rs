@@ -23,7 +23,7 @@ pub(crate) fn leasehold(home: &Path) -> Command {
         ["LEASEHOLD_POSTGRES_", "LEASEHOLD_CACHE_DIR", "LEASEHOLD_UNCONFINED"];
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
-        if text.starts_with("LEASEHOLD_")
+        if ["LEASEHOLD_", "OTEL_", "TRACEPARENT"].iter().any(|it| text.starts_with(it))
             && !describes_the_machine.iter().any(|it| text.starts_with(it))
         {
             command.env_remove(name);
@@ -140,6 +140,24 @@ impl Process {
 
     pub(crate) fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
+    }
+
+    /// The word that follows the last `phrase` in the log, once there is one.
+    pub(crate) async fn word_after(&mut self, phrase: &str) -> String {
+        until(&format!("it logs `{phrase}`"), async || {
+            assert!(self.is_running(), "{}", self.log());
+            self.log().rsplit_once(phrase).is_some_and(|(_, rest)| rest.contains('\n'))
+        })
+        .await;
+        let log = self.log();
+        log.rsplit_once(phrase)
+            .unwrap()
+            .1
+            .trim_start()
+            .split([' ', '"', '\n'])
+            .next()
+            .unwrap()
+            .into()
     }
 
     /// The most memory that it has ever held, in MiB.

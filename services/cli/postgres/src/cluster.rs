@@ -127,7 +127,7 @@ impl Cluster {
     }
 
     /// Starts the server, and returns once it takes connections.
-    pub(crate) async fn serve(&self) -> Result<Process> {
+    pub(crate) async fn serve(&self, overrides: &[&str]) -> Result<Process> {
         let locked = lock(&self.home(), PATIENCE).await?;
         let socket_dir = match &self.short_socket_dir {
             Some(dir) => {
@@ -146,7 +146,7 @@ impl Cluster {
         if self.durability == Durability::Throwaway {
             settings.extend(["fsync=off", "full_page_writes=off", "shared_buffers=32MB"]);
         }
-        args.extend(settings.iter().map(|setting| format!("--{setting}")));
+        args.extend(settings.iter().chain(overrides).map(|setting| format!("--{setting}")));
         let mut server = self.spawn("postgres", &args, locked)?;
         let pid = server.id().to_string();
         let pid_file = self.dir.join("server.pid");

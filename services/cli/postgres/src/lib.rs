@@ -41,7 +41,7 @@ impl Postgres {
     async fn start_from(sources: &Sources, dir: &Path) -> Result<Self, Error> {
         let cluster = Cluster::open(sources, dir, Durability::Default).await?;
         let url = cluster.url(&cluster.initialize().await?);
-        let server = Mutex::new(Some(cluster.serve().await?));
+        let server = Mutex::new(Some(cluster.serve(&[]).await?));
         Ok(Self { server, cluster, url, _temporary: None })
     }
 
@@ -52,7 +52,7 @@ impl Postgres {
         let cluster =
             Cluster::open(&Sources::from_env(), dir.path(), Durability::Throwaway).await?;
         let url = cluster.url(&throwaway::initialize(&cluster).await?);
-        let server = Mutex::new(Some(cluster.serve().await?));
+        let server = Mutex::new(Some(cluster.serve(&[]).await?));
         Ok(Self { server, cluster, url, _temporary: Some(dir) })
     }
 
@@ -92,8 +92,13 @@ impl Postgres {
 
     /// Starts the server again on the same URL, after stopping it if it runs.
     pub async fn restart(&self) -> Result<(), Error> {
+        self.restart_with(&[]).await
+    }
+
+    /// As [`restart`](Self::restart), with settings like `ssl=on` that win over the usual ones.
+    pub async fn restart_with(&self, settings: &[&str]) -> Result<(), Error> {
         self.stop().await?;
-        let server = self.cluster.serve().await?;
+        let server = self.cluster.serve(settings).await?;
         *self.server() = Some(server);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use leasehold_client::transport::Address;
+use leasehold_client::transport::{Address, ServerSecurity};
 use leasehold_core::Settings;
 use leasehold_postgres::Postgres;
 
@@ -20,6 +20,9 @@ pub(crate) struct Dev {
     /// Where to listen: HOST:PORT or unix:///PATH
     #[arg(long, env = "LEASEHOLD_LISTEN", value_name = "ADDR", default_value = super::serve::DEFAULT_ADDRESS)]
     listen: Address,
+    /// Listen beyond this machine although there is no TLS. For TLS, use `leasehold serve`
+    #[arg(long, env = "LEASEHOLD_ALLOW_PLAINTEXT")]
+    allow_plaintext: bool,
     #[command(flatten)]
     confinement: Confinement,
     #[command(flatten)]
@@ -48,7 +51,9 @@ impl Dev {
         let path = self.state_dir.clone().or_else(StateDir::default_path);
         let state =
             StateDir::open(&path.context("there is no home directory; pass --state-dir")?).await?;
-        let listener = self.listen.bind().await?;
+        let mut security = ServerSecurity::default();
+        security.allow_plaintext = self.allow_plaintext;
+        let listener = self.listen.bind_with(&security).await?;
         let postgres = Postgres::start(state.path().join(crate::stack::POSTGRES)).await?;
         let (settings, confinement) = (self.settings.clone(), &self.confinement);
         Stack::start(Plan { state, postgres, listener, settings, confinement, is_quiet: false })

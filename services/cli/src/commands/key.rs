@@ -61,7 +61,8 @@ impl Create {
 
     async fn in_database(&self, url: &str, options: &Options) -> Result<ExitCode> {
         let request = self.request(options.tenant.clone().unwrap_or_default());
-        let created = leasehold_core::create_key_in_database(url, request)
+        let database = leasehold_core::Database::from_url(url, options.security.allow_plaintext)?;
+        let created = leasehold_core::create_key_in_database(&database, request)
             .await
             .map_err(anyhow::Error::from_boxed)?;
         output::print(&if options.json { output::json(&created)? } else { created.token })?;

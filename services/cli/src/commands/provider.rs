@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use leasehold_client::v1::*;
 
-use crate::config_file;
 use crate::flags::{Paging, all_pages};
 use crate::output::table;
+use crate::security::read;
 use crate::session::{Action, Session};
 
 #[derive(clap::Subcommand)]
@@ -16,8 +16,14 @@ pub(crate) enum Command {
     /// Register a provider
     #[command(mut_arg("endpoints", |endpoints| endpoints.required(true)))]
     Add(Registration),
-    /// Change a provider's endpoints or token
-    Update(Registration),
+    /// Change how a provider's workers are reached
+    Update {
+        #[command(flatten)]
+        registration: Registration,
+        /// Clear a setting; repeat it for more
+        #[arg(long, value_name = "SETTING")]
+        reset: Vec<Setting>,
+    },
     /// List providers, and whether their workers are ready
     List(Paging),
     /// Remove a provider that nothing needs any more
@@ -31,18 +37,78 @@ pub(crate) enum Command {
 pub(crate) struct Registration {
     /// Its name
     name: String,
-    /// A worker, as HOST:PORT or unix:///PATH; repeat it for more
+    /// A worker, as https://HOST:PORT, HOST:PORT or unix:///PATH; repeat it for more
     #[arg(long = "endpoint", value_name = "ADDR")]
     endpoints: Vec<String>,
     /// A file with the token that its workers expect; - for standard input
     #[arg(long, value_name = "FILE")]
     worker_token_file: Option<PathBuf>,
+    /// The authorities that vouch for its https:// workers, in PEM [default: the core's system's]
+    #[arg(long, value_name = "FILE")]
+    worker_ca_cert: Option<PathBuf>,
+    /// A certificate chain in PEM, for the core to show to workers that ask for one
+    #[arg(long, value_name = "FILE", requires = "worker_client_key")]
+    worker_client_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM. The core stores it encrypted
+    #[arg(long, value_name = "FILE", requires = "worker_client_cert")]
+    worker_client_key: Option<PathBuf>,
+    /// Let the core reach its workers on other machines without TLS
+    #[arg(long)]
+    worker_allow_plaintext: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Setting {
+    Token,
+    CaCert,
+    ClientCert,
+    AllowPlaintext,
 }
 
 impl Registration {
-    fn token(&self) -> Result<String> {
-        let text = self.worker_token_file.as_deref().map(config_file::read_text).transpose()?;
-        Ok(text.unwrap_or_default().trim().to_owned())
+    fn into_creation(self) -> Result<CreateProviderRequest> {
+        let text = |file: Option<PathBuf>| anyhow::Ok(read(file.as_deref())?.unwrap_or_default());
+        Ok(CreateProviderRequest {
+            name: self.name,
+            endpoints: self.endpoints,
+            token: text(self.worker_token_file)?.trim().to_owned(),
+            ca_cert: text(self.worker_ca_cert)?,
+            client_cert: text(self.worker_client_cert)?,
+            client_key: text(self.worker_client_key)?,
+            allow_plaintext: self.worker_allow_plaintext,
+        })
+    }
+
+    fn into_update(self, reset: &[Setting]) -> Result<UpdateProviderRequest> {
+        let CreateProviderRequest {
+            name,
+            endpoints,
+            token,
+            ca_cert,
+            client_cert,
+            client_key,
+            allow_plaintext,
+        } = self.into_creation()?;
+        let fields = [
+            ("endpoints", !endpoints.is_empty()),
+            ("token", !token.is_empty() || reset.contains(&Setting::Token)),
+            ("ca_cert", !ca_cert.is_empty() || reset.contains(&Setting::CaCert)),
+            ("client_cert", !client_cert.is_empty() || reset.contains(&Setting::ClientCert)),
+            ("client_key", !client_key.is_empty() || reset.contains(&Setting::ClientCert)),
+            ("allow_plaintext", allow_plaintext || reset.contains(&Setting::AllowPlaintext)),
+        ];
+        let paths = fields.iter().filter(|(_, changes)| *changes).map(|(name, _)| (*name).into());
+        let update_mask = Some(prost_types::FieldMask { paths: paths.collect() });
+        Ok(UpdateProviderRequest {
+            name,
+            endpoints,
+            token,
+            ca_cert,
+            client_cert,
+            client_key,
+            allow_plaintext,
+            update_mask,
+        })
     }
 }
 
@@ -51,21 +117,12 @@ impl Action for Command {
         let mut providers = session.client.providers();
         match self {
             Self::Add(new) => {
-                let request = CreateProviderRequest {
-                    token: new.token()?,
-                    name: new.name,
-                    endpoints: new.endpoints,
-                };
+                let request = new.into_creation()?;
                 let response = providers.create_provider(session.request(request)).await?;
                 session.report(response.get_ref(), |it| show(&it.provider))
             }
-            Self::Update(new) => {
-                let request = UpdateProviderRequest {
-                    token: new.token()?,
-                    name: new.name,
-                    endpoints: new.endpoints,
-                    update_mask: None,
-                };
+            Self::Update { registration, reset } => {
+                let request = registration.into_update(&reset)?;
                 let response = providers.update_provider(session.request(request)).await?;
                 session.report(response.get_ref(), |it| show(&it.provider))
             }

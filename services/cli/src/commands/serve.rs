@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use leasehold_client::transport::Address;
-use leasehold_core::{Keyring, Replica, Settings};
+use leasehold_client::transport::{Address, ServerSecurity};
+use leasehold_core::{Database, Keyring, Replica, Settings};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config_file;
 use crate::interrupts::Interrupts;
@@ -24,6 +25,8 @@ pub(crate) struct Serve {
     #[arg(long, env = "LEASEHOLD_ENCRYPTION_KEY_FILE", value_name = "FILE")]
     encryption_key_file: Option<PathBuf>,
     #[command(flatten)]
+    security: ServerSecurity,
+    #[command(flatten)]
     settings: Settings,
 }
 
@@ -39,12 +42,20 @@ impl Serve {
                 .with_context(|| format!("cannot use {KEY_VARIABLE}"))?,
             (None, None) => Keyring::default(),
         };
-        let listener = self.listen.bind().await?;
-        let replica = Replica::open(&self.database_url, keyring, self.settings).await?;
+        allow_all_files();
+        let database = Database::from_url(&self.database_url, self.security.allow_plaintext)?;
+        let listener = self.listen.bind_with(&self.security).await?;
+        let replica = Replica::open(&database, keyring, self.settings).await?;
         let mut interrupts = Interrupts::catch()?;
         tracing::info!("the core listens on {}", listener.address());
         let shutdown =
             async { tracing::info!("stopping on {}", interrupts.next().await.as_str_name()) };
         Ok(replica.serve(listener, shutdown).await?)
     }
+}
+
+/// Each stream takes two sockets, and the usual soft limit of 1024 would come long before ours do.
+fn allow_all_files() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 }

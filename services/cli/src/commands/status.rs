@@ -33,9 +33,21 @@ fn show(status: &GetStatusResponse) -> String {
     ];
     let counts = table(header, status.providers.iter().map(row));
     let findings: Vec<_> = status.providers.iter().flat_map(findings).collect();
-    let verdict =
-        if findings.is_empty() { "Nothing is leaking.".into() } else { findings.join("\n") };
-    format!("{counts}\n\n{verdict}")
+    let leaking = status.providers.iter().filter(|it| may_leak(it)).map(|it| &*it.provider);
+    let verdict = match leaking.collect::<Vec<_>>().join(", ") {
+        names if names.is_empty() => "Nothing is leaking.".into(),
+        names => format!("Sandboxes may be leaking at: {}.", escape(&names)),
+    };
+    [verdict, counts, findings.join("\n")].join("\n\n").trim_end().to_owned()
+}
+
+/// A teardown that is merely under way is no leak.
+fn is_held_up(it: &ProviderStatus) -> bool {
+    it.pending_cleanup > 0 && (!it.ready || it.stuck > 0 || !it.cleanup_error.is_empty())
+}
+
+fn may_leak(it: &ProviderStatus) -> bool {
+    is_held_up(it) || it.abandoned > 0 || it.orphans > 0
 }
 
 fn row(it: &ProviderStatus) -> [String; 10] {
@@ -61,7 +73,7 @@ fn findings(it: &ProviderStatus) -> impl Iterator<Item = String> {
     let table = [
         (!it.ready, it.problem.clone()),
         (
-            it.pending_cleanup > 0,
+            is_held_up(it),
             format!(
                 "teardowns are owed, the oldest from {oldest}; see `leasehold cleanup list --provider {name}` ({cause})"
             ),

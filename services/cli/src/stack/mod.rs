@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use leasehold_client::transport::{Address, Listener};
 use leasehold_client::v1::{self, ErrorReason};
 use leasehold_client::{Client, Error};
-use leasehold_core::{Keyring, Replica, Settings};
+use leasehold_core::{Database, Keyring, Replica, Settings};
 use leasehold_postgres::Postgres;
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
@@ -76,9 +76,10 @@ impl Stack {
                 .map(Into::into),
         );
         let sandboxes = state.path().join(SANDBOXES);
+        let database = Database::from_url(postgres.url(), false)?;
         let (worker, replica) = tokio::try_join!(
             LocalWorker::start(&socket, &sandboxes, &hidden, confinement, is_quiet),
-            async { Ok(Replica::open(postgres.url(), keyring(&state)?, settings).await?) },
+            async { Ok(Replica::open(&database, keyring(&state)?, settings).await?) },
         )?;
 
         let address = listener.address().clone();
@@ -88,7 +89,7 @@ impl Stack {
                 tracing::error!(%error, "the core failed");
             }
         });
-        let client = operator(&state, &postgres, address).await?;
+        let client = operator(&state, &database, &address).await?;
         register(&client, &Address::Unix(socket))
             .await
             .context("cannot set up the environment `local`")?;
@@ -132,8 +133,10 @@ fn keyring(state: &StateDir) -> Result<Keyring> {
 }
 
 /// A client with the operator's key from the state directory, which is replaced if it is no good.
-async fn operator(state: &StateDir, postgres: &Postgres, address: Address) -> Result<Client> {
-    if let Some(Ok(client)) = state.read(TOKEN)?.map(|token| Client::new(address.clone(), &token))
+async fn operator(state: &StateDir, database: &Database, address: &Address) -> Result<Client> {
+    let dialer = crate::security::own_server(address)?;
+    if let Some(Ok(client)) =
+        state.read(TOKEN)?.map(|token| Client::with_dialer(dialer.clone(), &token))
         && client.tenants().list_tenants(v1::ListTenantsRequest::default()).await.is_ok()
     {
         return Ok(client);
@@ -143,11 +146,11 @@ async fn operator(state: &StateDir, postgres: &Postgres, address: Address) -> Re
         description: "dev".into(),
         tenant: String::new(),
     };
-    let created = leasehold_core::create_key_in_database(postgres.url(), request)
+    let created = leasehold_core::create_key_in_database(database, request)
         .await
         .map_err(anyhow::Error::from_boxed)?;
     state.write(TOKEN, &created.token)?;
-    Ok(Client::new(address, &created.token)?)
+    Ok(Client::with_dialer(dialer, &created.token)?)
 }
 
 async fn register(client: &Client, worker: &Address) -> Result<(), Error> {
@@ -156,7 +159,7 @@ async fn register(client: &Client, worker: &Address) -> Result<(), Error> {
     let create = v1::CreateProviderRequest {
         name: name.clone(),
         endpoints: endpoints.clone(),
-        token: String::new(),
+        ..Default::default()
     };
     match client.providers().create_provider(create).await.map_err(Error::from) {
         Err(error) if exists(&error) => {

@@ -3,15 +3,15 @@
 //! This decides by role. Which tenant's things a caller reaches is decided by [`Caller`].
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
 use tokio::time::Instant;
 use tonic::Status;
-use tower::{Layer, Service, ServiceExt};
-use tracing::Instrument;
 
+use super::cutoff::cut_off;
 use crate::Core;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
@@ -97,56 +97,19 @@ impl Call {
     }
 }
 
-#[derive(Clone)]
-pub(super) struct AccessLayer(pub(super) Arc<Core>);
-
-impl<S> Layer<S> for AccessLayer {
-    type Service = Access<S>;
-
-    fn layer(&self, inner: S) -> Access<S> {
-        Access { core: self.0.clone(), inner }
-    }
+/// The layer. It also cuts off a call whose key is revoked while it is open.
+pub(super) async fn guard(State(core): State<Arc<Core>>, request: Request, next: Next) -> Response {
+    let (mut parts, body) = request.into_parts();
+    let (call, token) = match admit(&core, &parts).await {
+        Ok(admitted) => admitted,
+        Err(refusal) => return refusal.into_http(),
+    };
+    parts.extensions.insert(call);
+    let revocation = async move { core.revocation(&token).await };
+    cut_off(next.run(Request::from_parts(parts, body)), revocation).await
 }
 
-#[derive(Clone)]
-pub(super) struct Access<S> {
-    core: Arc<Core>,
-    inner: S,
-}
-
-impl<S, In, Out> Service<http::Request<In>> for Access<S>
-where
-    S: Service<http::Request<In>, Response = http::Response<Out>> + Clone + Send + 'static,
-    S::Future: Send,
-    In: Send + 'static,
-    Out: Default,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: http::Request<In>) -> Self::Future {
-        let Self { core, inner } = self.clone();
-        let (mut parts, body) = request.into_parts();
-        let span = tracing::info_span!("rpc", path = parts.uri.path());
-        let answer = async move {
-            match admit(&core, &parts).await {
-                Ok(call) => {
-                    parts.extensions.insert(call);
-                    inner.oneshot(http::Request::from_parts(parts, body)).await
-                }
-                Err(refusal) => Ok(refusal.into_http()),
-            }
-        };
-        Box::pin(answer.instrument(span))
-    }
-}
-
-async fn admit(core: &Core, request: &http::request::Parts) -> Result<Call, Status> {
+async fn admit(core: &Core, request: &http::request::Parts) -> Result<(Call, String), Status> {
     let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
     let patience = match header("grpc-timeout").and_then(parse_timeout) {
         Some(timeout) => timeout - (timeout / 5).min(Duration::from_secs(1)),
@@ -163,6 +126,9 @@ async fn admit(core: &Core, request: &http::request::Parts) -> Result<Call, Stat
         return Err(Error::new(Reason::Unauthenticated, message).into());
     };
     let caller = core.authenticate(token.trim()).await?;
+    if !caller.is_operator() {
+        tracing::Span::current().record("tenant", caller.own_tenant());
+    }
     if caller.role < required {
         let message = format!(
             "this call needs a key with the role {required}, and this one's is {}",
@@ -170,7 +136,7 @@ async fn admit(core: &Core, request: &http::request::Parts) -> Result<Call, Stat
         );
         return Err(Error::new(Reason::PermissionDenied, message).into());
     }
-    Ok(Call { caller, patience })
+    Ok((Call { caller, patience }, token.trim().to_owned()))
 }
 
 /// Reads gRPC's form of a timeout: up to eight digits, and a unit.

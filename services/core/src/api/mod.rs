@@ -2,12 +2,14 @@
 //! answer. The rules are elsewhere.
 
 mod access;
+mod cutoff;
 mod environments;
 mod events;
 mod exec;
 mod files;
 pub(crate) mod keys;
 mod leases;
+mod load;
 mod parse;
 mod providers;
 mod sandboxes;
@@ -18,8 +20,10 @@ mod tenants;
 
 use std::sync::Arc;
 
+use axum::middleware::from_fn_with_state;
 use futures::stream::BoxStream;
 use leasehold_proto::v1;
+use leasehold_telemetry::ObserveCalls;
 use tonic::service::Routes;
 use tonic::{Response, Status};
 use tonic_health::ServingStatus;
@@ -59,7 +63,11 @@ pub(crate) fn routes(core: &Arc<Core>) -> Routes {
         .add_service(v1::template_service_server::TemplateServiceServer::new(api.clone()))
         .add_service(v1::tenant_service_server::TenantServiceServer::new(api))
         .into_axum_router()
-        .layer(access::AccessLayer(core.clone()));
+        .layer(from_fn_with_state(Arc::new(load::Load::new(core.clone())), load::bound))
+        .layer(from_fn_with_state(core.clone(), access::guard))
+        .layer(
+            ObserveCalls::new(v1::FILE_DESCRIPTOR_SET).expect("the descriptors are compiled in"),
+        );
 
     let reflection = || {
         tonic_reflection::server::Builder::configure()

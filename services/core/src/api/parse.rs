@@ -34,8 +34,11 @@ pub(super) fn optional_id<T: FromStr>(field: &str, value: &str) -> Result<Option
     (!value.is_empty()).then(|| value.parse().map_err(malformed)).transpose()
 }
 
+/// The id of what a call is about, which is also noted in the call's span.
 pub(super) fn id<T: FromStr>(field: &str, value: &str) -> Result<T> {
-    required(field, optional_id(field, value)?)
+    let id = required(field, optional_id(field, value)?)?;
+    tracing::Span::current().record("id", value);
+    Ok(id)
 }
 
 pub(super) fn optional_name(field: &str, value: &str) -> Result<Option<String>> {

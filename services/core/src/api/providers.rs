@@ -6,14 +6,17 @@ use leasehold_proto::v1::{self, *};
 use tonic::Request;
 
 use super::access::Call;
-use super::{Api, Reply, parse, reply};
+use super::{Api, Reply, or_empty, parse, reply};
 use crate::error::{Error, Result};
-use crate::store::providers::Provider;
-use crate::store::secrets::token_owner;
+use crate::store::providers::{Provider, Reach};
+use crate::store::secrets::{client_key_owner, token_owner};
 use crate::timestamps::encode;
 
 const MAX_ENDPOINTS: usize = 16;
 const MAX_TOKEN_LEN: usize = 4096;
+const MAX_PEM_LEN: usize = 64 * 1024;
+const FIELDS: [&str; 6] =
+    ["endpoints", "token", "ca_cert", "client_cert", "client_key", "allow_plaintext"];
 
 #[tonic::async_trait]
 impl ProviderService for Api {
@@ -23,10 +26,8 @@ impl ProviderService for Api {
     ) -> Reply<CreateProviderResponse> {
         let (call, request) = Call::split(request)?;
         let name = parse::name("name", &request.name)?;
-        let (endpoints, token) =
-            (endpoints(&request.endpoints)?, self.seal_token(&name, &request.token)?);
-        let provider =
-            self.core.store.insert_provider(&call.caller.actor(), &name, &endpoints, token).await?;
+        let reach = self.reach(&request, &FIELDS, Reach::default())?;
+        let provider = self.core.store.insert_provider(&call.caller.actor(), &name, &reach).await?;
         self.core.workers.forget(&name);
         reply(CreateProviderResponse { provider: Some(self.provider(&call, provider).await) })
     }
@@ -51,18 +52,37 @@ impl ProviderService for Api {
         request: Request<UpdateProviderRequest>,
     ) -> Reply<UpdateProviderResponse> {
         let (call, request) = Call::split(request)?;
-        let name = parse::name("name", &request.name)?;
-        let set =
-            [("endpoints", !request.endpoints.is_empty()), ("token", !request.token.is_empty())];
-        let fields = parse::update_mask(request.update_mask, &set)?;
-        let endpoints =
-            fields.contains(&"endpoints").then(|| endpoints(&request.endpoints)).transpose()?;
-        let token = fields
-            .contains(&"token")
-            .then(|| self.seal_token(&name, &request.token))
-            .transpose()?;
-        let provider =
-            self.core.store.update_provider(&call.caller.actor(), &name, endpoints, token).await?;
+        let UpdateProviderRequest {
+            name,
+            endpoints,
+            token,
+            ca_cert,
+            client_cert,
+            client_key,
+            allow_plaintext,
+            update_mask,
+        } = request;
+        let name = parse::name("name", &name)?;
+        let set = [
+            ("endpoints", !endpoints.is_empty()),
+            ("token", !token.is_empty()),
+            ("ca_cert", !ca_cert.is_empty()),
+            ("client_cert", !client_cert.is_empty()),
+            ("client_key", !client_key.is_empty()),
+            ("allow_plaintext", allow_plaintext),
+        ];
+        let fields = parse::update_mask(update_mask, &set)?;
+        let new = CreateProviderRequest {
+            name: name.clone(),
+            endpoints,
+            token,
+            ca_cert,
+            client_cert,
+            client_key,
+            allow_plaintext,
+        };
+        let edit = |reach| self.reach(&new, &fields, reach);
+        let provider = self.core.store.update_provider(&call.caller.actor(), &name, edit).await?;
         self.core.workers.forget(&name);
         reply(UpdateProviderResponse { provider: Some(self.provider(&call, provider).await) })
     }
@@ -80,23 +100,45 @@ impl ProviderService for Api {
 }
 
 impl Api {
-    fn seal_token(&self, provider: &str, token: &str) -> Result<Option<Vec<u8>>> {
-        if token.len() > MAX_TOKEN_LEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Error::invalid(
-                "token",
-                format!("must be up to {MAX_TOKEN_LEN} visible ASCII characters"),
-            ));
+    /// Replaces the chosen fields of `reach`, and checks that its workers could then be dialled.
+    fn reach(
+        &self,
+        new: &CreateProviderRequest,
+        fields: &[&str],
+        mut reach: Reach,
+    ) -> Result<Reach> {
+        let keyring = &self.core.keyring;
+        let seal = |owner: fn(&str) -> String, text: Option<String>| {
+            text.map(|text| keyring.seal(&owner(&new.name), &text)).transpose()
+        };
+        for &field in fields {
+            match field {
+                "endpoints" => reach.endpoints = endpoints(&new.endpoints)?,
+                "token" => reach.sealed_token = seal(token_owner, token(&new.token)?)?,
+                "ca_cert" => reach.ca_cert = pem(field, &new.ca_cert)?,
+                "client_cert" => reach.client_cert = pem(field, &new.client_cert)?,
+                "client_key" => {
+                    reach.sealed_client_key = seal(client_key_owner, pem(field, &new.client_key)?)?;
+                }
+                _ => reach.allow_plaintext = new.allow_plaintext,
+            }
         }
-        (!token.is_empty())
-            .then(|| self.core.keyring.seal(&token_owner(provider), token))
-            .transpose()
+        if reach.client_cert.is_some() != reach.sealed_client_key.is_some() {
+            return Err(Error::invalid("client_cert", "and client_key go together; give both"));
+        }
+        self.core.workers.check_reach(&new.name, &reach)?;
+        Ok(reach)
     }
 
     async fn provider(&self, call: &Call, record: Provider) -> v1::Provider {
         let description = self.core.workers.describe(&record.name).await;
+        let reach = if call.caller.is_operator() { record.reach } else { Reach::default() };
         let provider = v1::Provider {
             name: record.name,
-            endpoints: if call.caller.is_operator() { record.endpoints } else { Vec::new() },
+            endpoints: reach.endpoints,
+            ca_cert: or_empty(reach.ca_cert),
+            client_cert: or_empty(reach.client_cert),
+            allow_plaintext: reach.allow_plaintext,
             create_time: Some(encode(record.created_at)),
             ..Default::default()
         };
@@ -128,4 +170,20 @@ fn endpoints(texts: &[String]) -> Result<Vec<String>> {
         Ok(address.to_string())
     };
     texts.iter().map(normalize).collect()
+}
+
+fn token(text: &str) -> Result<Option<String>> {
+    if text.len() > MAX_TOKEN_LEN || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        let problem = format!("must be up to {MAX_TOKEN_LEN} visible ASCII characters");
+        return Err(Error::invalid("token", problem));
+    }
+    Ok(Some(text.to_owned()).filter(|it| !it.is_empty()))
+}
+
+fn pem(field: &str, text: &str) -> Result<Option<String>> {
+    parse::bounded(field, text, MAX_PEM_LEN)?;
+    if field != "client_key" && text.contains("PRIVATE KEY") {
+        return Err(Error::invalid(field, "is stored in clear, so take the private key out of it"));
+    }
+    Ok(Some(text.to_owned()).filter(|it| !it.is_empty()))
 }

@@ -6,9 +6,11 @@ use std::time::Duration;
 use humantime::format_duration;
 use leasehold_proto::provider::v1::Capability;
 use tokio::time::Instant;
+use tracing::{Instrument, Span, field};
 
 use super::leases::{check_ttl, ended_error, require_keep};
 use crate::Core;
+use crate::budget::Slot;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
 use crate::ids::ResourceId;
@@ -41,31 +43,38 @@ impl Core {
     ) -> Result<Lease> {
         // Apart from the call, so that a caller who leaves cannot part the commit from the step.
         let (core, actor) = (self.clone(), caller.actor());
-        let placing = tokio::spawn(async move { core.place(&actor, &request).await });
-        placing.await.map_err(Error::internal)?
+        let placing = async move { core.place(&actor, &request).await };
+        tokio::spawn(placing.in_current_span()).await.map_err(Error::internal)?
     }
 
     async fn place(self: &Arc<Self>, actor: &str, request: &Acquire) -> Result<Lease> {
-        let patience = Instant::now() + PARKING_PATIENCE;
+        let began = Instant::now();
+        let patience = began + PARKING_PATIENCE;
         for _ in 0..MAX_ROUNDS {
             if let Some(lease) = self.earlier_answer(request).await? {
                 return Ok(lease);
             }
             match self.try_to_place(actor, request).await {
-                Ok(Placed::Lease(placed)) => {
+                Ok((Placed::Lease(placed), slot)) => {
                     let (lease, work) = *placed;
-                    if let Some(work) = work {
-                        self.start_step(work, ());
+                    Span::current().record("id", field::display(lease.id));
+                    match work {
+                        Some(work) => self.start_step(work, slot),
+                        None => self.metrics.acquired(
+                            &lease.sandbox.provider,
+                            lease.origin,
+                            began.elapsed(),
+                        ),
                     }
                     if lease.origin == Origin::Replaced {
                         self.teardown_is_owed(&lease.sandbox);
                     }
                     return Ok(lease);
                 }
-                Ok(Placed::Parking(sandbox)) => {
+                Ok((Placed::Parking(sandbox), _)) => {
                     self.await_rest(sandbox, patience).await.map_err(|_| still_parking(sandbox))?;
                 }
-                Ok(Placed::Stale) => {}
+                Ok((Placed::Stale, _)) => {}
                 // A twin of this request may have taken the key, or the last of a quota.
                 Err(refusal) => return self.earlier_answer(request).await?.ok_or(refusal),
             }
@@ -89,11 +98,14 @@ impl Core {
         if lease.state == LeaseState::Ended { Err(ended_error(&lease)) } else { Ok(Some(lease)) }
     }
 
-    async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<Placed> {
+    /// The slot is to be held until the provider has answered, so that one that never does can tie
+    /// up only so many calls.
+    async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<(Placed, Slot)> {
         let environment = self.store.environment(&request.tenant, &request.environment).await?;
         environment.ensure_active()?;
         let spec = &environment.revision.spec;
         let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
+        let slot = self.acquires.take(&spec.provider, &self.metrics)?;
 
         let (provider, blueprint) =
             self.blueprint(&environment, request.lease.reuse_key.is_some()).await?;
@@ -113,9 +125,8 @@ impl Core {
                 return Err(Error::invalid(field, problem));
             }
         }
-        self.store
-            .place_lease(actor, &blueprint, &request.lease, ttl, ttl.max(request.min_lifetime))
-            .await
+        let needed = ttl.max(request.min_lifetime);
+        Ok((self.store.place_lease(actor, &blueprint, &request.lease, ttl, needed).await?, slot))
     }
 
     /// How the environment's provider would make a sandbox now. Fails if no worker is ready.

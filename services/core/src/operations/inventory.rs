@@ -132,6 +132,9 @@ impl Survey<'_> {
                 break;
             }
             page = self.core.workers.list(like, &next_page_token).await?;
+            if page.1 == next_page_token {
+                break;
+            }
         }
         Err(Fault::nonsense(&like.provider, "a listing without end").into())
     }

@@ -1,5 +1,7 @@
 //! API keys: making them, and finding out whose one is.
 
+use std::time::Duration;
+
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
@@ -10,6 +12,8 @@ use crate::ids::KeyId;
 use crate::states::Role;
 use crate::store::Store;
 use crate::store::keys::{Key, NewKey, TokenHash};
+
+const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A token is 256 random bits, so a fast hash is enough.
 fn hash(token: &str) -> TokenHash {
@@ -39,19 +43,38 @@ pub(crate) async fn create_key(
 impl Core {
     pub(crate) async fn authenticate(&self, token: &str) -> Result<Caller> {
         let (store, hash) = (self.store.clone(), hash(token));
+        // A flood of made-up keys can then hold up neither Postgres nor the keys that are in use.
+        let is_new = !self.callers.knows(&hash);
+        let slot = is_new.then(|| self.key_lookups.take("", &self.metrics)).transpose()?;
         let look_up = || async move {
+            let _slot = slot;
             store.caller_with_token(hash).await?.ok_or_else(|| {
                 let message =
                     "the key is unknown or revoked; `leasehold key create` makes a new one";
                 Error::new(Reason::Unauthenticated, message)
             })
         };
-        self.callers.get(hash, look_up).await
+        let caller = self.callers.get(hash, look_up).await;
+        if caller.as_ref().is_err_and(|error| error.reason == Reason::Unauthenticated) {
+            self.callers.forget(&hash);
+        }
+        caller
+    }
+
+    /// Resolves once the key has been revoked. An outage revokes nothing.
+    pub(crate) async fn revocation(&self, token: &str) -> Error {
+        loop {
+            tokio::time::sleep(RECHECK_INTERVAL).await;
+            match self.authenticate(token).await {
+                Err(error) if error.reason == Reason::Unauthenticated => return error,
+                _ => {}
+            }
+        }
     }
 
     pub(crate) async fn revoke_key(&self, caller: &Caller, id: KeyId) -> Result<Key> {
         let key = self.store.revoke_key(&caller.actor(), id).await?;
-        self.callers.clear();
+        self.callers.expire();
         key.ok_or_else(|| Error::not_found("key", id))
     }
 }

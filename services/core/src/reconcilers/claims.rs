@@ -8,11 +8,14 @@ use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::Step;
 use crate::Core;
 use crate::error::Result;
 use crate::settings::MAX_CAPTURE_TIMEOUT;
 use crate::states::ResourceKind;
 use crate::store::work::{Claim, Work};
+
+const HAND_BACK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Claims {
@@ -35,6 +38,7 @@ impl Drop for Held {
 impl Core {
     /// Takes the step in the background. `permits` are held until it ends.
     pub(crate) fn start_step(self: &Arc<Self>, work: Work, permits: impl Send + 'static) {
+        let Some(step) = Step::of(&work) else { return };
         self.claims.held.lock().insert(work.claim);
         let held = Held(self.clone(), work.claim);
         let longest_call = match work.address.kind {
@@ -43,10 +47,10 @@ impl Core {
         };
         // Its calls have deadlines; this bounds a wait for a database that went silent.
         let limit = longest_call + self.settings.call_timeout * 4;
-        let span = tracing::info_span!("step", id = %work.claim.id, state = %work.state);
+        let span = step.span(&work);
         let step = async move {
             let _permits = permits;
-            match tokio::time::timeout(limit, Box::pin(super::step(&held.0, &work))).await {
+            match tokio::time::timeout(limit, Box::pin(step.take(&held.0, &work))).await {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => {
                     tracing::warn!(%error, "step failed, and is due again when its claim lapses")
@@ -59,16 +63,16 @@ impl Core {
             .spawn(self.stopped.clone().run_until_cancelled_owned(step.instrument(span)));
     }
 
-    /// Gives the running steps `grace` to finish, ends them, and hands back their claims.
-    pub(crate) async fn finish_steps(&self, grace: Duration) {
+    /// Lets the running steps go on until the drain is over, ends them, and hands back their claims.
+    pub(crate) async fn finish_steps(&self) {
         self.claims.steps.close();
-        tokio::time::timeout(grace, self.claims.steps.wait()).await.ok();
+        self.drained.run_until_cancelled(self.claims.steps.wait()).await;
         let unfinished = self.claims.snapshot();
         self.stopped.cancel();
         if !unfinished.is_empty() {
             let hand_back = self.store.extend_claims(&unfinished, Duration::ZERO);
             // If this fails they lapse by themselves.
-            tokio::time::timeout(grace, hand_back).await.ok();
+            tokio::time::timeout(HAND_BACK_TIMEOUT, hand_back).await.ok();
         }
     }
 }

@@ -51,7 +51,7 @@ async fn hand_over(core: &Arc<Core>, work: &Work, created: &Created) -> Result<(
             core.store.pace_pool(environment, 0, Duration::ZERO).await?;
             core.store.add_to_pool(work, created, revision.spec.default_ttl).await?
         }
-        _ => core.store.activate(work, Some(created)).await?,
+        _ => activate(core, work, Some(created)).await?,
     };
     if written == Written::Stale {
         // The row went to cleanup meanwhile, and is being watched for just this.
@@ -59,6 +59,17 @@ async fn hand_over(core: &Arc<Core>, work: &Work, created: &Created) -> Result<(
         core.teardown_is_owed(&work.address);
     }
     Ok(())
+}
+
+/// Also for a resume, which has created nothing.
+pub(super) async fn activate(
+    core: &Core,
+    work: &Work,
+    created: Option<&Created>,
+) -> Result<Written> {
+    let Some(lease) = core.store.activate(work, created).await? else { return Ok(Written::Stale) };
+    core.metrics.acquired(&work.address.provider, lease.origin, lease.took);
+    Ok(Written::Applied)
 }
 
 /// Also for a resume. `tries` counts the call that has just failed.

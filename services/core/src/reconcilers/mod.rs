@@ -5,6 +5,7 @@
 //! writing down the outcome or a new due time. Recovery from a crash is no more than these two.
 
 mod capture;
+mod census;
 pub(crate) mod claims;
 mod create;
 mod expiry;
@@ -19,6 +20,9 @@ mod teardown;
 
 use std::sync::Arc;
 use std::time::Duration;
+
+use leasehold_telemetry::TraceParent;
+use tracing::Span;
 
 use crate::Core;
 use crate::error::Result;
@@ -39,6 +43,9 @@ pub(crate) fn start(core: &Arc<Core>) {
     every(core, "housekeeping", poll * 2, housekeeping::tidy);
     every(core, "pruning", poll * 20, housekeeping::prune);
     every(core, "inventory", poll * 4, rounds::take_due_inventories);
+    if leasehold_telemetry::has_metrics() {
+        every(core, "census", core.settings.gauge_interval, census::take);
+    }
 }
 
 fn every<F>(core: &Arc<Core>, name: &'static str, period: Duration, task: fn(Arc<Core>) -> F)
@@ -65,18 +72,65 @@ where
     }));
 }
 
-/// Takes the step that a claimed row's state calls for.
-async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
-    use ResourceState::*;
-    match work.state {
-        Creating if work.address.kind == ResourceKind::Template => capture::step(core, work).await,
-        Creating => create::step(core, work).await,
-        Leased if work.lease_state == Some(LeaseState::Acquiring) => resume::step(core, work).await,
-        Leased | Idle => keep_alive::step(core, work).await,
-        Parking => park::step(core, work).await,
-        PendingCleanup => teardown::attempt(core, work).await,
-        Unconfirmed => teardown::check(core, work).await,
-        // The schema gives these no due time, so they cannot be claimed.
-        Ready | Destroyed | Abandoned => Ok(()),
+/// What is to be done with a claimed row.
+#[derive(Clone, Copy)]
+enum Step {
+    Create,
+    Capture,
+    Resume,
+    KeepAlive,
+    Park,
+    Teardown,
+    Confirm,
+}
+
+impl Step {
+    /// `None` for the states that the schema gives no due time, which cannot be claimed.
+    fn of(work: &Work) -> Option<Self> {
+        use ResourceState::*;
+        Some(match work.state {
+            Creating if work.address.kind == ResourceKind::Template => Self::Capture,
+            Creating => Self::Create,
+            Leased if work.lease_state == Some(LeaseState::Acquiring) => Self::Resume,
+            Leased | Idle => Self::KeepAlive,
+            Parking => Self::Park,
+            PendingCleanup => Self::Teardown,
+            Unconfirmed => Self::Confirm,
+            Ready | Destroyed | Abandoned => return None,
+        })
+    }
+
+    async fn take(self, core: &Arc<Core>, work: &Work) -> Result<()> {
+        match self {
+            Self::Create => create::step(core, work).await,
+            Self::Capture => capture::step(core, work).await,
+            Self::Resume => resume::step(core, work).await,
+            Self::KeepAlive => keep_alive::step(core, work).await,
+            Self::Park => park::step(core, work).await,
+            Self::Teardown => teardown::attempt(core, work).await,
+            Self::Confirm => teardown::check(core, work).await,
+        }
+    }
+
+    /// A step that a caller waits for joins the caller's trace. Any other may come days later, so
+    /// it begins a trace of its own and links back.
+    fn span(self, work: &Work) -> Span {
+        let (step, is_awaited) = match self {
+            Self::Create => ("create", true),
+            Self::Capture => ("capture", true),
+            Self::Resume => ("resume", true),
+            Self::KeepAlive => ("keep_alive", false),
+            Self::Park => ("park", false),
+            Self::Teardown => ("teardown", false),
+            Self::Confirm => ("confirm", false),
+        };
+        let (id, provider) = (work.claim.id, &work.address.provider);
+        let span = tracing::info_span!(parent: None, "step", otel.name = step, step, %id, provider);
+        match work.trace_parent.as_deref().and_then(TraceParent::parse) {
+            Some(parent) if is_awaited => parent.adopt(&span),
+            Some(parent) => parent.link(&span),
+            None => {}
+        }
+        span
     }
 }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::create::{give_up, retry_or_give_up};
+use super::create::{activate, give_up, retry_or_give_up};
 use crate::Core;
 use crate::error::{Error, Reason, Result};
 use crate::ids::LeaseId;
@@ -19,7 +19,7 @@ pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
             if was_recovered {
                 core.store.note_recovery(lease).await?;
             }
-            core.store.activate(work, None).await.map(drop)
+            activate(core, work, None).await.map(drop)
         }
         Err(fault) => match fault.cause_of_death() {
             Some(cause) => replace(core, work, lease, cause).await,

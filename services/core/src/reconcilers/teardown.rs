@@ -22,6 +22,7 @@ pub(super) async fn attempt(core: &Arc<Core>, work: &Work) -> Result<()> {
 
     let (error, cooldown) = match workers.destroy(&work.address).await {
         Ok(Destroyed::Gone) => {
+            core.metrics.attempt_ended(&work.address.provider, "gone");
             return store
                 .attempt_succeeded(work, next_check(work, settings.cooldown))
                 .await
@@ -49,6 +50,7 @@ pub(super) async fn attempt(core: &Arc<Core>, work: &Work) -> Result<()> {
             (fault.of_teardown(&work.address.provider), cooldown)
         }
     };
+    core.metrics.attempt_ended(&work.address.provider, "failed");
     tracing::warn!(%error, failures, "teardown failed");
     store
         .attempt_failed(work, &error.summary(), cooldown, settings.is_past_cap(failures))

@@ -66,7 +66,7 @@ impl Store {
                 ELSE 'it is not there now, but a create went unanswered' END"
         ));
         let close = close.bind(work.attempt_started_at).bind(None::<&str>);
-        Ok(close.bind(check_in.map(whole_millis)).execute(&self.pool).await?.into())
+        Ok(close.bind(check_in.map(whole_millis)).execute(&self.reserve).await?.into())
     }
 
     pub(crate) async fn attempt_failed(
@@ -81,14 +81,14 @@ impl Store {
              stuck_at = coalesce(stuck_at, CASE WHEN $7 THEN now() END)"
         ));
         let close = close.bind(work.attempt_started_at).bind(error).bind(cooldown).bind(is_stuck);
-        Ok(close.execute(&self.pool).await?.into())
+        Ok(close.execute(&self.reserve).await?.into())
     }
 
     /// Lets go of the row until `wait` from now, and leaves its attempt open.
     pub(crate) async fn attempt_continues(&self, claim: Claim, wait: Duration) -> Result<Written> {
         let pause =
             claim.query(fenced!("claim = NULL, due_at = now() + $4")).bind(whole_millis(wait));
-        Ok(pause.execute(&self.pool).await?.into())
+        Ok(pause.execute(&self.reserve).await?.into())
     }
 
     /// Undoes a claim under which nothing was sent, and the attempt if this claim began it.
@@ -98,7 +98,7 @@ impl Store {
              attempts = attempts - (attempt_started_at IS NOT DISTINCT FROM $4)::int,
              attempt_started_at = nullif(attempt_started_at, $4)"
         ));
-        Ok(give_back.bind(work.claimed_at).bind(work.tries).execute(&self.pool).await?.into())
+        Ok(give_back.bind(work.claimed_at).bind(work.tries).execute(&self.reserve).await?.into())
     }
 
     /// A check that began after the settle window found nothing.
@@ -107,14 +107,14 @@ impl Store {
             "state = 'destroyed', actor = $1, reason = 'no late create landed', claim = NULL,
              due_at = NULL, tries = 0, last_error = NULL, create_settles_at = NULL"
         ));
-        Ok(confirm.execute(&self.pool).await?.into())
+        Ok(confirm.execute(&self.reserve).await?.into())
     }
 
     /// Brings an unconfirmed row's next check forward. It is only a hint, so it needs no claim.
     pub(crate) async fn check_soon(&self, id: ResourceId) -> Result<()> {
         let hurry = "UPDATE resources SET due_at = now()
                      WHERE id = $1 AND state = 'unconfirmed' AND claim IS NULL";
-        sqlx::query(hurry).bind(id).execute(&self.pool).await?;
+        sqlx::query(hurry).bind(id).execute(&self.reserve).await?;
         Ok(())
     }
 

@@ -136,7 +136,7 @@ impl Store {
         id: LeaseId,
     ) -> Result<Option<Ended>> {
         let end = end_leases!("l.id = $7 AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r");
-        Ok(ending.query(end).bind(id).bind(tenant).fetch_optional(&self.pool).await?)
+        Ok(ending.query(end).bind(id).bind(tenant).fetch_optional(&self.reserve).await?)
     }
 
     /// Ends the lease whose sandbox is being made ready under this claim.
@@ -146,7 +146,7 @@ impl Store {
         claim: Claim,
     ) -> Result<Option<Ended>> {
         let end = ending.query(end_leases!("r.id = $7 AND r.claim = $8 FOR UPDATE OF l, r"));
-        Ok(end.bind(claim.id).bind(claim.token).fetch_optional(&self.pool).await?)
+        Ok(end.bind(claim.id).bind(claim.token).fetch_optional(&self.reserve).await?)
     }
 
     /// Ends a sandbox's active lease, if the sandbox's row is still at this version.
@@ -159,7 +159,7 @@ impl Store {
         let end = ending.query(end_leases!(
             "l.state = 'active' AND r.id = $7 AND r.version = $8 FOR UPDATE OF l, r"
         ));
-        Ok(end.bind(sandbox).bind(version).fetch_optional(&self.pool).await?)
+        Ok(end.bind(sandbox).bind(version).fetch_optional(&self.reserve).await?)
     }
 
     pub(crate) async fn unended_leases_of_holder(
@@ -170,7 +170,7 @@ impl Store {
         let select = sqlx::query_scalar(
             "SELECT id FROM leases WHERE tenant = $1 AND holder = $2 AND state <> 'ended' LIMIT $3",
         );
-        Ok(select.bind(tenant).bind(holder).bind(BATCH).fetch_all(&self.pool).await?)
+        Ok(select.bind(tenant).bind(holder).bind(BATCH).fetch_all(&self.reserve).await?)
     }
 
     pub(crate) async fn end_leases(
@@ -179,7 +179,7 @@ impl Store {
         ids: &[LeaseId],
     ) -> Result<Vec<Ended>> {
         let end = ending.query(end_leases!("l.id = ANY($7) ORDER BY l.id FOR UPDATE OF l, r"));
-        Ok(end.bind(ids).fetch_all(&self.pool).await?)
+        Ok(end.bind(ids).fetch_all(&self.reserve).await?)
     }
 
     /// Ends a batch of the leases that were due at the last heartbeat.
@@ -189,6 +189,6 @@ impl Store {
             "l.expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
              ORDER BY l.expires_at LIMIT $7 FOR UPDATE OF l, r SKIP LOCKED"
         ));
-        Ok(end.bind(BATCH).fetch_all(&self.pool).await?)
+        Ok(end.bind(BATCH).fetch_all(&self.reserve).await?)
     }
 }

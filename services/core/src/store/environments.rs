@@ -199,7 +199,7 @@ impl Store {
                 JOIN accounts a ON a.id = v.account_id
              WHERE v.id = $1",
         );
-        promptly(select.bind(id).fetch_one(&self.pool)).await
+        promptly(select.bind(id).fetch_one(&self.reserve)).await
     }
 
     pub(crate) async fn insert_environment(

@@ -68,7 +68,7 @@ impl Store {
     pub(crate) async fn caller_with_token(&self, hash: TokenHash) -> Result<Option<Caller>> {
         let select =
             "SELECT id, role, tenant FROM keys WHERE token_sha256 = $1 AND revoked_at IS NULL";
-        promptly(sqlx::query_as(select).bind(hash).fetch_optional(&self.pool)).await
+        promptly(sqlx::query_as(select).bind(hash).fetch_optional(&self.reserve)).await
     }
 
     pub(crate) async fn list_keys(

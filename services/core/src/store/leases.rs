@@ -83,7 +83,7 @@ pub(super) async fn lease(executor: impl PgExecutor<'_>, id: LeaseId) -> Result<
 
 impl Store {
     pub(crate) async fn lease(&self, id: LeaseId) -> Result<Option<Lease>> {
-        lease(&self.pool, id).await
+        lease(&self.reserve, id).await
     }
 
     pub(crate) async fn lease_for_request(&self, tenant: &str, id: &str) -> Result<Option<Lease>> {
@@ -130,7 +130,7 @@ impl Store {
             lease_columns!(),
             "FROM l JOIN resources r ON r.id = l.sandbox_id"
         ));
-        Ok(renew.bind(id).bind(tenant).bind(ttl).fetch_optional(&self.pool).await?)
+        Ok(renew.bind(id).bind(tenant).bind(ttl).fetch_optional(&self.reserve).await?)
     }
 
     pub(crate) async fn note_recovery(&self, id: LeaseId) -> Result<Written> {
@@ -189,6 +189,6 @@ impl Store {
             )
             SELECT count(*) FROM graced",
         );
-        Ok(beat.bind(outage).fetch_one(&self.pool).await?)
+        Ok(beat.bind(outage).fetch_one(&self.reserve).await?)
     }
 }

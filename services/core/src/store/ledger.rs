@@ -115,7 +115,7 @@ impl Store {
         ids: &[ResourceId],
     ) -> Result<Vec<(ResourceId, i64)>> {
         let select = sqlx::query_as("SELECT id, version FROM resources WHERE id = ANY($1)");
-        Ok(select.bind(ids).fetch_all(&self.pool).await?)
+        Ok(select.bind(ids).fetch_all(&self.reserve).await?)
     }
 
     pub(crate) async fn list_resources(
@@ -200,7 +200,7 @@ impl Store {
              RETURNING",
             address_columns!()
         ));
-        Ok(retire.bind(SYSTEM).bind(BATCH).fetch_all(&self.pool).await?)
+        Ok(retire.bind(SYSTEM).bind(BATCH).fetch_all(&self.reserve).await?)
     }
 
     pub(crate) async fn retire_pools(&self, actor: &str, provider: Option<&str>) -> Result<i64> {

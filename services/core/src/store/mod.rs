@@ -71,7 +71,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgPool};
 use uuid::Uuid;
 
-use crate::StartError;
+use crate::{Database, StartError};
 
 static MIGRATOR: Migrator = sqlx::migrate!("./migrations");
 
@@ -89,17 +89,16 @@ const SESSION_SETTINGS: &str =
 #[derive(Clone)]
 pub(crate) struct Store {
     pool: PgPool,
+    /// For the short statements that keep the promises: renewals, ends of leases, claims and their
+    /// outcomes. However many other statements queue or wait for locks, these have connections.
+    reserve: PgPool,
     pub(crate) deployment_id: Uuid,
 }
 
 impl Store {
     /// Connects, and brings the schema up to date. Replicas that start together take turns.
-    pub(crate) async fn open(url: &str, connections: u32) -> Result<Self, StartError> {
-        let options: PgConnectOptions = Some(url)
-            .filter(|url| url.starts_with("postgres://") || url.starts_with("postgresql://"))
-            .and_then(|url| url.parse().ok())
-            .ok_or(StartError::DatabaseUrl)?;
-        let options = options.application_name("leasehold").disable_statement_logging();
+    pub(crate) async fn open(database: &Database, connections: u32) -> Result<Self, StartError> {
+        let options = database.0.clone().application_name("leasehold").disable_statement_logging();
         let unreachable = |error: sqlx::Error| StartError::Database(error.to_string());
 
         let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, options.connect())
@@ -116,23 +115,27 @@ impl Store {
             .map_err(unreachable)?;
         connection.close().await.map_err(unreachable)?;
 
-        let pool = PgPoolOptions::new()
-            .max_connections(connections)
-            .acquire_timeout(CONNECT_TIMEOUT)
-            .test_before_acquire(false)
-            .before_acquire(|connection, metadata| {
-                Box::pin(async move {
-                    Ok(metadata.idle_for < PING_AFTER || connection.ping().await.is_ok())
-                })
-            })
-            .after_connect(|connection, _| {
-                Box::pin(async move {
-                    sqlx::raw_sql(SESSION_SETTINGS).execute(connection).await.map(drop)
-                })
-            })
-            .connect_lazy_with(options);
-        Ok(Self { pool, deployment_id })
+        let half = (connections / 2).max(1);
+        Ok(Self { pool: pool(options.clone(), half), reserve: pool(options, half), deployment_id })
     }
+}
+
+fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
+    PgPoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(CONNECT_TIMEOUT)
+        .test_before_acquire(false)
+        .before_acquire(|connection, metadata| {
+            Box::pin(async move {
+                Ok(metadata.idle_for < PING_AFTER || connection.ping().await.is_ok())
+            })
+        })
+        .after_connect(|connection, _| {
+            Box::pin(
+                async move { sqlx::raw_sql(SESSION_SETTINGS).execute(connection).await.map(drop) },
+            )
+        })
+        .connect_lazy_with(options)
 }
 
 /// Bounds a lookup that others wait on, since a connection can go silent and stay open.

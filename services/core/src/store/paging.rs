@@ -7,6 +7,9 @@ use sqlx::{Encode, FromRow, PgPool, Postgres, QueryBuilder, Type};
 
 use crate::error::Result;
 
+/// Two more items of any kind on top of this are still under the 4 MiB that gRPC clients accept.
+const MAX_PAGE_BYTES: usize = 3 << 20;
+
 /// Which page is wanted: up to `size` rows that come after the one with the key `after`.
 pub(crate) struct Page<K> {
     pub(crate) size: usize,
@@ -17,12 +20,26 @@ pub(crate) struct Listing<T> {
     pub(crate) items: Vec<T>,
     /// Empty on the last page.
     pub(crate) next_page_token: String,
+    /// The token of the page that begins after an item.
+    token_after: Box<dyn Fn(&T) -> String + Send + Sync>,
 }
 
 impl<T> Listing<T> {
-    /// The items in another form, and the next page's token.
-    pub(crate) fn convert<U: From<T>>(self) -> (Vec<U>, String) {
-        (self.items.into_iter().map(U::from).collect(), self.next_page_token)
+    /// As many of the items as fit in a message, and the next page's token.
+    pub(crate) fn convert<U: From<T> + prost::Message>(self) -> (Vec<U>, String) {
+        let (mut messages, mut size, mut items) =
+            (Vec::new(), 0, self.items.into_iter().peekable());
+        while let Some(item) = items.next() {
+            let token = (size > MAX_PAGE_BYTES && items.peek().is_some())
+                .then(|| (self.token_after)(&item));
+            let message = U::from(item);
+            size += message.encoded_len();
+            messages.push(message);
+            if let Some(token) = token {
+                return (messages, token);
+            }
+        }
+        (messages, self.next_page_token)
     }
 }
 
@@ -67,8 +84,8 @@ impl Select {
         key: fn(&T) -> K,
     ) -> Result<Listing<T>>
     where
-        K: for<'k> Encode<'k, Postgres> + Type<Postgres> + Display,
-        T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
+        K: for<'k> Encode<'k, Postgres> + Type<Postgres> + Display + 'static,
+        T: for<'r> FromRow<'r, PgRow> + Send + Unpin + 'static,
     {
         let (column, beyond, direction) = match order {
             Order::Ascending(column) => (column, " > ", " ASC"),
@@ -87,6 +104,7 @@ impl Select {
         Ok(Listing {
             next_page_token: last.map(|it| key(it).to_string()).unwrap_or_default(),
             items,
+            token_after: Box::new(move |it| key(it).to_string()),
         })
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use leasehold_telemetry::TraceParent;
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
@@ -232,10 +233,10 @@ impl Store {
         sqlx::query(
             "INSERT INTO resources (id, kind, tenant, environment_id, environment, provider,
                 account_id, revision_id, pinned_secrets, state, actor, reason, due_at, expires_at,
-                source_id, label)
+                source_id, label, trace_parent)
              SELECT $1, 'template', tenant, environment_id, environment, provider, account_id,
                 revision_id, pinned_secrets, 'creating', $2, 'a capture was asked for', now(),
-                now() + $3, id, $4
+                now() + $3, id, $4, $6
              FROM resources
              WHERE id = (SELECT sandbox_id FROM leases WHERE id = $5 AND state = 'active' FOR SHARE)",
         )
@@ -244,12 +245,18 @@ impl Store {
         .bind(timeout)
         .bind(label)
         .bind(of.id)
+        .bind(trace_parent())
         .execute(&mut *tx)
         .await?;
         let work = claim_one(&mut tx, id, claim_ttl).await?;
         tx.commit().await?;
         Ok(work)
     }
+}
+
+/// What the steps on a row will be traced back to, on whichever replica they run.
+fn trace_parent() -> Option<String> {
+    TraceParent::current().map(|it| it.to_string())
 }
 
 /// Whom a sandbox is for. A pool's has neither lease nor key.
@@ -285,12 +292,14 @@ async fn take_kept(
         Some((id, ResourceState::Idle, true, true)) => {
             sqlx::query(
                 "UPDATE resources SET state = 'leased', actor = $1, reason = 'it is being resumed',
-                    lease_id = $2, due_at = now(), claim = NULL, tries = 0, expires_at = NULL
+                    lease_id = $2, due_at = now(), claim = NULL, tries = 0, expires_at = NULL,
+                    trace_parent = $4
                  WHERE id = $3",
             )
             .bind(tenancy.actor)
             .bind(tenancy.lease)
             .bind(id)
+            .bind(trace_parent())
             .execute(tx)
             .await?;
             Ok(Kept::Taken(id))
@@ -318,7 +327,7 @@ async fn take_pooled(
     }
     let take = sqlx::query_scalar(
         "UPDATE resources SET state = 'leased', actor = $1, reason = 'it was taken from the pool',
-            lease_id = $2, reuse_key = $3, expires_at = NULL
+            lease_id = $2, reuse_key = $3, expires_at = NULL, trace_parent = $6
          WHERE id = (
             SELECT id FROM resources
             WHERE environment_id = $4 AND state = 'idle' AND lease_id IS NULL
@@ -327,7 +336,12 @@ async fn take_pooled(
          RETURNING id",
     );
     let take = take.bind(tenancy.actor).bind(tenancy.lease).bind(tenancy.reuse_key);
-    take.bind(environment.id).bind(needed).fetch_optional(tx).await.map_err(or_key_busy)
+    take.bind(environment.id)
+        .bind(needed)
+        .bind(trace_parent())
+        .fetch_optional(tx)
+        .await
+        .map_err(or_key_busy)
 }
 
 async fn insert_sandbox(
@@ -340,13 +354,13 @@ async fn insert_sandbox(
     sqlx::query(
         "INSERT INTO resources (id, kind, tenant, environment_id, environment, provider, account_id,
             revision_id, source_id, state, actor, reason, lease_id, reuse_key, keep_alive_interval,
-            due_at, expires_at, requested_deadline, usable_until, pinned_secrets)
+            due_at, expires_at, requested_deadline, usable_until, pinned_secrets, trace_parent)
          VALUES ($1, 'sandbox', $2, $3, $4, $5, $6, $7, $8, 'creating', $9,
             CASE WHEN $10 IS NULL THEN 'the pool was short' ELSE 'a lease needs it' END, $10, $11, $12,
             now(), CASE WHEN $10 IS NULL THEN now() + $13 END, now() + $14, now() + $14 - $15,
             ARRAY(SELECT v.id FROM secrets s
                 JOIN secret_versions v ON (v.secret_id, v.version) = (s.id, s.version)
-                WHERE s.tenant = $2 AND s.name = ANY($16)))",
+                WHERE s.tenant = $2 AND s.name = ANY($16)), $17)",
     )
     .bind(id)
     .bind(&revision.tenant)
@@ -364,6 +378,7 @@ async fn insert_sandbox(
     .bind(blueprint.lifetime)
     .bind(blueprint.margin)
     .bind(revision.spec.secrets.values().collect::<Vec<_>>())
+    .bind(trace_parent())
     .execute(tx)
     .await
     .map_err(or_key_busy)?;

@@ -1,5 +1,8 @@
 //! The registry of providers.
 
+use sqlx::Postgres;
+use sqlx::postgres::PgArguments;
+use sqlx::query::QueryAs;
 use time::OffsetDateTime;
 
 use super::events::NewEvent;
@@ -11,9 +14,39 @@ use crate::error::{Error, Reason, Result};
 #[derive(Clone, sqlx::FromRow)]
 pub(crate) struct Provider {
     pub(crate) name: String,
+    #[sqlx(flatten)]
+    pub(crate) reach: Reach,
+    pub(crate) created_at: OffsetDateTime,
+    pub(crate) updated_at: OffsetDateTime,
+}
+
+/// Where a provider's workers are, and the credentials for them.
+#[derive(Clone, Default, sqlx::FromRow)]
+pub(crate) struct Reach {
     pub(crate) endpoints: Vec<String>,
     pub(crate) sealed_token: Option<Vec<u8>>,
-    pub(crate) created_at: OffsetDateTime,
+    pub(crate) ca_cert: Option<String>,
+    pub(crate) client_cert: Option<String>,
+    pub(crate) sealed_client_key: Option<Vec<u8>>,
+    pub(crate) allow_plaintext: bool,
+}
+
+impl Reach {
+    /// `$1` is the provider's name, and the rest are the fields in order.
+    fn write<'a>(
+        &'a self,
+        sql: &'static str,
+        name: &'a str,
+    ) -> QueryAs<'a, Postgres, Provider, PgArguments> {
+        sqlx::query_as(sql)
+            .bind(name)
+            .bind(&self.endpoints)
+            .bind(&self.sealed_token)
+            .bind(&self.ca_cert)
+            .bind(&self.client_cert)
+            .bind(&self.sealed_client_key)
+            .bind(self.allow_plaintext)
+    }
 }
 
 fn event<'a>(kind: &'static str, actor: &'a str, provider: &'a str) -> NewEvent<'a> {
@@ -23,7 +56,7 @@ fn event<'a>(kind: &'static str, actor: &'a str, provider: &'a str) -> NewEvent<
 impl Store {
     pub(crate) async fn provider(&self, name: &str) -> Result<Option<Provider>> {
         let select = sqlx::query_as("SELECT * FROM providers WHERE name = $1");
-        promptly(select.bind(name).fetch_optional(&self.pool)).await
+        promptly(select.bind(name).fetch_optional(&self.reserve)).await
     }
 
     pub(crate) async fn list_providers(&self, page: Page<String>) -> Result<Listing<Provider>> {
@@ -36,18 +69,13 @@ impl Store {
         &self,
         actor: &str,
         name: &str,
-        endpoints: &[String],
-        sealed_token: Option<Vec<u8>>,
+        reach: &Reach,
     ) -> Result<Provider> {
         let mut tx = self.pool.begin().await?;
-        let inserted = sqlx::query_as(
-            "INSERT INTO providers (name, endpoints, sealed_token) VALUES ($1, $2, $3) RETURNING *",
-        )
-        .bind(name)
-        .bind(endpoints)
-        .bind(sealed_token)
-        .fetch_one(&mut *tx)
-        .await;
+        let insert = "INSERT INTO providers (name, endpoints, sealed_token, ca_cert, client_cert,
+                          sealed_client_key, allow_plaintext)
+                      VALUES ($1, $2, $3, $4, $5, $6, $7) RETURNING *";
+        let inserted = reach.write(insert, name).fetch_one(&mut *tx).await;
         if inserted.as_ref().is_err_and(|error| violates(error, "providers_pkey")) {
             let message = format!("the provider {name} exists; update it, or choose another name");
             return Err(Error::new(Reason::AlreadyExists, message));
@@ -58,27 +86,20 @@ impl Store {
         Ok(provider)
     }
 
-    /// `None` leaves a field as it is.
     pub(crate) async fn update_provider(
         &self,
         actor: &str,
         name: &str,
-        endpoints: Option<Vec<String>>,
-        sealed_token: Option<Option<Vec<u8>>>,
+        edit: impl FnOnce(Reach) -> Result<Reach>,
     ) -> Result<Provider> {
         let mut tx = self.pool.begin().await?;
-        let provider = sqlx::query_as(
-            "UPDATE providers SET endpoints = coalesce($2, endpoints),
-                sealed_token = CASE WHEN $3 THEN $4 ELSE sealed_token END
-             WHERE name = $1 RETURNING *",
-        )
-        .bind(name)
-        .bind(endpoints)
-        .bind(sealed_token.is_some())
-        .bind(sealed_token.flatten())
-        .fetch_optional(&mut *tx)
-        .await?
-        .ok_or_else(|| Error::not_found("provider", name))?;
+        let select = sqlx::query_as("SELECT * FROM providers WHERE name = $1 FOR NO KEY UPDATE");
+        let reach = select.bind(name).fetch_optional(&mut *tx).await?;
+        let reach = edit(reach.ok_or_else(|| Error::not_found("provider", name))?)?;
+        let update = "UPDATE providers SET endpoints = $2, sealed_token = $3, ca_cert = $4,
+                          client_cert = $5, sealed_client_key = $6, allow_plaintext = $7, updated_at = now()
+                      WHERE name = $1 RETURNING *";
+        let provider = reach.write(update, name).fetch_one(&mut *tx).await?;
         event("provider_updated", actor, name).record(&mut *tx).await?;
         tx.commit().await?;
         Ok(provider)

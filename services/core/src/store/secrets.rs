@@ -5,6 +5,7 @@ use time::OffsetDateTime;
 use super::events::NewEvent;
 use super::needs::{Needed, first_need};
 use super::paging::{Listing, Order, Page, Select};
+use super::providers::Provider;
 use super::tenants::ensure_tenant;
 use super::{BATCH, Store};
 use crate::error::{Error, Reason, Result};
@@ -36,6 +37,11 @@ pub(crate) fn secret_owner(tenant: &str, name: &str) -> String {
 /// What a provider's token is sealed for.
 pub(crate) fn token_owner(provider: &str) -> String {
     format!("the token of the provider {provider}")
+}
+
+/// What a provider's TLS key is sealed for.
+pub(crate) fn client_key_owner(provider: &str) -> String {
+    format!("the client key of the provider {provider}")
 }
 
 fn event<'a>(kind: &'static str, actor: &'a str, tenant: &'a str, name: &'a str) -> NewEvent<'a> {
@@ -88,7 +94,7 @@ impl Store {
              FROM secrets s JOIN secret_versions v ON v.secret_id = s.id
              WHERE s.tenant = $1 AND s.name = ANY($2) AND (v.version = s.version OR v.id = ANY($3))",
         );
-        Ok(select.bind(tenant).bind(names).bind(pinned).fetch_all(&self.pool).await?)
+        Ok(select.bind(tenant).bind(names).bind(pinned).fetch_all(&self.reserve).await?)
     }
 
     pub(crate) async fn list_secrets(
@@ -123,7 +129,8 @@ impl Store {
     pub(crate) async fn key_fingerprints_in_use(&self) -> Result<Vec<Vec<u8>>> {
         let select = sqlx::query_scalar(
             "SELECT substring(sealed FOR 8) FROM secret_versions
-             UNION SELECT substring(sealed_token FOR 8) FROM providers WHERE sealed_token IS NOT NULL",
+             UNION SELECT substring(sealed FOR 8)
+                FROM providers, unnest(ARRAY[sealed_token, sealed_client_key]) sealed WHERE sealed IS NOT NULL",
         );
         Ok(select.fetch_all(&self.pool).await?)
     }
@@ -136,17 +143,23 @@ impl Store {
                 .seal(&owner, secrecy::ExposeSecret::expose_secret(&keyring.open(&owner, sealed)?))
         };
         let mut tx = self.pool.begin().await?;
-        let tokens: Vec<(String, Vec<u8>)> = sqlx::query_as(
-            "SELECT name, sealed_token FROM providers WHERE substring(sealed_token FOR 8) <> $1
+        let providers: Vec<Provider> = sqlx::query_as(
+            "SELECT * FROM providers
+             WHERE substring(sealed_token FOR 8) <> $1 OR substring(sealed_client_key FOR 8) <> $1
              ORDER BY name LIMIT $2 FOR NO KEY UPDATE",
         )
         .bind(fingerprint)
         .bind(BATCH)
         .fetch_all(&mut *tx)
         .await?;
-        for (name, sealed) in &tokens {
-            let update = sqlx::query("UPDATE providers SET sealed_token = $2 WHERE name = $1");
-            update.bind(name).bind(reseal(token_owner(name), sealed)?).execute(&mut *tx).await?;
+        for Provider { name, reach, .. } in &providers {
+            let token = reach.sealed_token.as_ref().map(|it| reseal(token_owner(name), it));
+            let key = reach.sealed_client_key.as_ref().map(|it| reseal(client_key_owner(name), it));
+            let update =
+                "UPDATE providers SET sealed_token = $2, sealed_client_key = $3 WHERE name = $1";
+            let update =
+                sqlx::query(update).bind(name).bind(token.transpose()?).bind(key.transpose()?);
+            update.execute(&mut *tx).await?;
         }
         let versions: Vec<(i64, String, String, Vec<u8>)> = sqlx::query_as(
             "SELECT v.id, s.tenant, s.name, v.sealed
@@ -162,7 +175,7 @@ impl Store {
                 sqlx::query("UPDATE secret_versions SET sealed = $2 WHERE id = $1").bind(id);
             update.bind(reseal(secret_owner(tenant, name), sealed)?).execute(&mut *tx).await?;
         }
-        let count = (tokens.len() + versions.len()) as i64;
+        let count = (providers.len() + versions.len()) as i64;
         if count > 0 {
             let reason = &format!("{count} values, under the key {}", hex::encode(fingerprint));
             NewEvent { kind: "secrets_reencrypted", actor, reason, ..NewEvent::default() }

@@ -17,6 +17,7 @@ pub(crate) struct ProviderCounts {
     pub(crate) abandoned: i64,
     pub(crate) orphans: i64,
     pub(crate) oldest_owed_at: Option<OffsetDateTime>,
+    pub(crate) now: OffsetDateTime,
     pub(crate) cleanup_error: Option<String>,
     pub(crate) inventory_error: Option<String>,
 }
@@ -35,7 +36,7 @@ impl Store {
             ), named AS (
                 SELECT name AS provider FROM providers UNION SELECT provider FROM open
             )
-            SELECT named.provider,
+            SELECT named.provider, now(),
                 count(*) FILTER (WHERE state = 'creating') AS creating,
                 count(*) FILTER (WHERE state = 'leased') AS leased,
                 count(*) FILTER (WHERE state IN ('parking', 'idle')) AS idle,

@@ -11,11 +11,11 @@ use sqlx::{PgConnection, Postgres};
 use time::OffsetDateTime;
 
 use super::ledger::Address;
-use super::{Store, Written};
+use super::{Interval, Store, Written};
 use crate::caller::SYSTEM;
 use crate::error::Result;
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
-use crate::states::{KeepMode, LeaseState, ResourceState};
+use crate::states::{KeepMode, LeaseState, Origin, ResourceState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, sqlx::FromRow)]
 pub(crate) struct Claim {
@@ -40,6 +40,7 @@ pub(crate) struct Work {
     pub(crate) source_id: Option<ResourceId>,
     pub(crate) source_handle: Option<String>,
     pub(crate) label: Option<String>,
+    pub(crate) trace_parent: Option<String>,
     pub(crate) requested_deadline: Option<OffsetDateTime>,
     pub(crate) usable_until: Option<OffsetDateTime>,
     pub(crate) create_settles_at: Option<OffsetDateTime>,
@@ -79,6 +80,14 @@ pub(crate) struct Created {
     pub(crate) shell: String,
     pub(crate) hard_deadline: Option<OffsetDateTime>,
     pub(crate) usable_until: Option<OffsetDateTime>,
+}
+
+/// How a lease came to be active.
+#[derive(sqlx::FromRow)]
+pub(crate) struct Activated {
+    pub(crate) origin: Origin,
+    #[sqlx(try_from = "Interval")]
+    pub(crate) took: Duration,
 }
 
 /// Claims the rows whose ids `$which` selects, for `$1`. An owed row's attempt begins with that,
@@ -169,7 +178,7 @@ impl Store {
                 )
             };
         }
-        Ok(sqlx::query_as(for_queue!(queue, select)).fetch_all(&self.pool).await?)
+        Ok(sqlx::query_as(for_queue!(queue, select)).fetch_all(&self.reserve).await?)
     }
 
     /// Claims the rows that have been due longest. One whose claim has lapsed is simply due.
@@ -190,7 +199,7 @@ impl Store {
             };
         }
         let claim = sqlx::query_as(for_queue!(queue, update)).bind(ttl).bind(account);
-        Ok(claim.bind(limit as i64).fetch_all(&self.pool).await?)
+        Ok(claim.bind(limit as i64).fetch_all(&self.reserve).await?)
     }
 
     /// Makes the claims last for `ttl` from now. Zero hands them back.
@@ -202,7 +211,7 @@ impl Store {
                 SELECT id FROM resources JOIN unnest($1, $2) AS held (id, claim) USING (id, claim)
                 FOR UPDATE OF resources SKIP LOCKED))",
         );
-        extend.bind(ids).bind(tokens).bind(ttl).execute(&self.pool).await?;
+        extend.bind(ids).bind(tokens).bind(ttl).execute(&self.reserve).await?;
         Ok(())
     }
 
@@ -228,7 +237,7 @@ impl Store {
             }
         });
         let record = record.bind(claim.id).bind(claim.token).bind(claim_ttl).bind(settle_window);
-        Ok(record.fetch_optional(&self.pool).await?)
+        Ok(record.fetch_optional(&self.reserve).await?)
     }
 
     /// Clears the call that this claim recorded, as it was refused for good or never sent. Earlier
@@ -236,7 +245,7 @@ impl Store {
     pub(crate) async fn clear_call(&self, work: &Work) -> Result<Written> {
         let clear = work.claim.query(fenced!("create_settles_at = $4, stop_settles_at = $5"));
         let clear = clear.bind(work.create_settles_at).bind(work.stop_settles_at);
-        Ok(clear.execute(&self.pool).await?.into())
+        Ok(clear.execute(&self.reserve).await?.into())
     }
 
     /// Lets go of the row until `wait` from now.
@@ -250,7 +259,7 @@ impl Store {
         let postpone =
             claim.query(fenced!("claim = NULL, due_at = now() + $4, tries = $5, last_error = $6"));
         let wait = crate::settings::whole_millis(wait);
-        Ok(postpone.bind(wait).bind(tries).bind(error).execute(&self.pool).await?.into())
+        Ok(postpone.bind(wait).bind(tries).bind(error).execute(&self.reserve).await?.into())
     }
 
     /// Lets go of a running sandbox until its next keep-alive, if it needs any.
@@ -258,7 +267,7 @@ impl Store {
         let rest = claim.query(fenced!(
             "claim = NULL, due_at = now() + keep_alive_interval, tries = 0, last_error = NULL"
         ));
-        Ok(rest.execute(&self.pool).await?.into())
+        Ok(rest.execute(&self.reserve).await?.into())
     }
 
     /// Sends a claimed row that has no unended lease to cleanup.
@@ -273,12 +282,17 @@ impl Store {
             fenced!("handle = coalesce($5, handle), ", owe_teardown!("$4")),
             " AND state <> 'leased'"
         ));
-        Ok(discard.bind(reason).bind(handle).execute(&self.pool).await?.into())
+        Ok(discard.bind(reason).bind(handle).execute(&self.reserve).await?.into())
     }
 
-    /// Makes a lease active, now that its sandbox has been created, or else resumed.
-    pub(crate) async fn activate(&self, work: &Work, created: Option<&Created>) -> Result<Written> {
-        let activate = work.claim.query(concat!(
+    /// Makes a lease active, now that its sandbox has been created, or else resumed. `None` if the
+    /// claim is stale.
+    pub(crate) async fn activate(
+        &self,
+        work: &Work,
+        created: Option<&Created>,
+    ) -> Result<Option<Activated>> {
+        let activate = sqlx::query_as(concat!(
             "WITH lease AS (SELECT FROM leases WHERE id = $4 AND state = 'acquiring' FOR UPDATE),
              sandbox AS (",
             fenced!(
@@ -291,9 +305,12 @@ impl Store {
             " AND EXISTS (SELECT FROM lease) RETURNING usable_until)
              UPDATE leases SET state = 'active', actor = $1, max_expires_at = usable_until,
                 expires_at = least(now() + ttl, usable_until)
-             FROM sandbox WHERE id = $4"
+             FROM sandbox WHERE id = $4 RETURNING origin, now() - created_at AS took"
         ));
         let activate = activate
+            .bind(SYSTEM)
+            .bind(work.claim.id)
+            .bind(work.claim.token)
             .bind(work.lease_id)
             .bind(work.create_settles_at)
             .bind(created.map(|it| &it.handle))
@@ -301,7 +318,7 @@ impl Store {
             .bind(created.map(|it| &it.shell))
             .bind(created.and_then(|it| it.hard_deadline))
             .bind(created.and_then(|it| it.usable_until));
-        Ok(activate.execute(&self.pool).await?.into())
+        Ok(activate.fetch_optional(&self.reserve).await?)
     }
 
     /// Puts a created sandbox in its pool. It leaves while it can still cover `default_ttl`, but
@@ -326,7 +343,7 @@ impl Store {
             .bind(created.hard_deadline)
             .bind(created.usable_until)
             .bind(default_ttl);
-        Ok(add.execute(&self.pool).await?.into())
+        Ok(add.execute(&self.reserve).await?.into())
     }
 
     /// Sets when a pool is next refilled: after a failed create, later; after a good one, now.
@@ -340,7 +357,7 @@ impl Store {
             "UPDATE environments SET pool_failures = $2, pool_due_at = now() + $3
              WHERE id = $1 AND pool_failures + $2 > 0",
         );
-        pace.bind(id).bind(failures).bind(wait).execute(&self.pool).await?;
+        pace.bind(id).bind(failures).bind(wait).execute(&self.reserve).await?;
         Ok(())
     }
 
@@ -352,12 +369,12 @@ impl Store {
              reason = CASE $4 WHEN 'running' THEN 'the provider cannot stop it, so it is kept running'
                 ELSE 'it is stopped' END"
         ));
-        Ok(finish.bind(mode).execute(&self.pool).await?.into())
+        Ok(finish.bind(mode).execute(&self.reserve).await?.into())
     }
 
     /// Notes what the provider knows it by.
     pub(crate) async fn note_handle(&self, claim: Claim, handle: &str) -> Result<Written> {
-        Ok(claim.query(fenced!("handle = $4")).bind(handle).execute(&self.pool).await?.into())
+        Ok(claim.query(fenced!("handle = $4")).bind(handle).execute(&self.reserve).await?.into())
     }
 
     pub(crate) async fn finish_capture(&self, claim: Claim) -> Result<Written> {
@@ -365,6 +382,6 @@ impl Store {
             "state = 'ready', actor = $1, reason = 'it was captured', claim = NULL, due_at = NULL,
              expires_at = NULL, tries = 0, last_error = NULL"
         ));
-        Ok(finish.execute(&self.pool).await?.into())
+        Ok(finish.execute(&self.reserve).await?.into())
     }
 }

@@ -1,10 +1,12 @@
 //! What a worker says of itself, and of a config.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use leasehold_proto::json;
 use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason};
+use prost::Message;
 
 use super::fault::scrub;
 use super::{Fault, Workers};
@@ -14,6 +16,9 @@ use crate::store::environments::{Findings, Spec};
 
 const DEFAULT_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_ACCOUNT_LEN: usize = 512;
+/// These keep one worker from swelling the lists that show other providers' things too.
+const MAX_SCHEMA_LEN: usize = 64 * 1024;
+const MAX_NORMALIZED_LEN: usize = 128 * 1024;
 const MAX_VIOLATIONS: usize = 20;
 
 #[derive(Clone, Debug)]
@@ -78,10 +83,10 @@ impl Workers {
                 answer.map_err(|status| Fault::from_status(&provider, &status, &[]))?.into_inner();
             Ok(Arc::new(Description {
                 worker: scrub(format!("{} {}", answer.name, answer.version).trim(), &[]),
-                capabilities: answer.capabilities().collect(),
+                capabilities: answer.capabilities().collect::<BTreeSet<_>>().into_iter().collect(),
                 settle_window: duration(answer.settle_window).unwrap_or(default_window),
                 max_lifetime: duration(answer.max_lifetime).filter(|it| !it.is_zero()),
-                config_schema: answer.config_schema,
+                config_schema: answer.config_schema.filter(|it| it.encoded_len() <= MAX_SCHEMA_LEN),
                 provider,
             }))
         };
@@ -121,8 +126,8 @@ impl Workers {
             return Err(invalid_config(&spec.provider, &answer.violations, &values));
         }
 
-        let withheld =
-            answer.withheld_capabilities().map(|it| it.short_name().to_owned()).collect();
+        let withheld: BTreeSet<_> = answer.withheld_capabilities().collect();
+        let withheld = withheld.iter().map(|it| it.short_name().to_owned()).collect();
         let config = answer.config.map_or_else(|| spec.config.clone(), json::from_struct);
         let stored = format!("{} {}", answer.account, serde_json::Value::from(config.clone()));
         let is_new_secret = |value: &String| {
@@ -130,6 +135,7 @@ impl Workers {
                 && !serde_json::Value::from(spec.config.clone()).to_string().contains(value)
         };
         if answer.account.len() > MAX_ACCOUNT_LEN
+            || stored.len() > MAX_NORMALIZED_LEN
             || stored.contains('\0')
             || stored.contains("\\u0000")
         {

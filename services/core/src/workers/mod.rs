@@ -4,6 +4,7 @@
 mod calls;
 mod credentials;
 mod description;
+mod endpoints;
 pub(crate) mod exec;
 mod fault;
 pub(crate) mod sync;
@@ -11,92 +12,31 @@ pub(crate) mod sync;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use leasehold_proto::json;
-use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::{ErrorReason, Scope};
-use leasehold_proto::transport;
-use secrecy::ExposeSecret;
-use tonic::metadata::AsciiMetadataValue;
-use tonic::service::Interceptor;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Channel;
-use tonic::{Code, Request, Status};
-use tonic_health::pb::HealthCheckRequest;
-use tonic_health::pb::health_check_response::ServingStatus;
-use tonic_health::pb::health_client::HealthClient;
+use tonic::Status;
 
 pub(crate) use self::calls::{Condition, Destroyed, Seen};
 use self::credentials::Purpose;
 pub(crate) use self::description::Description;
+use self::endpoints::{Client, Endpoint, Endpoints};
 pub(crate) use self::fault::Fault;
 use crate::cache::{Cache, if_ok};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ids::RevisionId;
 use crate::keyring::Keyring;
 use crate::settings::Settings;
 use crate::store::Store;
 use crate::store::environments::Revision;
 use crate::store::ledger::Address;
-use crate::store::providers::Provider;
-use crate::store::secrets::token_owner;
-
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
-const READY_FOR: Duration = Duration::from_millis(500);
-const UNREADY_FOR: Duration = Duration::from_millis(100);
-
-pub(crate) type Client = WorkerServiceClient<InterceptedService<Channel, Headers>>;
 
 pub(crate) struct Workers {
     store: Store,
     keyring: Keyring,
     settings: Settings,
-    providers: Cache<String, Result<Option<Provider>>>,
-    channels: Cache<transport::Address, Channel>,
-    probes: Cache<transport::Address, Result<(), String>>,
+    endpoints: Endpoints,
     descriptions: Cache<String, Result<Arc<Description>, Fault>>,
     revisions: Cache<RevisionId, Result<Arc<Revision>>>,
-}
-
-/// A worker that was ready a moment ago.
-#[derive(Clone)]
-pub(crate) struct Endpoint {
-    provider: String,
-    address: transport::Address,
-    channel: Channel,
-    token: Option<AsciiMetadataValue>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Headers {
-    token: Option<AsciiMetadataValue>,
-    timeout: Option<Duration>,
-}
-
-impl Interceptor for Headers {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(token) = &self.token {
-            request.metadata_mut().insert("authorization", token.clone());
-        }
-        if let Some(timeout) = self.timeout {
-            request.set_timeout(timeout);
-        }
-        Ok(request)
-    }
-}
-
-impl Endpoint {
-    fn client(&self, timeout: Duration) -> Client {
-        let headers = Headers { token: self.token.clone(), timeout: Some(timeout) };
-        WorkerServiceClient::with_interceptor(self.channel.clone(), headers)
-    }
-
-    /// A client for a stream, on a connection of its own that closes when `hang_up` is cancelled.
-    /// So the stream can always be cut, and its bulk delays no other call.
-    pub(crate) fn stream_client(&self, hang_up: tokio_util::sync::CancellationToken) -> Client {
-        let headers = Headers { token: self.token.clone(), timeout: None };
-        WorkerServiceClient::with_interceptor(self.address.channel_until(hang_up), headers)
-    }
 }
 
 impl Workers {
@@ -105,9 +45,7 @@ impl Workers {
             store,
             keyring,
             settings,
-            providers: Cache::new(if_ok::<_, _, 1_000>),
-            channels: Cache::new(|_| Duration::from_secs(60 * 60)),
-            probes: Cache::new(|probe| if probe.is_ok() { READY_FOR } else { UNREADY_FOR }),
+            endpoints: Endpoints::default(),
             descriptions: Cache::new(if_ok::<_, _, 5_000>),
             revisions: Cache::new(if_ok::<_, _, 600_000>),
         }
@@ -115,7 +53,7 @@ impl Workers {
 
     /// Drops what is remembered of a provider that has just been changed.
     pub(crate) fn forget(&self, provider: &str) {
-        self.providers.forget(&provider.to_owned());
+        self.endpoints.forget_provider(provider);
         self.descriptions.forget(&provider.to_owned());
     }
 
@@ -131,56 +69,6 @@ impl Workers {
             Err(Fault::NotSent(error)) => Err(error),
             Ok(_) | Err(Fault::Failed(_)) => Ok(()),
         }
-    }
-
-    /// Any of the provider's endpoints that is ready.
-    async fn endpoint(&self, provider: &str) -> Result<Endpoint, Fault> {
-        let (store, name) = (self.store.clone(), provider.to_owned());
-        let record =
-            self.providers.get(name.clone(), || async move { store.provider(&name).await });
-        let record = record.await?;
-        let mut addresses: Vec<transport::Address> =
-            record.iter().flat_map(|it| &it.endpoints).filter_map(|it| it.parse().ok()).collect();
-        let (Some(record), false) = (record, addresses.is_empty()) else {
-            let message = "it has no worker registered; `leasehold provider add` registers one";
-            return Err(Fault::new(ErrorReason::NotRunning, provider, message));
-        };
-        let token = self.token(&record)?;
-
-        let first = rand::random_range(0..addresses.len());
-        addresses.rotate_left(first);
-        let probes = addresses.into_iter().map(|address| self.probe(address).boxed());
-        match futures::future::select_ok(probes).await {
-            Ok(((address, channel), _)) => {
-                Ok(Endpoint { provider: record.name, address, channel, token })
-            }
-            Err(cause) => Err(Fault::not_ready(provider, &cause)),
-        }
-    }
-
-    fn token(&self, provider: &Provider) -> Result<Option<AsciiMetadataValue>, Fault> {
-        let Some(sealed) = &provider.sealed_token else { return Ok(None) };
-        let refuse =
-            |error: Error| Fault::new(ErrorReason::Credentials, &provider.name, error.message);
-        let token = self.keyring.open(&token_owner(&provider.name), sealed).map_err(refuse)?;
-        let mut value: AsciiMetadataValue =
-            format!("Bearer {}", token.expose_secret()).parse().map_err(Error::internal)?;
-        value.set_sensitive(true);
-        Ok(Some(value))
-    }
-
-    async fn probe(
-        &self,
-        address: transport::Address,
-    ) -> Result<(transport::Address, Channel), String> {
-        let connect = || futures::future::ready(address.channel());
-        let channel = self.channels.get(address.clone(), connect).await;
-        let health = self.probes.get(address.clone(), || check_health(channel.clone())).await;
-        if health.is_err() {
-            // The connection may be to a peer that vanished without closing it.
-            self.channels.forget(&address);
-        }
-        health.map(|()| (address, channel))
     }
 
     /// Awaits one call, for at most `timeout`.
@@ -200,7 +88,7 @@ impl Workers {
             }
         };
         if let Fault::NotSent(_) = fault {
-            self.probes.forget(&endpoint.address);
+            self.endpoints.doubt(endpoint);
         }
         Err(fault)
     }
@@ -245,22 +133,5 @@ impl Workers {
             }
         }
         outcome
-    }
-}
-
-async fn check_health(channel: Channel) -> Result<(), String> {
-    let mut client = HealthClient::new(channel);
-    match tokio::time::timeout(PROBE_TIMEOUT, client.check(HealthCheckRequest::default())).await {
-        Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => Ok(()),
-        Ok(Ok(_)) => Err("it says that it is not serving".into()),
-        Ok(Err(status)) => match status.code() {
-            // It is there, but has no health service that we may ask.
-            Code::Unimplemented
-            | Code::NotFound
-            | Code::Unauthenticated
-            | Code::PermissionDenied => Ok(()),
-            _ => Err(fault::scrub(&fault::root_cause(&status), &[])),
-        },
-        Err(_) => Err("it does not answer".into()),
     }
 }

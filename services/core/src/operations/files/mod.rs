@@ -14,6 +14,7 @@ use leasehold_proto::provider::v1::Capability;
 use leasehold_workspace::{self as workspace, Entry, Matcher, RelPath, Rules};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tracing::Instrument;
 
 use self::fallback::Shell;
 use super::exec::Command;
@@ -101,7 +102,7 @@ impl Core {
         let shell = self.fallback_for(lease, Capability::SyncIn).await?;
         let (core, held) = (self.clone(), lease.clone());
         // A task of its own outlives a cancelled call, so that the half that came is cleared away.
-        let unpacking = tokio::spawn(async move {
+        let unpacking = async move {
             let unpack = async {
                 let Some(shell) = shell else {
                     return core.native_in(&held, &directory, parts).await;
@@ -109,8 +110,8 @@ impl Core {
                 fallback::sync_in(shell, directory.clone(), parts).await
             };
             tokio::select! { done = unpack => done, ended = core.lease_end(&held) => Err(ended) }
-        });
-        unpacking.await.map_err(Error::internal)??;
+        };
+        tokio::spawn(unpacking.in_current_span()).await.map_err(Error::internal)??;
         for (index, command) in commands.into_iter().enumerate() {
             self.run_after_upload(lease, index, command).await?;
         }
@@ -159,7 +160,7 @@ impl Core {
     ) -> Flow<T> {
         let (sender, items) = mpsc::channel(2);
         let (core, lease) = (self.clone(), lease.clone());
-        tokio::spawn(async move {
+        let driving = async move {
             let forwarded = sender.clone();
             let forward = async move {
                 while let Some(item) = flow.try_next().await? {
@@ -176,7 +177,8 @@ impl Core {
             if let Err(error) = outcome {
                 sender.send(Err(error)).await.ok();
             }
-        });
+        };
+        tokio::spawn(driving.in_current_span());
         ReceiverStream::new(items).boxed()
     }
 }

@@ -1,36 +1,17 @@
 //! Keys, roles and tenants.
 
+mod every_rpc;
+
 use leasehold_client::Client;
 use leasehold_client::v1::*;
-use prost_reflect::DescriptorPool;
-use tonic::Code;
 
 use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
-use crate::harness::{Deployment, Outcome, reason, request, until};
+use crate::harness::{Deployment, Outcome, PATIENCE, reason, request, until};
 
 #[tokio::test]
-async fn every_rpc_needs_a_key_and_health_does_not() {
+async fn health_needs_no_key_and_follows_postgres() {
     let deployment = Deployment::start().await;
     let channel = deployment.core_address(0).channel();
-    let mut grpc = tonic::client::Grpc::new(channel.clone());
-    for service in DescriptorPool::decode(FILE_DESCRIPTOR_SET).unwrap().services() {
-        for (method, key) in
-            service.methods().flat_map(|it| [(it.clone(), None), (it, Some("Bearer lh_wrong"))])
-        {
-            let mut request = tonic::Request::new(());
-            key.map(|key| request.metadata_mut().insert("authorization", key.parse().unwrap()));
-            let path = format!("/{}/{}", service.full_name(), method.name());
-            grpc.ready().await.unwrap();
-            let answer = grpc
-                .unary::<(), (), _>(
-                    request,
-                    path.parse().unwrap(),
-                    tonic_prost::ProstCodec::default(),
-                )
-                .await;
-            assert_eq!(answer.unwrap_err().code(), Code::Unauthenticated, "{path}");
-        }
-    }
     let mut health = tonic_health::pb::health_client::HealthClient::new(channel);
     let mut is_serving = async || {
         let answer = health.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap();
@@ -98,15 +79,37 @@ async fn another_tenants_things_are_not_found_and_a_role_reaches_no_further_than
 }
 
 #[tokio::test]
-async fn a_revoked_key_stops_working_on_every_replica() {
+async fn a_revoked_key_stops_working_on_every_replica_and_its_streams_are_cut() {
     let mut deployment = Deployment::start().await;
     deployment.add_core().await;
-    let created = deployment.json("key create --role caller").await;
+    let created = deployment.json("key create --role admin").await;
     let client =
         Client::new(deployment.core_address(1), created["token"].as_str().unwrap()).unwrap();
     let refusal = async || reason(client.leases().acquire_lease(request("none")).await);
     assert_eq!(refusal().await, ErrorReason::NotFound);
+    let mut events = client.events().follow_events(FollowEventsRequest::default()).await.unwrap();
     deployment.ok(&format!("key revoke {}", created["key"]["id"])).await;
+    let stream_end = async {
+        while events.get_mut().message().await?.is_some() {}
+        Ok::<_, tonic::Status>(())
+    };
+    let stream_end = tokio::time::timeout(PATIENCE, stream_end).await.unwrap();
+    assert_eq!(reason(stream_end), ErrorReason::Unauthenticated);
     until("the other replica refuses it", async || refusal().await == ErrorReason::Unauthenticated)
         .await;
+}
+
+#[tokio::test]
+async fn a_key_is_printed_once_and_stored_only_as_a_hash() {
+    let deployment = Deployment::start().await;
+    let created = deployment.cli("key create --tenant t --role caller").await;
+    assert_eq!((created.stdout.lines().count(), &*created.stderr), (1, ""));
+    let key = created.stdout.strip_prefix("lh_").unwrap();
+    let mut dump = std::process::Command::new(deployment.postgres.bin_dir().join("pg_dump"));
+    dump.arg(deployment.postgres.url());
+    let dump = Outcome::of(dump, b"").await.ok();
+    assert!(dump.contains("key_created"));
+    for text in [dump, deployment.ok("key list --json").await, deployment.cores[0].log()] {
+        assert!(!text.contains(key));
+    }
 }

@@ -1,0 +1,131 @@
+//! The client's end of a connection.
+
+use std::{fmt, io};
+
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+
+use super::tls::{self, SecurityError};
+use super::*;
+
+/// Whom a client trusts, and who it is. The default trusts the system's authorities.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct ClientSecurity {
+    /// The authorities to trust in place of the system's, in PEM.
+    pub ca_cert: Option<String>,
+    /// A certificate chain and its private key, in PEM, for a server that asks for one.
+    pub identity: Option<(String, String)>,
+    /// Allows an address without TLS although it is not on this machine.
+    pub allow_plaintext: bool,
+}
+
+impl fmt::Debug for ClientSecurity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientSecurity").finish_non_exhaustive()
+    }
+}
+
+impl ClientSecurity {
+    fn tls(&self) -> Result<ClientTlsConfig, SecurityError> {
+        let mut config = match &self.ca_cert {
+            Some(pem) => {
+                tls::authorities("the CA certificate", pem.as_bytes())?;
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem))
+            }
+            None => ClientTlsConfig::new().with_native_roots(),
+        };
+        if let Some((cert, key)) = &self.identity {
+            tls::identity("the client", cert.as_bytes(), key.as_bytes())?;
+            config = config.identity(Identity::from_pem(cert, key));
+        }
+        Ok(config.timeout(CONNECT_TIMEOUT))
+    }
+}
+
+/// An address with all that it takes to connect to it.
+#[derive(Clone, Debug)]
+pub struct Dialer {
+    address: Address,
+    endpoint: Endpoint,
+}
+
+impl Address {
+    /// Checks that a connection would be safe. It connects to nothing.
+    pub fn dialer(&self, security: &ClientSecurity) -> Result<Dialer, SecurityError> {
+        let endpoint = match self {
+            Self::Tcp(it) if !is_loopback(it.host()) && !security.allow_plaintext => {
+                return Err(SecurityError::Plaintext(self.clone()));
+            }
+            Self::Tcp(authority) => Endpoint::from_shared(format!("http://{authority}")),
+            Self::Tls(authority) => {
+                let name = authority.host().trim_matches(['[', ']']);
+                let config = security.tls()?.domain_name(name);
+                Endpoint::from_shared(self.to_string()).and_then(|it| it.tls_config(config))
+            }
+            Self::Unix(_) => Ok(Endpoint::from_static("http://localhost")),
+        };
+        let endpoint = (endpoint.map_err(|error| SecurityError::unusable(self, &error))?)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .tcp_keepalive(Some(PING_INTERVAL))
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(MAX_FRAME_SIZE);
+        Ok(Dialer { address: self.clone(), endpoint })
+    }
+
+    /// [`Dialer::channel`] with the default security. If that refuses the address, every call fails.
+    pub fn channel(&self) -> Channel {
+        self.channel_until(CancellationToken::new())
+    }
+
+    /// [`Dialer::channel_until`], likewise.
+    pub fn channel_until(&self, hang_up: CancellationToken) -> Channel {
+        match self.dialer(&ClientSecurity::default()) {
+            Ok(dialer) => dialer.channel_until(hang_up),
+            Err(refusal) => Endpoint::from_static("http://localhost").connect_with_connector_lazy(
+                tower::service_fn(move |_| {
+                    let refusal = io::Error::other(refusal.to_string());
+                    async { Err::<TokioIo<UnixStream>, _>(refusal) }
+                }),
+            ),
+        }
+    }
+}
+
+impl Dialer {
+    /// Where it connects to.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// A channel that connects on first use, and again after a failure.
+    pub fn channel(&self) -> Channel {
+        self.channel_until(CancellationToken::new())
+    }
+
+    /// A channel that hangs up when `hang_up` is cancelled.
+    ///
+    /// hyper cannot reset a call whose request stream is blocked by flow control, so a call with
+    /// unbounded input can be cancelled for sure only by closing a connection of its own.
+    pub fn channel_until(&self, hang_up: CancellationToken) -> Channel {
+        let endpoint = self.endpoint.clone().executor(SpawnUntil(hang_up));
+        let Address::Unix(path) = self.address.clone() else { return endpoint.connect_lazy() };
+        endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
+            let path = path.clone();
+            async move { UnixStream::connect(path).await.map(TokioIo::new) }
+        }))
+    }
+}
+
+/// Runs a channel's tasks, which own its socket, until the token is cancelled.
+#[derive(Clone)]
+struct SpawnUntil(CancellationToken);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for SpawnUntil {
+    fn execute(&self, task: F) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
+    }
+}

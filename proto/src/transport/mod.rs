@@ -1,0 +1,26 @@
+//! Addresses, TLS, and HTTP/2 set up alike at both ends of every connection.
+//!
+//! Both ends refuse plaintext that leaves the machine, unless they are told to allow it.
+
+mod address;
+mod dial;
+mod listen;
+mod tls;
+
+use std::time::Duration;
+
+pub use self::address::{Address, InvalidAddress, is_loopback};
+pub use self::dial::{ClientSecurity, Dialer};
+pub use self::listen::{BindError, Listener};
+pub use self::tls::{SecurityError, ServerSecurity};
+
+/// What one stream may have in flight, and so what a stalled reader costs in memory.
+const STREAM_WINDOW: u32 = 1 << 20;
+/// Far above the stream window, so that stalled streams cannot block the others on a connection.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+const MAX_FRAME_SIZE: u32 = 1 << 18;
+/// It also bounds a TLS handshake.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Pings find a peer that vanished without closing the connection. Stock gRPC servers hang up on
+/// clients that ping more often than every five minutes, so clients leave it to TCP.
+const PING_INTERVAL: Duration = Duration::from_secs(30);

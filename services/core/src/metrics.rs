@@ -1,0 +1,140 @@
+//! The core's metrics. Their labels are providers' names, which operators choose, and words from
+//! fixed lists: never a tenant, an environment or an id.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehold_telemetry::{durations, meter};
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{AsyncInstrument, Counter, Histogram};
+use parking_lot::Mutex;
+
+use crate::states::Origin;
+use crate::store::status::ProviderCounts;
+
+/// Each provider's counts, and whether a worker of it is ready. `None` while Postgres is away,
+/// since old figures would pass for good news.
+pub(crate) type Census = Option<Vec<(ProviderCounts, bool)>>;
+
+pub(crate) struct Metrics {
+    acquires: Histogram<f64>,
+    attempts: Counter<u64>,
+    shed: Counter<u64>,
+    census: Arc<Mutex<Census>>,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        let counter = |name, about| meter().u64_counter(name).with_description(about).build();
+        let metrics = Self {
+            acquires: durations(
+                "leasehold.acquire.duration",
+                "How long leases took to become active.",
+            ),
+            attempts: counter("leasehold.teardown.attempts", "Teardown attempts that have ended."),
+            shed: counter(
+                "leasehold.calls.shed",
+                "Calls refused for overload, by the limit that they met.",
+            ),
+            census: Arc::default(),
+        };
+        metrics.register_gauges();
+        metrics
+    }
+
+    pub(crate) fn acquired(&self, provider: &str, origin: Origin, took: Duration) {
+        let origin = KeyValue::new("origin", origin.to_string().to_lowercase());
+        self.acquires.record(took.as_secs_f64(), &[label(provider), origin]);
+    }
+
+    pub(crate) fn attempt_ended(&self, provider: &str, outcome: &'static str) {
+        self.attempts.add(1, &[label(provider), KeyValue::new("outcome", outcome)]);
+    }
+
+    pub(crate) fn shed(&self, limit: &'static str) {
+        self.shed.add(1, &[KeyValue::new("limit", limit)]);
+    }
+
+    pub(crate) fn publish(&self, census: Census) {
+        *self.census.lock() = census;
+    }
+
+    fn register_gauges(&self) {
+        self.gauge(
+            "leasehold.database.up",
+            "",
+            "1 if this replica can read the ledger.",
+            |census, gauge| {
+                gauge.observe(census.is_some().into(), &[]);
+            },
+        );
+        self.gauge(
+            "leasehold.sandboxes",
+            "",
+            "Unfinished sandboxes and templates, by state.",
+            |census, gauge| {
+                for (it, _) in census.iter().flatten() {
+                    for (state, count) in [
+                        ("creating", it.creating),
+                        ("leased", it.leased),
+                        ("idle", it.idle),
+                        ("pending_cleanup", it.pending_cleanup),
+                        ("unconfirmed", it.unconfirmed),
+                        ("abandoned", it.abandoned),
+                    ] {
+                        gauge.observe(count, &[label(&it.provider), KeyValue::new("state", state)]);
+                    }
+                }
+            },
+        );
+
+        type Read = fn(&ProviderCounts, bool) -> i64;
+        let by_provider: [(_, _, _, Read); 5] = [
+            (
+                "leasehold.teardown.oldest_age",
+                "s",
+                "How long the oldest teardown has been owed.",
+                |it, _| it.oldest_owed_at.map_or(0, |since| (it.now - since).whole_seconds()),
+            ),
+            ("leasehold.teardown.stuck", "", "Owed teardowns that are stuck.", |it, _| it.stuck),
+            ("leasehold.orphans", "", "What a provider has and the ledger does not.", |it, _| {
+                it.orphans
+            }),
+            (
+                "leasehold.inventory.failing",
+                "",
+                "1 if an account's last inventory failed.",
+                |it, _| it.inventory_error.is_some().into(),
+            ),
+            (
+                "leasehold.worker.ready",
+                "",
+                "1 if this replica reaches a ready worker.",
+                |_, is_ready| is_ready.into(),
+            ),
+        ];
+        for (name, unit, about, read) in by_provider {
+            self.gauge(name, unit, about, move |census, gauge| {
+                for (counts, is_ready) in census.iter().flatten() {
+                    gauge.observe(read(counts, *is_ready), &[label(&counts.provider)]);
+                }
+            });
+        }
+    }
+
+    fn gauge(
+        &self,
+        name: &'static str,
+        unit: &'static str,
+        about: &'static str,
+        observe: impl Fn(&Census, &dyn AsyncInstrument<i64>) + Send + Sync + 'static,
+    ) {
+        let (meter, census) = (meter(), self.census.clone());
+        let gauge = meter.i64_observable_gauge(name).with_unit(unit).with_description(about);
+        gauge.with_callback(move |gauge| observe(&census.lock(), gauge)).build();
+    }
+}
+
+fn label(provider: &str) -> KeyValue {
+    KeyValue::new("provider", provider.to_owned())
+}

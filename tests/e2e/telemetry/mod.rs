@@ -1,0 +1,5 @@
+//! Traces, logs, metrics, alerts and `leasehold status`.
+
+mod metrics;
+mod receiver;
+mod traces;
