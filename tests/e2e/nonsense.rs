@@ -100,6 +100,7 @@ async fn nonsense_fails_its_own_calls_ends_no_row_and_harms_no_other_provider() 
     let (bad, _well) = (Babbler::start(&deployment).await, deployment.simulated("well").await);
     let (held, owed) = (deployment.acquire("bad").await, deployment.acquire("bad").await);
     for (what, answer) in NONSENSE {
+        eprintln!("the worker answers with {what}");
         *bad.answer.lock() = Some(answer);
         deployment.release(&owed).await;
         let lines = [

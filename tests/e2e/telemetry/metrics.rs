@@ -28,7 +28,7 @@ impl Troubled {
         assert!(deployment.ok("status").await.starts_with("Nothing is leaking."));
         away.worker.process.kill();
 
-        deployment.ok("env create pooled --provider sim --warm-pool-size 1").await;
+        deployment.ok("env create pooled --provider sim --warm-pool 1").await;
         until("the pool is full", async || {
             !deployment.sandboxes(&[ResourceState::Idle]).await.is_empty()
         })

@@ -106,7 +106,7 @@ impl Store {
     pub(crate) async fn resources(&self, ids: &[ResourceId]) -> Result<Vec<Resource>> {
         Ok(sqlx::query_as(select_resources!("r.id = ANY($1)"))
             .bind(ids)
-            .fetch_all(&self.pool)
+            .fetch_all(&self.reserve)
             .await?)
     }
 

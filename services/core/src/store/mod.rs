@@ -65,15 +65,13 @@ pub(crate) mod work;
 
 use std::time::Duration;
 
-use sqlx::migrate::{MigrateError, Migrator};
+use sqlx::migrate::MigrateError;
 use sqlx::postgres::types::PgInterval;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{ConnectOptions, Connection, PgPool};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 use uuid::Uuid;
 
 use crate::{Database, StartError};
-
-static MIGRATOR: Migrator = sqlx::migrate!("./migrations");
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection that has rested this long is pinged before it is used.
@@ -105,7 +103,7 @@ impl Store {
             .await
             .map_err(|_| StartError::Database("no answer".into()))?
             .map_err(unreachable)?;
-        MIGRATOR.run(&mut connection).await.map_err(|error| match error {
+        migrate(&mut connection).await.map_err(|error| match error {
             MigrateError::VersionMissing(version) => StartError::SchemaTooNew(version),
             other => StartError::Migration(other.to_string()),
         })?;
@@ -118,6 +116,15 @@ impl Store {
         let half = (connections / 2).max(1);
         Ok(Self { pool: pool(options.clone(), half), reserve: pool(options, half), deployment_id })
     }
+}
+
+/// sqlx's own lock lasts for a session, which a pooler may hand to someone else.
+async fn migrate(connection: &mut PgConnection) -> Result<(), MigrateError> {
+    let mut tx = connection.begin().await?;
+    let turn = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0))";
+    sqlx::raw_sql(turn).execute(&mut *tx).await?;
+    sqlx::migrate!("./migrations").set_locking(false).run(&mut *tx).await?;
+    Ok(tx.commit().await?)
 }
 
 fn pool(options: PgConnectOptions, connections: u32) -> PgPool {

@@ -19,6 +19,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+use super::connection::{self, Connection};
 use super::{Fault, Workers, fault};
 use crate::cache::{Cache, if_ok};
 use crate::error::{Error, Result};
@@ -30,7 +31,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const READY_FOR: Duration = Duration::from_millis(500);
 const UNREADY_FOR: Duration = Duration::from_millis(100);
 
-pub(crate) type Client = WorkerServiceClient<InterceptedService<Channel, Headers>>;
+pub(crate) type Client = WorkerServiceClient<InterceptedService<Connection, Headers>>;
 
 /// What a replica remembers of the ways to its workers.
 pub(super) struct Endpoints {
@@ -92,14 +93,15 @@ impl Interceptor for Headers {
 impl Endpoint {
     pub(super) fn client(&self, timeout: Duration) -> Client {
         let headers = Headers { token: self.token.clone(), timeout: Some(timeout) };
-        WorkerServiceClient::with_interceptor(self.channel.clone(), headers)
+        WorkerServiceClient::with_interceptor(connection::for_calls(self.channel.clone()), headers)
     }
 
     /// A client for a stream, on a connection of its own that closes when `hang_up` is cancelled.
     /// So the stream can always be cut, and its bulk delays no other call.
     pub(super) fn stream_client(&self, hang_up: CancellationToken) -> Client {
         let headers = Headers { token: self.token.clone(), timeout: None };
-        WorkerServiceClient::with_interceptor(self.dialer.channel_until(hang_up), headers)
+        let connection = connection::for_stream(self.dialer.channel_until(hang_up));
+        WorkerServiceClient::with_interceptor(connection, headers)
     }
 }
 
@@ -197,7 +199,7 @@ fn token(keyring: &Keyring, provider: &Provider) -> Result<Option<AsciiMetadataV
 }
 
 async fn check_health(channel: Channel) -> Result<(), String> {
-    let mut client = HealthClient::new(channel);
+    let mut client = HealthClient::new(connection::for_calls(channel));
     match tokio::time::timeout(PROBE_TIMEOUT, client.check(HealthCheckRequest::default())).await {
         Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => Ok(()),
         Ok(Ok(_)) => Err("it says that it is not serving".into()),

@@ -6,8 +6,9 @@ use futures::StreamExt;
 use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::{self as pb, ErrorReason};
+use prost::Message;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::{Status, Streaming};
@@ -18,15 +19,41 @@ use crate::store::ledger::Address;
 
 /// Shorter values of variables are no secrets, and hiding them would garble every message.
 const SHORTEST_SECRET: usize = 4;
+const MAX_OVERTIME_BYTES: usize = 256 << 20;
+
+type Received = Result<Option<pb::ExecResponse>, Status>;
 
 /// The output of a command that has started. Dropping it before the result kills the command.
 pub(crate) struct Outputs {
     stream: Streaming<pb::ExecResponse>,
     provider: String,
     secrets: Vec<String>,
-    /// When the command must have ended, and how long the worker may then take over a message.
-    limit: Option<(Instant, Duration)>,
+    overtime: Option<Overtime>,
     _hang_up: DropGuard,
+}
+
+/// What a worker is still allowed once a command's timeout has passed. A slow reader uses up none of it.
+struct Overtime {
+    begins_at: Instant,
+    /// How long it may keep us waiting, in all.
+    patience: Duration,
+    /// How much more it may send. This is far more than all the buffers on the way can hold.
+    bytes: usize,
+}
+
+impl Overtime {
+    /// `None` once it is used up.
+    async fn next(&mut self, stream: &mut Streaming<pb::ExecResponse>) -> Option<Received> {
+        let waiting_since = self.begins_at.max(Instant::now());
+        let received = timeout_at(waiting_since + self.patience, stream.message()).await.ok()?;
+        if let (Some(waited), Ok(Some(message))) =
+            (Instant::now().checked_duration_since(waiting_since), &received)
+        {
+            self.patience = self.patience.checked_sub(waited)?;
+            self.bytes = self.bytes.checked_sub(message.encoded_len() + 1)?;
+        }
+        Some(received)
+    }
 }
 
 impl Workers {
@@ -63,10 +90,20 @@ impl Workers {
                 Ok(stream) => stream,
                 Err(status) => return Err(scrubbed(status, &secrets)),
             };
-            let limit = timeout.map(|timeout| (Instant::now() + timeout, patience));
+            let overtime = timeout.map(|timeout| Overtime {
+                begins_at: Instant::now() + timeout,
+                patience,
+                bytes: MAX_OVERTIME_BYTES,
+            });
             Ok((
                 inputs,
-                Outputs { stream, provider: endpoint.provider, secrets, limit, _hang_up: hang_up },
+                Outputs {
+                    stream,
+                    provider: endpoint.provider,
+                    secrets,
+                    overtime,
+                    _hang_up: hang_up,
+                },
             ))
         };
         self.scoped(address, Purpose::Reach, patience, send).await
@@ -86,13 +123,10 @@ impl Outputs {
     /// The next chunk, or the result. It must not be called again after the result.
     pub(crate) async fn next(&mut self) -> Result<Output, Fault> {
         let cut = |message| Fault::new(ErrorReason::Transient, &self.provider, message);
-        let message = match self.limit {
+        let message = match &mut self.overtime {
             None => self.stream.message().await,
-            Some((end, patience)) => {
-                let deadline = end.max(Instant::now()) + patience;
-                let message = tokio::time::timeout_at(deadline, self.stream.message()).await;
-                message.map_err(|_| cut("its worker did not end the command at its timeout"))?
-            }
+            Some(overtime) => (overtime.next(&mut self.stream).await)
+                .ok_or_else(|| cut("its worker did not end the command at its timeout"))?,
         };
         match message
             .map_err(|status| Fault::from_status(&self.provider, &status, &self.secrets))?

@@ -2,6 +2,7 @@
 //! puts a deadline on the call, and types and scrubs what comes back. It never retries.
 
 mod calls;
+mod connection;
 mod credentials;
 mod description;
 mod endpoints;

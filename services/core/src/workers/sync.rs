@@ -167,8 +167,9 @@ impl Upload {
             std::future::pending().await
         };
         let done = async {
-            while let Some(answer) = answers.try_next().await? {
-                if answer.done {
+            // `ready`, and then `done`.
+            for _ in 0..2 {
+                if answers.try_next().await?.is_some_and(|answer| answer.done) {
                     return Ok(());
                 }
             }
