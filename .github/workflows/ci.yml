@@ -1,5 +1,6 @@
-# `checks` is .ci/run, as everywhere else, with kind for its cluster. The other jobs need what only
-# a hosted runner has: the advisory database and a Docker engine.
+# `checks` is .ci/run, as everywhere else, with kind for its cluster. It leaves out .ci/daytona,
+# which checks the fake Daytona against files that are not in this repository. The other jobs need
+# what only a hosted runner has: the advisory database and a Docker engine.
 name: CI
 
 on:

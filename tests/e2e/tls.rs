@@ -12,7 +12,7 @@ use crate::harness::{Deployment, Local, Outcome, Process, leasehold, until};
 const ELSEWHERE: &str = "127.1";
 
 /// Writes `NAME-ca.pem`, and under that authority `NAME.pem` and `NAME.key`, for 127.0.0.1.
-fn issue(dir: &Path, name: &str) {
+pub(crate) fn issue(dir: &Path, name: &str) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, name);
@@ -45,7 +45,7 @@ fn server(deployment: &Deployment, line: &str) -> std::process::Command {
     command
 }
 
-async fn start(deployment: &Deployment, line: &str) -> (Process, String) {
+pub(crate) async fn start(deployment: &Deployment, line: &str) -> (Process, String) {
     let log = deployment.path(&format!("{}.log", uuid::Uuid::new_v4()));
     let mut process = Process::spawn(server(deployment, line), log);
     let address = process.word_after("listens on").await;

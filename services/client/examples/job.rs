@@ -10,6 +10,7 @@ use std::io::{Write, stderr, stdout};
 use std::path::Path;
 use std::process::ExitCode;
 
+use leasehold_client::transport::{Address, ClientSecurity};
 use leasehold_client::v1::exec_result::Status;
 use leasehold_client::v1::{AcquireLeaseRequest, AttachExecRequest, Command, StartExecRequest};
 use leasehold_client::workspace::{Push, SyncOptions, forget_baseline};
@@ -74,7 +75,9 @@ async fn job() -> Result<ExitCode> {
 fn connect() -> Result<Client> {
     let address = env::var("LEASEHOLD_ADDR").unwrap_or("127.0.0.1:7420".into());
     let key = env::var("LEASEHOLD_TOKEN").map_err(|_| "set LEASEHOLD_TOKEN to an API key")?;
-    Ok(Client::new(address.parse()?, &key)?)
+    let mut security = ClientSecurity::default();
+    security.ca_cert = env::var_os("LEASEHOLD_CA_CERT").map(std::fs::read_to_string).transpose()?;
+    Ok(Client::with_dialer(address.parse::<Address>()?.dialer(&security)?, &key)?)
 }
 
 /// Starts the command detached, and prints each byte of its output once, through any cut.

@@ -6,6 +6,7 @@ use std::process::Command;
 use leasehold_client::v1::*;
 
 use crate::harness::{Deployment, Outcome, time, until};
+use crate::tls;
 
 const SECRET: &str = "a secret's value";
 
@@ -40,11 +41,13 @@ async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
         "git init -q project; cd project; head -c 5000000 /dev/urandom > large; git add large
         git -c user.name=Host -c user.email=host@example.com commit -qm base";
     on_host(&dir, set_up).await;
-    let job = async |secret: &str, script: &str| {
+    let job = async |address: &str, secret: &str, script: &str| {
         let mut job = program(&dir).await;
         job.args(["local", "project", &format!("TOKEN={secret}"), "sh", "-ec", script]);
         job.current_dir(&dir).env("XDG_STATE_HOME", &dir);
-        job.env("LEASEHOLD_ADDR", &address).env("LEASEHOLD_TOKEN", &key);
+        job.env("LEASEHOLD_ADDR", address).env("LEASEHOLD_TOKEN", &key);
+        job.env_remove("LEASEHOLD_CA_CERT");
+        job.envs(address.starts_with("https").then_some(("LEASEHOLD_CA_CERT", "server-ca.pem")));
         Outcome::of(job, b"").await
     };
 
@@ -71,7 +74,7 @@ async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
         .await;
         deployment.ok(&exec("touch ~/go")).await;
     };
-    let (outcome, ()) = tokio::join!(job("github", AGENT), meanwhile);
+    let (outcome, ()) = tokio::join!(job(&address, "github", AGENT), meanwhile);
     assert_eq!((outcome.code, &*outcome.stdout), (Some(3), "before\nafter"), "{}", outcome.stderr);
     assert_eq!(outcome.stderr.matches("warning\n").count(), 1, "{}", outcome.stderr);
 
@@ -86,8 +89,12 @@ async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
     assert_eq!(git("cat-file -s TIP:made").await, "5000000");
 
     // A job that commits nothing, and one that cannot start, release their leases too.
-    job("github", "true").await.ok();
-    job("missing", "true").await.fails_with(&["missing"]);
+    tls::issue(&dir, "server");
+    let serve = "serve --listen 127.0.0.1:0 --tls-cert server.pem --tls-key server.key";
+    let (_core, with_tls) = tls::start(&deployment, serve).await;
+    assert!(with_tls.starts_with("https://"), "{with_tls}");
+    job(&with_tls, "github", "true").await.ok();
+    job(&address, "missing", "true").await.fails_with(&["missing"]);
     let reasons: Vec<_> = leases(&deployment).await.iter().map(Lease::end_reason).collect();
     assert_eq!(reasons, [EndReason::Released; 3]);
     until("the sandboxes are gone", async || deployment.sandboxes(&[]).await.is_empty()).await;

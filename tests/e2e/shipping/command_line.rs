@@ -100,8 +100,7 @@ async fn the_variables_of_run_reach_neither_its_worker_nor_its_sandbox() {
     let home = scratch();
     let mut run = leasehold(home.path());
     run.args(["run", "--", "env"]);
-    let variables =
-        [("LEASEHOLD_RUN_VAR", "A=1\nB=2"), ("LEASEHOLD_WORKER_TOKEN_FILE", "/nonexistent")];
+    let variables = [("LEASEHOLD_RUN_VAR", "A=1\nB=2"), ("LEASEHOLD_TLS_CERT", "/nonexistent")];
     let inside = with(run, &variables).await.ok();
     assert!(
         inside.contains("A=1\n") && inside.contains("B=2") && !inside.contains("LEASEHOLD_RUN"),
