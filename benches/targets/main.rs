@@ -1,0 +1,54 @@
+//! Measures Leasehold against its targets, each beside a yardstick from the same run.
+//!
+//! `cargo bench` runs every group, and `cargo bench -- drain idle` those that are named.
+//! docs/performance.md has the method and the figures.
+
+mod idle;
+mod instant;
+mod ledger;
+mod pgbench;
+mod report;
+mod rig;
+mod scale;
+
+use anyhow::Result;
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use crate::report::Report;
+
+type Group = fn(&mut Report) -> LocalBoxFuture<'_, Result<()>>;
+
+const GROUPS: &[(&str, Group)] = &[
+    ("cycle", |report| ledger::cycle(report).boxed_local()),
+    ("drain", |report| ledger::drain(report).boxed_local()),
+    ("slow-drain", |report| ledger::slow_drain(report).boxed_local()),
+    ("pool", |report| ledger::pool(report).boxed_local()),
+    ("scale", |report| scale::measure(report).boxed_local()),
+    ("idle", |report| idle::measure(report).boxed_local()),
+];
+
+fn main() -> Result<()> {
+    if let Some(outcome) = instant::serve_if_asked() {
+        return outcome;
+    }
+    // Without this flag it is `cargo test --benches`, on a build that is not worth measuring.
+    if std::env::args().all(|it| it != "--bench") {
+        return Ok(());
+    }
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let names: Vec<_> = GROUPS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = chosen.iter().find(|it| !names.contains(&it.as_str())) {
+        anyhow::bail!("there is no group {unknown}; choose from {}", names.join(", "));
+    }
+
+    let (runtime, mut report) = (tokio::runtime::Runtime::new()?, Report::default());
+    for (name, group) in GROUPS {
+        if chosen.is_empty() || chosen.iter().any(|it| it == name) {
+            eprintln!("measuring {name}");
+            runtime.block_on(group(&mut report))?;
+        }
+    }
+    report.print();
+    Ok(())
+}

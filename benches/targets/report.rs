@@ -1,0 +1,162 @@
+//! Medians, and the table that is printed at the end.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::rig::Rig;
+
+/// Each figure is the median of this many rounds, with its yardstick measured in between.
+pub(crate) const ROUNDS: usize = 5;
+const MAX_CORE_MIB: f64 = 150.0;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Figure {
+    PerSecond(f64),
+    Seconds(f64),
+    Mib(f64),
+    Percent(f64),
+}
+
+/// What a figure must be: as a multiple of its yardstick if it has one, and else by itself.
+#[derive(Clone, Copy)]
+pub(crate) enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+#[derive(Default)]
+pub(crate) struct Report {
+    lines: Vec<String>,
+    /// The core's highest peak of memory, and in which group.
+    peak: Option<(f64, String)>,
+}
+
+impl Report {
+    pub(crate) fn compare(
+        &mut self,
+        work: &str,
+        ours: Figure,
+        (peer, theirs): (&str, Figure),
+        target: Target,
+    ) {
+        let ratio = ours.value() / theirs.value();
+        self.add(format!(
+            "| {work} | {ours} | {peer}: {theirs} | {ratio:.2} | {target} | {} |",
+            target.verdict(ratio)
+        ));
+    }
+
+    pub(crate) fn state(&mut self, work: &str, ours: Figure, target: Target) {
+        self.add(format!("| {work} | {ours} | | | {target} | {} |", target.verdict(ours.value())));
+    }
+
+    /// Every group ends with this.
+    pub(crate) fn note_memory(&mut self, group: &str, rig: &Rig) -> Result<()> {
+        let peak = rig.core.memory("VmHWM")?;
+        eprintln!("  the core's memory peaked at {peak:.0} MiB");
+        if self.peak.as_ref().is_none_or(|(highest, _)| peak > *highest) {
+            self.peak = Some((peak, group.into()));
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, line: String) {
+        eprintln!("  {line}");
+        self.lines.push(line);
+    }
+
+    pub(crate) fn print(mut self) {
+        if let Some((peak, group)) = self.peak.take() {
+            let work = format!("Memory of the core at its highest, in `{group}`");
+            self.state(&work, Figure::Mib(peak), Target::AtMost(MAX_CORE_MIB));
+        }
+        println!(
+            "| Work | Leasehold | Yardstick | Ratio | Target | Met |\n|---|---|---|---|---|---|"
+        );
+        self.lines.iter().for_each(|line| println!("{line}"));
+    }
+}
+
+impl Figure {
+    fn value(self) -> f64 {
+        let (Self::PerSecond(it) | Self::Seconds(it) | Self::Mib(it) | Self::Percent(it)) = self;
+        it
+    }
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::PerSecond(it) => write!(f, "{it:.0}/s"),
+            Self::Seconds(it) if it < 0.01 => write!(f, "{:.2} ms", it * 1e3),
+            Self::Seconds(it) => write!(f, "{:.0} ms", it * 1e3),
+            Self::Mib(it) => write!(f, "{it:.0} MiB"),
+            Self::Percent(it) => write!(f, "{it:.2}%"),
+        }
+    }
+}
+
+impl Target {
+    fn verdict(self, value: f64) -> &'static str {
+        match self {
+            Self::AtLeast(least) if value >= least => "yes",
+            Self::AtMost(most) if value <= most => "yes",
+            _ => "**no**",
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AtLeast(least) => write!(f, "≥ {least}"),
+            Self::AtMost(most) => write!(f, "≤ {most}"),
+        }
+    }
+}
+
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// Runs the rounds, and returns the median of each of the figures that a round gives.
+pub(crate) async fn rounds<const N: usize>(
+    mut round: impl AsyncFnMut() -> Result<[f64; N]>,
+) -> Result<[f64; N]> {
+    let mut all = Vec::new();
+    for _ in 0..ROUNDS {
+        all.push(round().await?);
+    }
+    eprintln!("  rounds: {all:.5?}");
+    Ok(std::array::from_fn(|n| median(all.iter().map(|figures| figures[n]).collect())))
+}
+
+pub(crate) async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<(T, f64)> {
+    let began = Instant::now();
+    Ok((work.await?, began.elapsed().as_secs_f64()))
+}
+
+/// The median seconds of `times` runs, one after the other.
+pub(crate) async fn p50(times: usize, mut work: impl AsyncFnMut() -> Result<()>) -> Result<f64> {
+    let mut seconds = Vec::new();
+    for _ in 0..times {
+        seconds.push(timed(work()).await?.1);
+    }
+    Ok(median(seconds))
+}
+
+/// Waits for a condition, and asks seldom enough not to disturb what is being measured.
+pub(crate) async fn until(
+    what: &str,
+    mut condition: impl AsyncFnMut() -> Result<bool>,
+) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(600);
+    while !condition().await? {
+        anyhow::ensure!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
+}
