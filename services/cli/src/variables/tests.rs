@@ -16,7 +16,6 @@ const RESERVED: &[&str] = &[
     "COMMAND",
     "ENCRYPTION_KEY",
     "EXEC",
-    "LOG",
     "PATH",
     "POSTGRES_BIN",
     "POSTGRES_SHA256",
