@@ -73,6 +73,7 @@ async fn it_passes_conformance_with_the_required_calls_and_plain_exec() {
         "start.",
         "stop.",
         "keep-alive.",
+        "access.",
         "template.",
         "exec.binary-safe",
         "pty.",

@@ -200,6 +200,16 @@ impl Worker {
         call!(self, keep_alive, request).map(drop)
     }
 
+    pub(crate) async fn access(
+        &self,
+        sandbox: &pb::Ref,
+        ttl: Duration,
+    ) -> Result<pb::SshAccess, Status> {
+        let (sandbox, ttl) = (Some(sandbox.clone()), ttl.try_into().ok());
+        let request = pb::GetAccessRequest { scope: self.scope(), sandbox, ttl };
+        Ok(call!(self, get_access, request)?.ssh.unwrap_or_default())
+    }
+
     /// As [`create_request`](Self::create_request), for a template.
     pub(crate) fn capture_request(&self, sandbox: &pb::Ref) -> pb::CaptureTemplateRequest {
         pb::CaptureTemplateRequest {
@@ -269,20 +279,42 @@ impl Worker {
         kind: Kind,
         reference: &pb::Ref,
     ) -> Result<DestroyOutcome, Status> {
-        let (scope, it) = (self.scope(), Some(reference.clone()));
+        Ok(self.send_destroy(kind, reference.clone()).await?.0)
+    }
+
+    /// The outcome, and the handle that came with it.
+    async fn send_destroy(
+        &self,
+        kind: Kind,
+        it: pb::Ref,
+    ) -> Result<(DestroyOutcome, String), Status> {
+        let (scope, it) = (self.scope(), Some(it));
         if kind == Kind::Sandbox {
-            return Ok(call!(self, destroy, pb::DestroyRequest { scope, sandbox: it })?.outcome());
+            let answer = call!(self, destroy, pb::DestroyRequest { scope, sandbox: it })?;
+            return Ok((answer.outcome(), answer.handle));
         }
-        let request = pb::DestroyTemplateRequest { scope, template: it };
-        Ok(call!(self, destroy_template, request)?.outcome())
+        let answer =
+            call!(self, destroy_template, pb::DestroyTemplateRequest { scope, template: it })?;
+        Ok((answer.outcome(), answer.handle))
     }
 
     /// Repeats a destroy until it is GONE, for as long as it is in progress or may work later.
+    /// Like the core, it goes on with the handle that a destroy without one has found.
     pub(crate) async fn destroy(&self, kind: Kind, reference: &pb::Ref) -> Checked {
         let gone = |answer: Result<_, _>| {
             ensure_eq("the outcome", answer.succeeds("Destroy")?, DestroyOutcome::Gone)
         };
-        self.eventually(async || match self.destroy_once(kind, reference).await {
+        let known = RefCell::new(reference.clone());
+        let step = async || {
+            let sent = known.borrow().clone();
+            let (outcome, found) = self.send_destroy(kind, sent).await?;
+            let handle = &mut known.borrow_mut().handle;
+            if handle.is_empty() {
+                *handle = found;
+            }
+            Ok(outcome)
+        };
+        self.eventually(async || match step().await {
             answer @ Ok(DestroyOutcome::InProgress) => gone(answer).map(Ok),
             Err(status) if reason(&status) == ErrorReason::Transient => gone(Err(status)).map(Ok),
             answer => Ok(gone(answer)),

@@ -73,7 +73,7 @@ fn leftovers(local: &Local) -> Vec<String> {
 async fn the_local_worker_passes_and_nothing_is_left() {
     let local = Local::start().await;
     let report = Report::of(local.dir.path(), &local.worker.address, "").await;
-    report.assert_passed_but_for(&["keep-alive."]);
+    report.assert_passed_but_for(&["keep-alive.", "access."]);
     assert_eq!(leftovers(&local).len(), 0);
 }
 

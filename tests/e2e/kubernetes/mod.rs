@@ -20,7 +20,7 @@ async fn it_passes_conformance_with_each_image() {
     for image in images() {
         let flags = format!("--config {}", namespace.config_file(json!({"image": image})));
         let report = Report::of(namespace.dir.path(), &namespace.worker.address, &flags).await;
-        report.assert_passed_but_for(&["keep-alive.", "template.", "scan."]);
+        report.assert_passed_but_for(&["keep-alive.", "access.", "template.", "scan."]);
         assert_eq!(namespace.objects().await, "", "{image}");
     }
 }

@@ -1,5 +1,6 @@
 //! The requirements: each a rule of `provider.proto`, and a check that a worker keeps it.
 
+mod access;
 mod exec;
 mod files;
 mod lifecycle;
@@ -34,6 +35,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Requirement> {
         lifecycle::ALL,
         scopes::ALL,
         stopping::ALL,
+        access::ALL,
         templates::ALL,
         exec::ALL,
         processes::ALL,

@@ -40,6 +40,7 @@ pub(super) fn optional_calls(sandbox: &Sandbox) -> Vec<Call<'_>> {
         call("Start", Start, worker.start(reference)),
         call("Stop", Stop, worker.stop(reference, worker.in_time())),
         call("KeepAlive", KeepAlive, worker.keep_alive(reference)),
+        call("GetAccess", SshAccess, worker.access(reference, super::access::TTL)),
         call("Exec", Exec, Command::start(worker, sandbox.script(":"))),
         call("SyncIn", SyncIn, sandbox.sync_in("", parts(&Tree::new(), &[]))),
         call("SyncOut", SyncOut, sandbox.sync_out("", &[""])),

@@ -49,7 +49,7 @@ async fn start_running(worker: &Worker) -> Checked {
 }
 
 async fn stop_and_start(worker: &Worker) -> Checked {
-    use Capability::{Exec, Scan, SyncIn, SyncOut};
+    use Capability::{Exec, Scan, SshAccess, SyncIn, SyncOut};
     let sandbox = Sandbox::new(worker).await?;
     if worker.can(Exec) {
         sandbox.sh(&format!("echo kept > file; chmod 600 file; {START_PULSE}")).await?;
@@ -59,7 +59,8 @@ async fn stop_and_start(worker: &Worker) -> Checked {
         sandbox.ensure_state(&format!("after {call}"), SandboxState::Stopped).await?;
     }
     for (call, capability, send) in optional_calls(&sandbox) {
-        if worker.can(capability) && [Exec, SyncIn, SyncOut, Scan].contains(&capability) {
+        if worker.can(capability) && [Exec, SyncIn, SyncOut, Scan, SshAccess].contains(&capability)
+        {
             send.await.fails_with(&format!("{call} while stopped"), ErrorReason::NotRunning)?;
         }
     }
