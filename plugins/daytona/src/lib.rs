@@ -1,1 +1,21 @@
-//! The provider whose sandboxes are Daytona's.
+//! The Daytona provider: a sandbox is one of Daytona's, named and labelled with its ids, and a
+//! template is a snapshot.
+//!
+//! `wire` alone knows Daytona's routes, bodies and statuses. The rest decides what to ask for, and
+//! what an answer proves. Whatever a later call needs is in a handle or a label, never in memory.
+
+mod accounts;
+mod config;
+mod exec;
+mod lifecycle;
+mod policy;
+mod provider;
+mod sandboxes;
+mod shell;
+mod sync;
+mod templates;
+mod wire;
+mod work_dir;
+mod worker;
+
+pub use worker::{Args, StartError, run};

@@ -7,6 +7,8 @@ pub(crate) enum Worker {
     Local(leasehold_local::Args),
     /// Sandboxes that are pods, in the cluster of KUBECONFIG or the one that it runs in
     Kubernetes(leasehold_kubernetes::Args),
+    /// Sandboxes at Daytona, in its cloud or on a server of your own
+    Daytona(leasehold_daytona::Args),
 }
 
 impl Worker {
@@ -14,6 +16,7 @@ impl Worker {
         match self {
             Self::Local(args) => Ok(leasehold_local::run(args).await?),
             Self::Kubernetes(args) => Ok(leasehold_kubernetes::run(args).await?),
+            Self::Daytona(args) => Ok(leasehold_daytona::run(args).await?),
         }
     }
 }

@@ -1,0 +1,206 @@
+//! The plugin API's calls, each handed to the sandboxes of its scope.
+
+use std::time::Duration;
+
+use leasehold_sdk::{
+    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Description, DestroyOutcome,
+    Error, ErrorReason, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place,
+    Provider, Ref, RelPath, Result, Sandbox, Secrets, SshAccess, Started, Template, Validation,
+    Violation,
+};
+use uuid::Uuid;
+
+use crate::accounts::{Account, Accounts};
+use crate::config::Config;
+use crate::exec::{self, Cut, Job};
+use crate::lifecycle::whole_minutes;
+use crate::policy::Policy;
+use crate::sandboxes::{Sandboxes, Wanted, describe};
+use crate::sync::Transfer;
+use crate::wire::Right;
+
+/// Daytona records a request well within its own 30 s hold. The rest is for queues on the way, the
+/// lag of the listing and clock skew.
+const SETTLE_WINDOW: Duration = Duration::from_secs(5 * 60);
+
+type Scope = leasehold_sdk::Scope<Config>;
+
+pub(crate) struct Daytona {
+    pub(crate) policy: Policy,
+    pub(crate) accounts: Accounts,
+    pub(crate) reconnect_window: Duration,
+    pub(crate) capture_grace: Duration,
+}
+
+impl Daytona {
+    async fn account_of(&self, config: &Config, secrets: &Secrets) -> Result<Account> {
+        let api = self.policy.api(config).map_err(Error::bad_config)?;
+        self.accounts.of(api, self.policy.key(api, secrets)?).await
+    }
+
+    async fn of(&self, scope: &Scope) -> Result<Sandboxes<'_>> {
+        let account = self.account_of(&scope.config, &scope.secrets).await?;
+        Ok(Sandboxes { account, deployment: scope.deployment_id, policy: &self.policy })
+    }
+
+    async fn transfer(&self, scope: &Scope, place: Place) -> Result<Transfer> {
+        let sandboxes = self.of(scope).await?;
+        let sandbox = sandboxes.find_running(&place.sandbox.into()).await?;
+        let work_dir = sandboxes.work_dir(&sandbox).await?;
+        Ok(Transfer::new(sandboxes.toolbox(&sandbox)?, work_dir, place.directory))
+    }
+}
+
+impl Provider for Daytona {
+    type Config = Config;
+
+    fn describe(&self) -> Description {
+        use Capability::*;
+        let lifecycle = [IdempotentCreate, List, Start, Stop, KeepAlive, Templates];
+        let access = [Exec, ExecBinarySafe, ExecPty, SyncIn, SyncOut, SshAccess];
+        Description {
+            name: "daytona".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            capabilities: [lifecycle, access].concat(),
+            settle_window: Some(SETTLE_WINDOW),
+            max_lifetime: None,
+        }
+    }
+
+    async fn validate_config(&self, config: &mut Config, secrets: &Secrets) -> Result<Validation> {
+        let mut violations = config.violations();
+        match self.policy.api(config) {
+            Ok(api) => config.api_url = Some(api.to_string()),
+            Err(description) => violations.push(Violation { field: "api_url".into(), description }),
+        }
+        if !violations.is_empty() {
+            return Ok(Validation { violations, ..Validation::default() });
+        }
+
+        let account = self.account_of(config, secrets).await?;
+        let key = account.api.identity().await?;
+        let needed = [Right::WriteSandboxes, Right::DeleteSandboxes];
+        if let Some(lacking) = needed.into_iter().find(|right| !key.has(*right)) {
+            return Err(Error::credentials(format!(
+                "the API key lacks the permission {}; it must be able to delete all that it creates",
+                lacking.name()
+            )));
+        }
+        let sandboxes = Sandboxes { account, deployment: Uuid::nil(), policy: &self.policy };
+        let can_capture = key.has(Right::DeleteSnapshots)
+            && !sandboxes.account.is_uncapturable(config)
+            && sandboxes.has_capture_route().await?;
+        let withheld = [
+            config.ephemeral.then_some(Capability::Stop),
+            (!can_capture).then_some(Capability::Templates),
+        ];
+        Ok(Validation {
+            violations,
+            withheld_capabilities: withheld.into_iter().flatten().collect(),
+            keep_alive_interval: Some(config.keep_alive_interval()),
+        })
+    }
+
+    async fn account(&self, config: &Config, secrets: &Secrets) -> Result<Option<String>> {
+        Ok(self.account_of(config, secrets).await?.name())
+    }
+
+    async fn create(&self, scope: Scope, request: Create) -> Result<Sandbox> {
+        if let Some(Violation { field, description }) = scope.config.violations().first() {
+            return Err(Error::bad_config(format!("{field}: {description}")));
+        }
+        self.of(&scope).await?.create(&scope.config, request).await
+    }
+
+    async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
+        Ok(describe(sandbox.id, &self.of(&scope).await?.find(&sandbox.into()).await?))
+    }
+
+    async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
+        self.of(&scope).await?.destroy(sandbox.into()).await
+    }
+
+    async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
+        self.of(&scope).await?.list(page).await
+    }
+
+    async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {
+        let sandboxes = self.of(&scope).await?;
+        Ok(sandboxes.make_run(sandboxes.find(&sandbox.into()).await?).await?.1)
+    }
+
+    async fn stop(&self, scope: Scope, sandbox: Ref, not_after: NotAfter) -> Result<()> {
+        let sandboxes = self.of(&scope).await?;
+        sandboxes.stop(sandboxes.find(&sandbox.into()).await?, not_after).await
+    }
+
+    async fn keep_alive(&self, scope: Scope, sandbox: Ref) -> Result<()> {
+        let sandboxes = self.of(&scope).await?;
+        Ok(sandboxes.api().note_activity(&sandboxes.find(&sandbox.into()).await?.id).await?)
+    }
+
+    async fn get_access(&self, scope: Scope, sandbox: Ref, ttl: Duration) -> Result<SshAccess> {
+        let sandboxes = self.of(&scope).await?;
+        let sandbox = sandboxes.find_running(&sandbox.into()).await?;
+        let login = sandboxes.api().grant_ssh(&sandbox.id, whole_minutes(ttl)).await?;
+        let (host, port) = (login.host, login.port);
+        Ok(SshAccess { host, port, user: login.token, expire_time: login.expires_at })
+    }
+
+    async fn exec(
+        &self,
+        scope: Scope,
+        sandbox: Ref,
+        command: Command,
+        input: ExecInput,
+        output: ExecOutput,
+    ) -> Result<Exit> {
+        let (sandboxes, wanted) = (self.of(&scope).await?, Wanted::from(sandbox));
+        let sandbox = sandboxes.find_running(&wanted).await?;
+        let job = Job::new(command, sandboxes.work_dir(&sandbox).await?)?;
+        let toolbox = sandboxes.toolbox(&sandbox)?;
+        match exec::run(&toolbox, &job, input, &output, self.reconnect_window).await {
+            Ok(exit) => Ok(exit),
+            Err(Cut::Plain(error)) => Err(error),
+            // The toolbox has no one answer for a sandbox that has stopped or gone.
+            Err(Cut::Unreached(error)) => {
+                Err(sandboxes.find_running(&wanted).await.err().unwrap_or(error))
+            }
+        }
+    }
+
+    async fn sync_in(&self, scope: Scope, place: Place, input: ArchiveInput) -> Result<()> {
+        self.transfer(&scope, place).await?.unpack(input).await
+    }
+
+    async fn sync_out(
+        &self,
+        scope: Scope,
+        place: Place,
+        paths: Vec<RelPath>,
+        output: ArchiveOutput,
+    ) -> Result<Hash> {
+        self.transfer(&scope, place).await?.pack(paths, output).await
+    }
+
+    async fn capture_template(&self, scope: Scope, request: Capture) -> Result<Template> {
+        let sandboxes = self.of(&scope).await?;
+        let outcome = sandboxes.capture(request, self.capture_grace).await;
+        if outcome.as_ref().is_err_and(|error| error.reason() == ErrorReason::Unsupported) {
+            sandboxes.account.note_uncapturable(&scope.config);
+        }
+        outcome
+    }
+
+    async fn get_template(&self, scope: Scope, template: Ref) -> Result<Template> {
+        self.of(&scope).await?.get_template(template.id).await
+    }
+
+    async fn list_templates(&self, scope: Scope, page: PageRequest) -> Result<Page<Template>> {
+        self.of(&scope).await?.list_templates(page).await
+    }
+
+    async fn destroy_template(&self, scope: Scope, template: Ref) -> Result<DestroyOutcome> {
+        self.of(&scope).await?.destroy_template(template.id).await
+    }
+}

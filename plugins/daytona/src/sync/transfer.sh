@@ -1,0 +1,1 @@
+../../../kubernetes/src/sync/transfer.sh

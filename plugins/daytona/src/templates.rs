@@ -1,0 +1,219 @@
+//! Templates, which are snapshots. A snapshot has no labels, so its name holds both ids.
+//!
+//! A sandbox comes out of a capture the same whether that worked or not, and the snapshot may not
+//! exist until the end. So only an `active` snapshot counts, and until there is one, a label on
+//! the sandbox is the trace of a capture.
+
+use std::time::Duration;
+
+use leasehold_sdk::{
+    Capture, DestroyOutcome, Error, ErrorReason, NotAfter, Page, PageRequest, Result, Template,
+    TemplateState,
+};
+use uuid::Uuid;
+
+use crate::sandboxes::{NAME_PREFIX, Poll, Sandboxes, cause_of_death, label};
+use crate::wire::{Failure, Kind, Phase, Sandbox, Snapshot, SnapshotPhase};
+
+/// Daytona gives up on a capture after an hour.
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(65 * 60);
+const ACTIVATION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// What there is of a template.
+enum Trace {
+    Snapshot(Snapshot),
+    Capture,
+    Nothing,
+}
+
+impl Sandboxes<'_> {
+    fn snapshot_prefix(&self) -> String {
+        format!("{NAME_PREFIX}{}-", self.deployment)
+    }
+
+    fn snapshot_name(&self, template: Uuid) -> String {
+        format!("{}{template}", self.snapshot_prefix())
+    }
+
+    /// Asks to capture a sandbox that cannot exist. Only a server with the route misses the sandbox.
+    pub(crate) async fn has_capture_route(&self) -> Result<bool> {
+        let nothing = Uuid::new_v4().to_string();
+        match self.api().capture(&nothing, &nothing, NotAfter::NEVER).await {
+            Err(failure) if failure.may_pass() => Err(failure.into()),
+            answer => Ok(!matches!(answer, Err(Failure { kind: Kind::Unsupported, .. }))),
+        }
+    }
+
+    /// Answers once the template is ready or has failed. `grace` is how late its snapshot may be.
+    pub(crate) async fn capture(&self, request: Capture, grace: Duration) -> Result<Template> {
+        let (id, name) = (request.template_id, self.snapshot_name(request.template_id));
+        let mut sandbox = self.find(&request.sandbox.into()).await?;
+        // Daytona would accept it, fail in silence, and leave the old snapshot.
+        if self.api().snapshot(&name).await?.is_some() {
+            return Err(Error::invalid_request(format!("a snapshot {name} exists already")));
+        }
+        let mut poll = Poll::within(CAPTURE_TIMEOUT);
+        while !self.begin_capture(&sandbox, id, request.not_after).await? {
+            sandbox = self.poll(&mut poll, &sandbox).await?;
+        }
+        // The capture may yet take effect, which any other kind of error would deny.
+        let outcome = self.await_capture(sandbox, id, poll, grace).await;
+        outcome.map_err(|error| Error::transient(error.to_string()))
+    }
+
+    /// False if the sandbox is busy.
+    async fn begin_capture(&self, sandbox: &Sandbox, id: Uuid, limit: NotAfter) -> Result<bool> {
+        if let Some(cause) = cause_of_death(sandbox) {
+            return Err(Error::unrecoverable(cause));
+        }
+        limit.check()?;
+        if matches!(sandbox.phase(), Phase::Changing | Phase::Capturing) {
+            return Ok(false);
+        }
+        let begin = async {
+            self.api().add_label(sandbox, label::CAPTURE, &id.to_string()).await?;
+            self.api().capture(&sandbox.id, &self.snapshot_name(id), limit).await
+        };
+        let Err(failure) = begin.await else { return Ok(true) };
+        match failure.kind {
+            Kind::Conflict => Ok(false),
+            Kind::Unsupported => Err(failure.means(ErrorReason::Unsupported)),
+            Kind::Invalid => Err(failure.means(ErrorReason::InvalidRequest)),
+            _ => Err(failure.into()),
+        }
+    }
+
+    async fn await_capture(
+        &self,
+        mut sandbox: Sandbox,
+        id: Uuid,
+        mut poll: Poll,
+        grace: Duration,
+    ) -> Result<Template> {
+        loop {
+            sandbox = self.poll(&mut poll, &sandbox).await?;
+            if sandbox.phase() != Phase::Capturing {
+                break;
+            }
+        }
+        let (name, late) = (self.snapshot_name(id), Poll::within(grace));
+        let failed = |reason: &str| {
+            Ok(Template {
+                id,
+                state: TemplateState::Failed,
+                reason: reason.into(),
+                handle: String::new(),
+            })
+        };
+        loop {
+            match self.api().snapshot(&name).await? {
+                None if late.is_over() => {
+                    return failed("Daytona made no snapshot, and gave no reason");
+                }
+                Some(it) if it.source_sandbox_id.as_ref().is_some_and(|of| *of != sandbox.id) => {
+                    return failed("the snapshot of that name is of another sandbox");
+                }
+                Some(it) if it.phase() == SnapshotPhase::Inactive => {
+                    return failed("the snapshot is inactive");
+                }
+                Some(it) if it.phase() != SnapshotPhase::Changing => return Ok(describe(id, &it)),
+                _ => poll.pause(self.api(), || "the snapshot is not active".into()).await?,
+            }
+        }
+    }
+
+    /// Whether a sandbox is being captured as this template, for a call whose answer was lost.
+    async fn is_capturing(&self, id: Uuid) -> Result<bool> {
+        let listed = self.api().sandboxes(&self.labels(label::CAPTURE, id), 1, None).await?;
+        let Some(source) = listed.items.first() else { return Ok(false) };
+        Ok(self.api().sandbox(&source.id).await?.is_some_and(|it| it.phase() == Phase::Capturing))
+    }
+
+    async fn find_template(&self, id: Uuid) -> Result<Trace> {
+        let name = self.snapshot_name(id);
+        if let Some(snapshot) = self.api().snapshot(&name).await? {
+            return Ok(Trace::Snapshot(snapshot));
+        }
+        // The capture may have ended since the first read, which may also have been wrong.
+        let otherwise = if self.is_capturing(id).await? { Trace::Capture } else { Trace::Nothing };
+        Ok(self.api().snapshot(&name).await?.map_or(otherwise, Trace::Snapshot))
+    }
+
+    pub(crate) async fn get_template(&self, id: Uuid) -> Result<Template> {
+        match self.find_template(id).await? {
+            Trace::Snapshot(snapshot) => Ok(describe(id, &snapshot)),
+            Trace::Capture => {
+                Ok(Template { id, state: TemplateState::Capturing, ..Template::default() })
+            }
+            Trace::Nothing => {
+                Err(Error::not_found(format!("Daytona has no snapshot of template {id}")))
+            }
+        }
+    }
+
+    pub(crate) async fn destroy_template(&self, id: Uuid) -> Result<DestroyOutcome> {
+        match self.find_template(id).await? {
+            Trace::Nothing => return Ok(DestroyOutcome::Gone),
+            Trace::Snapshot(snapshot) if snapshot.phase() != SnapshotPhase::Deleting => {
+                match self.api().delete_snapshot(&snapshot).await {
+                    Ok(()) | Err(Failure { kind: Kind::Conflict | Kind::Missing, .. }) => {}
+                    Err(failure) => return Err(failure.into()),
+                }
+            }
+            _ => {}
+        }
+        Ok(DestroyOutcome::InProgress)
+    }
+
+    pub(crate) async fn list_templates(&self, page: PageRequest) -> Result<Page<Template>> {
+        let number = page.token.as_deref().map_or(Ok(1), str::parse::<u32>);
+        let number =
+            number.map_err(|_| Error::invalid_request("page_token is not this worker's"))?;
+        let prefix = self.snapshot_prefix();
+        let found = self.api().snapshots(&prefix, page.size, number).await?;
+        let ours = found.items.iter().filter_map(|it| {
+            Some(describe(Uuid::try_parse(it.name.strip_prefix(&prefix)?).ok()?, it))
+        });
+        let next_token = (number < found.total_pages).then(|| (number + 1).to_string());
+        Ok(Page { items: ours.collect(), next_token })
+    }
+
+    /// The name of a template's snapshot, once sandboxes can be made from it.
+    pub(crate) async fn usable_snapshot(&self, id: Uuid) -> Result<String> {
+        let (mut poll, mut is_activated) = (Poll::within(ACTIVATION_TIMEOUT), false);
+        loop {
+            let unusable =
+                |why: &str| Error::bad_config(format!("template {id} is unusable: {why}"));
+            let Trace::Snapshot(snapshot) = self.find_template(id).await? else {
+                return Err(unusable("it has no snapshot"));
+            };
+            match snapshot.phase() {
+                SnapshotPhase::Active => return Ok(snapshot.name),
+                SnapshotPhase::Failed | SnapshotPhase::Deleting => {
+                    return Err(unusable(&describe(id, &snapshot).reason));
+                }
+                SnapshotPhase::Inactive if !std::mem::replace(&mut is_activated, true) => {
+                    match self.api().activate(&snapshot).await {
+                        // Another create was first.
+                        Ok(()) | Err(Failure { kind: Kind::Invalid | Kind::Conflict, .. }) => {}
+                        Err(failure) => return Err(failure.into()),
+                    }
+                }
+                SnapshotPhase::Inactive | SnapshotPhase::Changing => {}
+            }
+            poll.pause(self.api(), || format!("the snapshot of template {id} is not active"))
+                .await?;
+        }
+    }
+}
+
+fn describe(id: Uuid, snapshot: &Snapshot) -> Template {
+    let (state, reason) = match snapshot.phase() {
+        // A create activates it again.
+        SnapshotPhase::Active | SnapshotPhase::Inactive => (TemplateState::Ready, String::new()),
+        SnapshotPhase::Changing => (TemplateState::Capturing, String::new()),
+        SnapshotPhase::Failed => (TemplateState::Failed, snapshot.reason()),
+        SnapshotPhase::Deleting => (TemplateState::Failed, "Daytona is deleting it".into()),
+    };
+    Template { id, handle: snapshot.id.clone(), state, reason }
+}

@@ -1,0 +1,190 @@
+//! The routes of the main API: keys, sandboxes, snapshots and SSH access.
+
+use std::sync::Arc;
+
+use leasehold_sdk::NotAfter;
+use reqwest::{Client, Method, Url};
+use serde_json::json;
+
+use super::http::{Endpoint, Request};
+use super::model::{SandboxPage, SnapshotPage, SshGrant, SshLogin};
+use super::pace::Bucket::{self, Create, General, Lifecycle};
+use super::{
+    Answer, Failure, Identity, Key, Kind, Labels, NewSandbox, Pacer, Sandbox, Snapshot, Toolbox,
+};
+
+const MAX_PAGE_SIZE: usize = 100;
+
+/// One deployment of Daytona, as one key sees it.
+#[derive(Clone)]
+pub(crate) struct Api {
+    endpoint: Endpoint,
+    pacer: Arc<Pacer>,
+}
+
+impl Api {
+    pub(crate) fn new(client: Client, base: Url, key: Key, pacer: Arc<Pacer>) -> Self {
+        Self { endpoint: Endpoint { client, base, key }, pacer }
+    }
+
+    pub(crate) fn url(&self) -> &Url {
+        &self.endpoint.base
+    }
+
+    /// The key goes to `proxy` too, so the caller must have checked that.
+    pub(crate) fn toolbox(&self, proxy: Url, sandbox: &str) -> Toolbox {
+        Toolbox::new(Endpoint { base: proxy, ..self.endpoint.clone() }, sandbox)
+    }
+
+    /// Call it before each request of a polling loop.
+    pub(crate) async fn await_poll(&self) {
+        self.pacer.await_poll().await;
+    }
+
+    fn get(&self, action: &'static str, path: &[&str]) -> Request<'_> {
+        self.request(action, General, Method::GET, path)
+    }
+
+    fn post(&self, action: &'static str, bucket: Bucket, path: &[&str]) -> Request<'_> {
+        self.request(action, bucket, Method::POST, path)
+    }
+
+    fn request(
+        &self,
+        action: &'static str,
+        bucket: Bucket,
+        method: Method,
+        path: &[&str],
+    ) -> Request<'_> {
+        self.endpoint.request(action, method, path).in_lane(self.pacer.lane(bucket))
+    }
+
+    pub(crate) async fn identity(&self) -> Answer<Identity> {
+        self.get("look up the API key", &["api-keys", "current"]).json().await
+    }
+
+    /// The answer shows the sandbox as it was before Daytona began to wait for it.
+    pub(crate) async fn create(&self, new: &NewSandbox<'_>, limit: NotAfter) -> Answer<Sandbox> {
+        self.post("create a sandbox", Create, &["sandbox"]).body(new).not_after(limit).json().await
+    }
+
+    pub(crate) async fn sandbox(&self, id_or_name: &str) -> Answer<Option<Sandbox>> {
+        if_there(self.get("read the sandbox", &["sandbox", id_or_name]).json().await)
+    }
+
+    /// A page of those with all of `labels`, oldest first, and failed deletes too. It may be stale.
+    pub(crate) async fn sandboxes(
+        &self,
+        labels: &Labels,
+        size: usize,
+        cursor: Option<&str>,
+    ) -> Answer<SandboxPage> {
+        let labels = (!labels.is_empty()).then(|| json!(labels).to_string());
+        (self.get("list sandboxes", &["sandbox"]))
+            .query("labels", labels)
+            .query("includeErroredDeleted", true)
+            // The default order changes with every activity.
+            .query("sort", "createdAt")
+            .query("order", "asc")
+            .query("limit", size.min(MAX_PAGE_SIZE))
+            .query("cursor", cursor)
+            .json()
+            .await
+    }
+
+    pub(crate) async fn start(&self, id: &str) -> Answer<()> {
+        self.post("start the sandbox", Lifecycle, &["sandbox", id, "start"]).done().await
+    }
+
+    pub(crate) async fn recover(&self, id: &str) -> Answer<()> {
+        self.post("recover the sandbox", Lifecycle, &["sandbox", id, "recover"]).done().await
+    }
+
+    pub(crate) async fn stop(&self, id: &str, limit: NotAfter) -> Answer<()> {
+        let request = self.post("stop the sandbox", Lifecycle, &["sandbox", id, "stop"]);
+        request.not_after(limit).done().await
+    }
+
+    /// It only begins the removal, and frees the sandbox's name at once.
+    pub(crate) async fn delete(&self, id: &str) -> Answer<()> {
+        self.request("delete the sandbox", Lifecycle, Method::DELETE, &["sandbox", id]).done().await
+    }
+
+    /// Daytona can only replace all labels, so `sandbox` must be fresh.
+    pub(crate) async fn add_label(&self, sandbox: &Sandbox, name: &str, value: &str) -> Answer<()> {
+        let mut labels = sandbox.labels.clone().unwrap_or_default();
+        labels.insert(name.into(), value.into());
+        let path = ["sandbox", &sandbox.id, "labels"];
+        let request = self.request("label the sandbox", General, Method::PUT, &path);
+        request.body(&json!({"labels": labels})).repeatable().done().await
+    }
+
+    pub(crate) async fn set_ttl(&self, id: &str, minutes: u32) -> Answer<Sandbox> {
+        let path = ["sandbox", id, "ttl", &minutes.to_string()];
+        self.post("set the sandbox's TTL", General, &path).repeatable().json().await
+    }
+
+    pub(crate) async fn note_activity(&self, id: &str) -> Answer<()> {
+        let request =
+            self.post("keep the sandbox alive", General, &["sandbox", id, "last-activity"]);
+        request.repeatable().done().await
+    }
+
+    /// It revokes every earlier token.
+    pub(crate) async fn grant_ssh(&self, id: &str, minutes: u32) -> Answer<SshLogin> {
+        const ACTION: &str = "get SSH access";
+        let request = self.post(ACTION, General, &["sandbox", id, "ssh-access"]);
+        let grant: SshGrant = request.query("expiresInMinutes", minutes).json().await?;
+        let odd = || Failure::new(Kind::Unknown, ACTION, "the answer has no host, port or expiry");
+        grant.parse().ok_or_else(odd)
+    }
+
+    pub(crate) async fn revoke_ssh(&self, id: &str) -> Answer<()> {
+        let path = ["sandbox", id, "ssh-access"];
+        self.request("revoke SSH access", General, Method::DELETE, &path).repeatable().done().await
+    }
+
+    /// Success says only that the capture has begun.
+    pub(crate) async fn capture(&self, id: &str, name: &str, limit: NotAfter) -> Answer<()> {
+        let request = self.post("capture the sandbox", General, &["sandbox", id, "snapshot"]);
+        request.body(&json!({"name": name})).not_after(limit).done().await
+    }
+
+    pub(crate) async fn snapshot(&self, name: &str) -> Answer<Option<Snapshot>> {
+        if_there(self.get("read the snapshot", &["snapshots", name]).json().await)
+    }
+
+    /// A page, counted from 1, of those that have `part` anywhere in their name.
+    pub(crate) async fn snapshots(
+        &self,
+        part: &str,
+        size: usize,
+        page: u32,
+    ) -> Answer<SnapshotPage> {
+        (self.get("list snapshots", &["snapshots"]))
+            .query("name", part)
+            .query("sort", "createdAt")
+            .query("order", "asc")
+            .query("limit", size.min(MAX_PAGE_SIZE))
+            .query("page", page)
+            .json()
+            .await
+    }
+
+    pub(crate) async fn activate(&self, snapshot: &Snapshot) -> Answer<()> {
+        let path = ["snapshots", &snapshot.id, "activate"];
+        self.post("activate the snapshot", General, &path).done().await
+    }
+
+    pub(crate) async fn delete_snapshot(&self, snapshot: &Snapshot) -> Answer<()> {
+        let path = ["snapshots", &snapshot.id];
+        self.request("delete the snapshot", General, Method::DELETE, &path).done().await
+    }
+}
+
+fn if_there<T>(answer: Answer<T>) -> Answer<Option<T>> {
+    match answer {
+        Err(Failure { kind: Kind::Missing, .. }) => Ok(None),
+        answer => answer.map(Some),
+    }
+}

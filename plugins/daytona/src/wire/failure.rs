@@ -1,0 +1,138 @@
+//! Why a request failed. Daytona has no error codes, so this is the one place that reads its texts.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use leasehold_sdk::{Error, ErrorReason};
+use reqwest::StatusCode;
+
+const MAX_TEXT_CHARS: usize = 500;
+
+pub(crate) type Answer<T> = Result<T, Failure>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Daytona says that it has no such thing, which it also says when a check of its own fails.
+    Missing,
+    /// A 404 without Daytona's error body: from a gateway, or from a route of the toolbox.
+    NotServed,
+    /// This deployment or this sandbox does not have the feature.
+    Unsupported,
+    /// Another change is under way, or the name is taken.
+    Conflict,
+    Quota,
+    Denied,
+    /// A full disk has been grown as far as it may be.
+    DiskAtLimit,
+    /// Any other refusal, such as of a call that does not suit the sandbox's state.
+    Invalid,
+    /// A rate limit kept the request from being acted on, and will for this long.
+    Limited(Duration),
+    /// It was not sent, as its `not_after` had passed.
+    TooLate,
+    /// There was no usable answer, so it may have been acted on, or may yet be.
+    Unknown,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub(crate) struct Failure {
+    pub(crate) kind: Kind,
+    action: &'static str,
+    cause: String,
+}
+
+impl Failure {
+    pub(super) fn new(kind: Kind, action: &'static str, cause: impl Display) -> Self {
+        Self { kind, action, cause: printable(&cause.to_string()) }
+    }
+
+    pub(super) fn broken(action: &'static str, error: reqwest::Error) -> Self {
+        // The outer errors only repeat the URL.
+        let mut cause: &dyn std::error::Error = &error.without_url();
+        while let Some(source) = cause.source() {
+            cause = source;
+        }
+        Self::new(Kind::Unknown, action, format_args!("no answer from Daytona: {cause}"))
+    }
+
+    /// `message` is that of Daytona's error body. A gateway's error page has none.
+    pub(super) fn refusal(action: &'static str, status: StatusCode, message: Option<&str>) -> Self {
+        let text = message.unwrap_or_default().to_lowercase();
+        let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+        let kind = match status.as_u16() {
+            400 if says(&["limit exceeded", "no available runners"]) => Kind::Quota,
+            400 if says(&["no internal registry"]) => Kind::Unsupported,
+            400 | 410 => Kind::Invalid,
+            403 if says(&["storage expansion"]) => Kind::DiskAtLimit,
+            401 | 403 => Kind::Denied,
+            404 if text.starts_with("cannot ") => Kind::Unsupported,
+            404 if message.is_some() => Kind::Missing,
+            404 => Kind::NotServed,
+            409 => Kind::Conflict,
+            422 => Kind::Unsupported,
+            _ => Kind::Unknown,
+        };
+        let detail = message.map(|text| format!(": {text}")).unwrap_or_default();
+        Self::new(kind, action, format_args!("Daytona answered {status}{detail}"))
+    }
+
+    /// Whether the same request may work a little later.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self.kind, Kind::Unknown | Kind::Limited(_))
+    }
+
+    /// As an error whose reason the caller knows better.
+    pub(crate) fn means(&self, reason: ErrorReason) -> Error {
+        Error::new(reason, self.to_string())
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let transient = failure.means(ErrorReason::Transient);
+        match failure.kind {
+            Kind::Quota => failure.means(ErrorReason::Quota),
+            Kind::Denied => failure.means(ErrorReason::Credentials),
+            Kind::DiskAtLimit => failure.means(ErrorReason::Unrecoverable),
+            Kind::TooLate => failure.means(ErrorReason::TooLate),
+            Kind::Limited(wait) => transient.retry_after(wait),
+            // By itself, none of these proves anything of a sandbox or a config.
+            Kind::Missing
+            | Kind::NotServed
+            | Kind::Unsupported
+            | Kind::Conflict
+            | Kind::Invalid
+            | Kind::Unknown => transient,
+        }
+    }
+}
+
+/// Text from Daytona or a sandbox, as one short line.
+pub(crate) fn printable(text: &str) -> String {
+    let characters = text.trim().chars().take(MAX_TEXT_CHARS);
+    characters.map(|it| if it.is_control() { ' ' } else { it }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refusals_that_share_a_status_are_told_apart() {
+        for (status, message, kind) in [
+            (400, Some("Total disk limit exceeded. Maximum allowed: 30GiB."), Kind::Quota),
+            (400, Some("No available runners"), Kind::Quota),
+            (400, Some("No internal registry is configured"), Kind::Unsupported),
+            (400, Some("Sandbox is not started"), Kind::Invalid),
+            (403, Some("Organization is suspended"), Kind::Denied),
+            (404, Some("Cannot POST /api/sandbox/x/snapshot"), Kind::Unsupported),
+            (404, Some("Sandbox with ID or name x not found"), Kind::Missing),
+            (404, None, Kind::NotServed),
+            (307, None, Kind::Unknown),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            assert_eq!(Failure::refusal("test", status, message).kind, kind, "{message:?}");
+        }
+    }
+}

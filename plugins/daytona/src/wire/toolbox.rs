@@ -1,0 +1,211 @@
+//! The routes of the toolbox, the daemon in each sandbox: commands, terminals and files.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use leasehold_sdk::TerminalSize;
+use reqwest::multipart::{Form, Part};
+use reqwest::{Body, Method, Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::http::{self, Endpoint, Request};
+use super::{Answer, Failure, Keyboard, Kind, Log, Screen, sockets};
+
+/// This header selects how the toolbox behaves: without it, logs do not tell the streams apart.
+const VERSION_HEADER: (&str, &str) = ("X-Daytona-SDK-Version", "0.190.0");
+const MAX_TERMINAL_SIDE: u32 = 1000;
+/// How much longer than a script's own timeout its answer may take.
+const MARGIN: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub(crate) struct Toolbox {
+    endpoint: Endpoint,
+    sandbox: String,
+}
+
+/// A command that a session has been given.
+pub(crate) struct SessionCommand {
+    session: String,
+    id: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Finished {
+    /// Absent is not 0.
+    pub(crate) exit_code: Option<i32>,
+    /// Both streams, as text.
+    #[serde(default, rename = "result")]
+    pub(crate) output: String,
+}
+
+pub(crate) struct Download(Response);
+
+impl Download {
+    pub(crate) async fn next(&mut self) -> Answer<Option<Bytes>> {
+        http::chunk("download the archive", &mut self.0).await
+    }
+}
+
+impl Toolbox {
+    pub(super) fn new(endpoint: Endpoint, sandbox: &str) -> Self {
+        Self { endpoint, sandbox: sandbox.into() }
+    }
+
+    fn request(&self, action: &'static str, method: Method, path: &[&str]) -> Request<'_> {
+        let path = [&[self.sandbox.as_str()], path].concat();
+        let (name, version) = VERSION_HEADER;
+        self.endpoint.request(action, method, &path).with(|it| it.header(name, version))
+    }
+
+    fn about(
+        &self,
+        SessionCommand { session, id }: &SessionCommand,
+        action: &'static str,
+        method: Method,
+        rest: &[&str],
+    ) -> Request<'_> {
+        self.request(
+            action,
+            method,
+            &[&["process", "session", session, "command", id], rest].concat(),
+        )
+    }
+
+    pub(crate) async fn work_dir(&self) -> Answer<Option<String>> {
+        self.directory("work-dir").await
+    }
+
+    pub(crate) async fn home_dir(&self) -> Answer<Option<String>> {
+        self.directory("user-home-dir").await
+    }
+
+    async fn directory(&self, route: &str) -> Answer<Option<String>> {
+        let request = self.request("find a directory", Method::GET, &[route]);
+        let answer: Option<Value> = if_there(request.json().await)?;
+        Ok(answer.and_then(|it| Some(it["dir"].as_str()?.into())))
+    }
+
+    /// Runs a line of the sandbox's shell to its end. Hanging up does not stop it.
+    pub(crate) async fn execute(&self, line: &str, limit: Duration) -> Answer<Finished> {
+        let body = json!({"command": line, "timeout": limit.as_secs()});
+        let request = self.request("run a script", Method::POST, &["process", "execute"]);
+        request.body(&body).within(limit + MARGIN).json().await
+    }
+
+    /// Makes a session, and starts `line` in it. The sandbox stores that text.
+    pub(crate) async fn open_session(&self, session: &str, line: &str) -> Answer<SessionCommand> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Accepted {
+            cmd_id: String,
+        }
+        let request = self.request("open a session", Method::POST, &["process", "session"]);
+        match request.body(&json!({"sessionId": session})).repeatable().done().await {
+            Ok(()) | Err(Failure { kind: Kind::Conflict, .. }) => {}
+            Err(failure) => return Err(failure),
+        }
+        let body = json!({"command": line, "runAsync": true, "suppressInputEcho": true});
+        let path = ["process", "session", session, "exec"];
+        let request = self.request("start the command", Method::POST, &path);
+        let Accepted { cmd_id } = request.body(&body).json().await?;
+        Ok(SessionCommand { session: session.into(), id: cmd_id })
+    }
+
+    /// Ends a session's processes, and erases its log.
+    pub(crate) async fn close_session(&self, session: &str) -> Answer<()> {
+        self.remove("close the session", &["process", "session", session]).await
+    }
+
+    pub(crate) async fn send_input(&self, command: &SessionCommand, lines: String) -> Answer<()> {
+        let request = self.about(command, "reach the command", Method::POST, &["input"]);
+        request.body(&json!({"data": lines})).done().await
+    }
+
+    pub(crate) async fn has_ended(&self, command: &SessionCommand) -> Answer<bool> {
+        let request = self.about(command, "ask after the command", Method::GET, &[]);
+        Ok(request.json::<Finished>().await?.exit_code.is_some())
+    }
+
+    /// Connects `log` anew, to go on where it was.
+    pub(crate) async fn follow(&self, command: &SessionCommand, log: &mut Log) -> Answer<()> {
+        let request = self.about(command, "follow the command", Method::GET, &["logs"]);
+        log.resume(sockets::connect(request.query("follow", true)).await?);
+        Ok(())
+    }
+
+    /// Makes a terminal, in which Daytona starts an interactive shell.
+    pub(crate) async fn open_terminal(
+        &self,
+        id: &str,
+        size: TerminalSize,
+    ) -> Answer<(Keyboard, Screen)> {
+        let mut body = sides(size);
+        // What the shell wrote before a connection is not replayed.
+        (body["id"], body["lazyStart"]) = (id.into(), true.into());
+        self.request("open a terminal", Method::POST, &["process", "pty"])
+            .body(&body)
+            .done()
+            .await?;
+        let request =
+            self.request("open a terminal", Method::GET, &["process", "pty", id, "connect"]);
+        Ok(sockets::split(sockets::connect(request).await?))
+    }
+
+    pub(crate) async fn resize(&self, id: &str, size: TerminalSize) -> Answer<()> {
+        let path = ["process", "pty", id, "resize"];
+        let request = self.request("resize the terminal", Method::POST, &path);
+        request.body(&sides(size)).repeatable().done().await
+    }
+
+    pub(crate) async fn close_terminal(&self, id: &str) -> Answer<()> {
+        self.remove("close the terminal", &["process", "pty", id]).await
+    }
+
+    /// Success does not prove that the file was written, so check its size.
+    pub(crate) async fn upload(
+        &self,
+        path: &str,
+        content: impl Stream<Item = Vec<u8>> + Send + 'static,
+        limit: Duration,
+    ) -> Answer<()> {
+        let content = Body::wrap_stream(content.map(Ok::<_, Infallible>));
+        // The path must come first.
+        let form = Form::new()
+            .text("files[0].path", path.to_owned())
+            .part("files[0].file", Part::stream(content).file_name("upload"));
+        let request = self.request("upload a file", Method::POST, &["files", "bulk-upload"]);
+        request.with(|it| it.multipart(form)).within(limit).done().await
+    }
+
+    /// Unlike the bulk route, this one has a status for each failure and no boundary to confuse.
+    pub(crate) async fn download(&self, path: &str) -> Answer<Download> {
+        let request = self.request("download the archive", Method::GET, &["files", "download"]);
+        request.query("path", path).send().await.map(Download)
+    }
+
+    pub(crate) async fn remove_tree(&self, path: &str) -> Answer<()> {
+        let request = self.request("remove a directory", Method::DELETE, &["files"]);
+        let request = request.query("path", path).query("recursive", true);
+        if_there(request.repeatable().done().await).map(drop)
+    }
+
+    async fn remove(&self, action: &'static str, path: &[&str]) -> Answer<()> {
+        if_there(self.request(action, Method::DELETE, path).repeatable().done().await).map(drop)
+    }
+}
+
+fn if_there<T>(answer: Answer<T>) -> Answer<Option<T>> {
+    match answer.as_ref().map_err(|failure| failure.kind) {
+        Err(Kind::Missing | Kind::NotServed) => Ok(None),
+        _ => answer.map(Some),
+    }
+}
+
+fn sides(TerminalSize { rows, columns }: TerminalSize) -> Value {
+    let [rows, cols] = [rows, columns].map(|count| count.clamp(1, MAX_TERMINAL_SIDE));
+    json!({"rows": rows, "cols": cols})
+}

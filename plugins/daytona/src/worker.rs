@@ -1,0 +1,80 @@
+//! The worker as a whole: its flags, and what it needs to start.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use leasehold_sdk::{ServeArgs, ServeError};
+
+use crate::accounts::Accounts;
+use crate::policy::{Policy, PolicyArgs};
+use crate::provider::Daytona;
+use crate::wire::{self, Limits};
+
+/// The flags of the Daytona worker.
+#[derive(Debug, clap::Args)]
+#[group(id = "daytona")]
+pub struct Args {
+    #[command(flatten)]
+    serve: ServeArgs,
+
+    #[command(flatten)]
+    policy: PolicyArgs,
+
+    #[command(flatten)]
+    limits: Limits,
+
+    /// How long a command runs on while the worker cannot reach it. Then its sandbox kills it
+    #[arg(long, env = "LEASEHOLD_DAYTONA_RECONNECT_WINDOW", default_value = "2m", value_name = "DURATION", value_parser = wait)]
+    reconnect_window: Duration,
+
+    /// How long a snapshot may take to appear once its capture has ended. Then the capture has failed
+    #[arg(long, env = "LEASEHOLD_DAYTONA_CAPTURE_GRACE", default_value = "30s", value_name = "DURATION", value_parser = wait)]
+    capture_grace: Duration,
+}
+
+fn wait(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(60 * 60);
+    (humantime::parse_duration(text).ok().filter(|it| allowed.contains(it)))
+        .ok_or_else(|| "write a duration from 1s to 1h, like 90s or 15m".into())
+}
+
+/// Why the Daytona worker could not run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// It was not told where Daytona is.
+    #[error(
+        "pass --api-url or set DAYTONA_API_URL; that of Daytona's cloud is \
+         https://app.daytona.io/api"
+    )]
+    NoApiUrl,
+    /// The named flag has an address that the key cannot be sent to.
+    #[error("{0}: {1}")]
+    Address(&'static str, String),
+    /// The key's file could not be read.
+    #[error("cannot read the API key's file {0}: {1}")]
+    KeyFile(PathBuf, std::io::Error),
+    /// The key could not be sent in a header.
+    #[error("the API key must be one word of printable ASCII, and not empty")]
+    MalformedKey,
+    /// TLS could not be set up.
+    #[error("cannot make an HTTPS client; are this machine's CA certificates installed?")]
+    Client(#[source] Box<dyn std::error::Error + Send + Sync>),
+    /// The server failed.
+    #[error(transparent)]
+    Serve(#[from] ServeError),
+}
+
+/// Runs the worker until SIGTERM or SIGINT. Its sandboxes go on without it.
+///
+/// `DAYTONA_API_URL` and `DAYTONA_API_KEY` count where the flags give no URL and no key.
+pub async fn run(args: Args) -> Result<(), StartError> {
+    let Args { serve, policy, limits, reconnect_window, capture_grace } = args;
+    let policy = Policy::new(policy)?;
+    tracing::info!(api = %policy.api_url(), has_key = policy.has_key(), "starting");
+    // A proxy would read the key in what was meant never to leave this machine.
+    let client = wire::client(!policy.has_loopback_api());
+    let accounts = Accounts::new(client.map_err(|e| StartError::Client(e.into()))?, limits);
+    let provider = Daytona { policy, accounts, reconnect_window, capture_grace };
+    Ok(leasehold_sdk::serve(provider, &serve).await?)
+}
