@@ -54,9 +54,12 @@ impl Sandboxes<'_> {
                 return Err(unsent.into());
             }
             // Even a refusal may have left the sandbox, or be due to an earlier try's.
-            Err(failure) => {
-                self.read(request.id, &new.name).await?.ok_or_else(|| why_not_made(failure))?
-            }
+            Err(failure) => match self.read(request.id, &new.name).await {
+                Ok(Some(left)) => left,
+                // A create that went unanswered may yet land, which only its own error admits.
+                Err(error) if failure.kind != Kind::Unknown => return Err(error),
+                _ => return Err(why_not_made(failure)),
+            },
         };
         let (mut sandbox, _) = self.make_run(made).await?;
         if let (None, Some(deadline)) = (sandbox.deadline(), request.hard_deadline) {

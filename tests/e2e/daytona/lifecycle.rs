@@ -86,6 +86,10 @@ async fn a_create_that_loses_its_reply_or_is_refused_as_a_repeat_yields_one_sand
     assert_eq!(rig.create_with(request).await.unwrap().handle, first.handle);
     fails(rig.create_with(rig.create_request()).await, Quota, "limit exceeded");
     assert_eq!((rig.fake.count(CREATE), rig.fake.world().holds()), (3, 1));
+
+    rig.fake.on(CREATE, 1, Effect::LoseReply);
+    rig.fake.on(READ, 1, Effect::Refuse(401, "Invalid credentials"));
+    fails(rig.create_with(rig.create_request()).await, Transient, "no answer");
 }
 
 #[tokio::test]

@@ -20,7 +20,8 @@ use crate::conformance::Report;
 use crate::harness::{Outcome, until};
 
 async fn conformance(rig: &Rig, flags: &str) {
-    rig.fake.world().shortest_ttl = Some(Duration::from_secs(3));
+    // Shorter than the suite's other work, and longer than a create takes on a busy machine.
+    rig.fake.world().shortest_ttl = Some(Duration::from_secs(15));
     let report = Report::of(rig.fake.dir.path(), &rig.worker.address, flags).await;
     report.assert_passed_but_for(&["scan."]);
     assert_eq!(rig.fake.world().holds(), 0);

@@ -108,7 +108,7 @@ async fn an_unsupported_capture_leaves_the_lease_alive_and_is_not_offered_again(
     let lease = deployment.ok("template setup daytona --no-shell").await;
     rig.fake.world().capture = Capture::NoRegistry;
     let capture = format!("template capture {lease}");
-    deployment.cli(&capture).await.fails_with(&["No internal registry", "UNSUPPORTED"]);
+    deployment.cli(&capture).await.fails_with(&["No internal registry", "CAPABILITY_UNSUPPORTED"]);
     assert_eq!(deployment.ok(&format!("exec {lease} -- echo alive")).await, "alive");
     for line in [&capture, "template setup daytona --no-shell"] {
         deployment.cli(line).await.fails_with(&["lacks the capability TEMPLATES"]);
