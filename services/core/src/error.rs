@@ -153,3 +153,24 @@ impl From<sqlx::Error> for Error {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_reason_has_the_code_that_its_comment_in_the_proto_gives() {
+        let pool = prost_reflect::DescriptorPool::decode(leasehold_proto::v1::FILE_DESCRIPTOR_SET)
+            .unwrap();
+        let reasons = pool.get_enum_by_name("leasehold.v1.ErrorReason").unwrap();
+        let file = reasons.parent_file();
+        let locations = &file.file_descriptor_proto().source_code_info.as_ref().unwrap().location;
+        for value in reasons.values().skip(1) {
+            let comment =
+                locations.iter().find(|it| it.path == value.path()).unwrap().leading_comments();
+            let documented = comment.trim().split('.').next().unwrap().replace('_', "");
+            let code = Error::new(value.number().try_into().unwrap(), "").code();
+            assert_eq!(format!("{code:?}").to_uppercase(), documented, "{}", value.name());
+        }
+    }
+}

@@ -23,7 +23,7 @@ pub(crate) fn leasehold(home: &Path) -> Command {
         ["LEASEHOLD_POSTGRES_", "LEASEHOLD_CACHE_DIR", "LEASEHOLD_UNCONFINED"];
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
-        if ["LEASEHOLD_", "OTEL_", "TRACEPARENT"].iter().any(|it| text.starts_with(it))
+        if ["LEASEHOLD_", "DAYTONA_", "OTEL_", "TRACEPARENT"].iter().any(|it| text.starts_with(it))
             && !describes_the_machine.iter().any(|it| text.starts_with(it))
         {
             command.env_remove(name);

@@ -44,8 +44,9 @@ impl Serve {
         };
         allow_all_files();
         let database = Database::from_url(&self.database_url, self.security.allow_plaintext)?;
-        let listener = self.listen.bind_with(&self.security).await?;
         let replica = Replica::open(&database, keyring, self.settings).await?;
+        // Only now, since an open port is what tells a readiness probe that this replica works.
+        let listener = self.listen.bind_with(&self.security).await?;
         let mut interrupts = Interrupts::catch()?;
         tracing::info!("the core listens on {}", listener.address());
         let shutdown =

@@ -27,9 +27,7 @@ impl LeaseService for Api {
         request: Request<AcquireLeaseRequest>,
     ) -> Reply<AcquireLeaseResponse> {
         let (call, request) = Call::split(request)?;
-        let no_wait = request.no_wait;
         let lease = self.core.acquire(&call.caller, parse_acquire(&call, request)?).await?;
-        let lease = if no_wait { lease } else { self.core.await_active(lease).await? };
         reply(AcquireLeaseResponse { lease: Some(lease.into()) })
     }
 
@@ -130,6 +128,7 @@ fn parse_acquire(call: &Call, request: AcquireLeaseRequest) -> Result<Acquire> {
         ttl: parse::duration("ttl", request.ttl)?,
         min_lifetime: parse::duration("min_lifetime", request.min_lifetime)?.unwrap_or_default(),
         template_setup: request.template_setup,
+        no_wait: request.no_wait,
         lease,
     })
 }

@@ -18,6 +18,7 @@ use crate::states::{LeaseState, Origin};
 use crate::store::environments::Environment;
 use crate::store::leases::Lease;
 use crate::store::placement::{Blueprint, NewLease, Placed};
+use crate::watcher::Subscription;
 use crate::workers::Description;
 
 /// How long an acquire waits for the sandbox under its key to finish stopping.
@@ -31,33 +32,49 @@ pub(crate) struct Acquire {
     pub(crate) ttl: Option<Duration>,
     pub(crate) min_lifetime: Duration,
     pub(crate) template_setup: bool,
+    pub(crate) no_wait: bool,
     pub(crate) lease: NewLease,
 }
 
 impl Core {
-    /// Returns the lease as soon as it is committed, which may be before it is active.
+    /// With `no_wait`, returns the lease as soon as it is committed, and else once it is active.
     pub(crate) async fn acquire(
         self: &Arc<Self>,
         caller: &Caller,
         request: Acquire,
     ) -> Result<Lease> {
         // Apart from the call, so that a caller who leaves cannot part the commit from the step.
-        let (core, actor) = (self.clone(), caller.actor());
+        let (core, actor, no_wait) = (self.clone(), caller.actor(), request.no_wait);
         let placing = async move { core.place(&actor, &request).await };
-        tokio::spawn(placing.in_current_span()).await.map_err(Error::internal)?
+        let (lease, step) =
+            tokio::spawn(placing.in_current_span()).await.map_err(Error::internal)??;
+        if no_wait {
+            return Ok(lease);
+        }
+        // This only spares a read that would find it still acquiring.
+        if let Some(mut step) = step {
+            step.changed().await;
+        }
+        self.await_active(lease).await
     }
 
-    async fn place(self: &Arc<Self>, actor: &str, request: &Acquire) -> Result<Lease> {
+    /// The subscription is to the row on which a step has been started, if one has.
+    async fn place(
+        self: &Arc<Self>,
+        actor: &str,
+        request: &Acquire,
+    ) -> Result<(Lease, Option<Subscription>)> {
         let began = Instant::now();
         let patience = began + PARKING_PATIENCE;
         for _ in 0..MAX_ROUNDS {
             if let Some(lease) = self.earlier_answer(request).await? {
-                return Ok(lease);
+                return Ok((lease, None));
             }
             match self.try_to_place(actor, request).await {
                 Ok((Placed::Lease(placed), slot)) => {
                     let (lease, work) = *placed;
                     Span::current().record("id", field::display(lease.id));
+                    let step = work.as_ref().map(|work| self.watcher.subscribe(work.claim.id));
                     match work {
                         Some(work) => self.start_step(work, slot),
                         None => self.metrics.acquired(
@@ -69,14 +86,16 @@ impl Core {
                     if lease.origin == Origin::Replaced {
                         self.teardown_is_owed(&lease.sandbox);
                     }
-                    return Ok(lease);
+                    return Ok((lease, step));
                 }
                 Ok((Placed::Parking(sandbox), _)) => {
                     self.await_rest(sandbox, patience).await.map_err(|_| still_parking(sandbox))?;
                 }
                 Ok((Placed::Stale, _)) => {}
                 // A twin of this request may have taken the key, or the last of a quota.
-                Err(refusal) => return self.earlier_answer(request).await?.ok_or(refusal),
+                Err(refusal) => {
+                    return Ok((self.earlier_answer(request).await?.ok_or(refusal)?, None));
+                }
             }
         }
         Err(Error::conflict("the environment"))
@@ -101,14 +120,15 @@ impl Core {
     /// The slot is to be held until the provider has answered, so that one that never does can tie
     /// up only so many calls.
     async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<(Placed, Slot)> {
-        let environment = self.store.environment(&request.tenant, &request.environment).await?;
+        let environment =
+            self.store.shared_environment(&request.tenant, &request.environment).await?;
         environment.ensure_active()?;
         let spec = &environment.revision.spec;
         let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
         let slot = self.acquires.take(&spec.provider, &self.metrics)?;
 
         let (provider, blueprint) =
-            self.blueprint(&environment, request.lease.reuse_key.is_some()).await?;
+            self.blueprint(environment.clone(), request.lease.reuse_key.is_some()).await?;
         require_keep(&provider, request.lease.on_expiry)?;
         if request.template_setup {
             provider.require(Capability::Templates, "capture a template")?;
@@ -126,22 +146,23 @@ impl Core {
             }
         }
         let needed = ttl.max(request.min_lifetime);
-        Ok((self.store.place_lease(actor, &blueprint, &request.lease, ttl, needed).await?, slot))
+        Ok((self.store.place_lease(actor, blueprint, &request.lease, ttl, needed).await?, slot))
     }
 
     /// How the environment's provider would make a sandbox now. Fails if no worker is ready.
-    pub(crate) async fn blueprint<'a>(
+    pub(crate) async fn blueprint(
         &self,
-        environment: &'a Environment,
+        environment: Arc<Environment>,
         has_reuse_key: bool,
-    ) -> Result<(Description, Blueprint<'a>)> {
+    ) -> Result<(Description, Blueprint)> {
         let (revision, settings) = (&environment.revision, &self.settings);
         let provider =
             self.workers.describe(&revision.spec.provider).await?.narrowed(&revision.findings);
         let wanted = if has_reuse_key { settings.reuse_lifetime } else { settings.lifetime };
         let lifetime = provider.max_lifetime.map_or(wanted, |longest| longest.min(wanted));
         let blueprint = Blueprint {
-            environment,
+            environment: environment.clone(),
+            settle_window: provider.settle_window,
             lifetime,
             margin: settings.margin(lifetime),
             keep_alive_interval: provider

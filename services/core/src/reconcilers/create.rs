@@ -16,7 +16,10 @@ pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
     let Core { store, workers, settings, .. } = &**core;
     let provider = match workers.describe_for(&work.address).await {
         Ok(provider) => provider,
-        Err(fault) => return retry_or_give_up(core, work, fault, work.tries).await,
+        Err(fault) => {
+            store.clear_call(work).await?;
+            return retry_or_give_up(core, work, fault, work.tries).await;
+        }
     };
     let can_repeat = provider.can(Capability::IdempotentCreate);
     if work.tries > 0 && !can_repeat {
@@ -29,7 +32,8 @@ pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
 
     let record =
         store.record_call(work.claim, LateCall::Create, settings.claim_ttl, provider.settle_window);
-    let Some(not_after) = record.await? else { return Ok(()) };
+    let not_after = if work.not_after.is_some() { work.not_after } else { record.await? };
+    let Some(not_after) = not_after else { return Ok(()) };
     match workers.create(work, not_after).await {
         Ok(created) => hand_over(core, work, &created).await,
         Err(fault) => {

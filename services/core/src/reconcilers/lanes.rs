@@ -37,10 +37,8 @@ struct Lane {
 }
 
 pub(super) async fn open_where_due(core: Arc<Core>) -> Result<()> {
-    for queue in [Queue::Cleanup, Queue::Provision, Queue::Upkeep] {
-        for (account, provider) in core.store.accounts_with_work(queue).await? {
-            core.wake_lane(queue, account, &provider);
-        }
+    for (queue, account, provider) in core.store.lanes_with_work().await? {
+        core.wake_lane(queue, account, &provider);
     }
     Ok(())
 }

@@ -20,9 +20,12 @@ pub(super) async fn refill(core: Arc<Core>) -> Result<()> {
 }
 
 async fn refill_one(core: Arc<Core>, environment: Environment) -> Result<()> {
+    let environment = Arc::new(environment);
     // While the worker is away, nothing is recorded that it would then have to catch up on.
-    let blueprint =
-        tokio::time::timeout(core.settings.poll_interval, core.blueprint(&environment, false));
+    let blueprint = tokio::time::timeout(
+        core.settings.poll_interval,
+        core.blueprint(environment.clone(), false),
+    );
     let Ok(Ok((_, blueprint))) = blueprint.await else { return Ok(()) };
     // While creates fail, one at a time finds out whether they still do.
     let at_once = if environment.pool_failures > 0 { 1 } else { CREATES_AT_ONCE };

@@ -33,7 +33,7 @@ async fn replace(core: &Arc<Core>, work: &Work, lease: LeaseId, cause: &str) -> 
         let id = work.environment_id.ok_or_else(|| Error::conflict("the environment"))?;
         let environment = core.store.environment_by_id(id).await?;
         let environment = environment.ok_or_else(|| Error::conflict("the environment"))?;
-        let (_, blueprint) = core.blueprint(&environment, true).await?;
+        let (_, blueprint) = core.blueprint(environment.into(), true).await?;
         core.store.replace_sandbox(&blueprint, lease, work.claim, cause).await
     };
     match replacement.await {

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use sqlx::PgPool;
 use time::OffsetDateTime;
 
+use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::work::{Claim, Work, fenced};
 use super::{BATCH, Store, Written};
+use crate::caller::SYSTEM;
 use crate::error::Result;
 use crate::ids::{AccountId, EnvironmentId, LeaseId, ResourceId};
 use crate::settings::whole_millis;
@@ -39,17 +42,55 @@ pub(crate) struct Owed {
     pub(crate) tries: i32,
 }
 
-/// A fenced update that also closes the open attempt, begun at `$4`, with the error `$5`.
-macro_rules! close_attempt {
-    ($assignments:literal) => {
-        concat!(
-            "WITH closed AS (",
-            fenced!("claim = NULL, attempt_started_at = NULL, ", $assignments),
-            " RETURNING id, attempts)
-             INSERT INTO cleanup_attempts (resource_id, number, started_at, error)
-             SELECT id, attempts, $4, $5 FROM closed"
-        )
-    };
+/// An attempt to which the provider answered "gone".
+pub(super) struct Gone {
+    claim: Claim,
+    started_at: Option<OffsetDateTime>,
+    check_in: Option<Duration>,
+}
+
+impl Job for Gone {
+    type Kind = ();
+    type Id = Claim;
+    type Outcome = ();
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Claim {
+        self.claim
+    }
+
+    async fn run(pool: &PgPool, jobs: &[Self], mode: Mode) -> Result<Outcomes<Self>> {
+        macro_rules! close {
+            ($skip:literal) => {
+                concat!(
+                    "WITH held AS (
+                        SELECT job.* FROM unnest($2, $3, $4, $5) AS job (id, claim, started_at, check_in),
+                            LATERAL (SELECT FROM resources WHERE id = job.id AND claim = job.claim FOR NO KEY UPDATE", $skip, ") r
+                    ), closed AS (
+                        UPDATE resources r SET claim = NULL, attempt_started_at = NULL, actor = $1,
+                            due_at = now() + check_in, tries = 0, last_error = NULL,
+                            state = CASE WHEN check_in IS NULL THEN 'destroyed' ELSE 'unconfirmed' END::resource_state,
+                            reason = CASE WHEN check_in IS NULL THEN 'the provider confirmed that it is gone'
+                                ELSE 'it is not there now, but a create went unanswered' END
+                        FROM held WHERE r.id = held.id
+                        RETURNING held.*, attempts
+                    ), kept AS (
+                        INSERT INTO cleanup_attempts (resource_id, number, started_at)
+                        SELECT id, attempts, started_at FROM closed
+                    )
+                    SELECT id, claim FROM closed"
+                )
+            };
+        }
+        let close = sqlx::query_as(for_mode!(mode, close))
+            .bind(SYSTEM)
+            .bind(column(jobs, |it| it.claim.id))
+            .bind(column(jobs, |it| it.claim.token))
+            .bind(column(jobs, |it| it.started_at))
+            .bind(column(jobs, |it| it.check_in));
+        Ok(close.fetch_all(pool).await?.into_iter().map(|claim| (claim, ())).collect())
+    }
 }
 
 impl Store {
@@ -59,14 +100,9 @@ impl Store {
         work: &Work,
         check_in: Option<Duration>,
     ) -> Result<Written> {
-        let close = work.claim.query(close_attempt!(
-            "actor = $1, due_at = now() + $6, tries = 0, last_error = NULL,
-             state = CASE WHEN $6 IS NULL THEN 'destroyed' ELSE 'unconfirmed' END::resource_state,
-             reason = CASE WHEN $6 IS NULL THEN 'the provider confirmed that it is gone'
-                ELSE 'it is not there now, but a create went unanswered' END"
-        ));
-        let close = close.bind(work.attempt_started_at).bind(None::<&str>);
-        Ok(close.bind(check_in.map(whole_millis)).execute(&self.reserve).await?.into())
+        let (claim, started_at) = (work.claim, work.attempt_started_at);
+        let gone = Gone { claim, started_at, check_in: check_in.map(whole_millis) };
+        Ok(self.batchers.teardowns.write(gone).await?.map_or(Written::Stale, |()| Written::Applied))
     }
 
     pub(crate) async fn attempt_failed(
@@ -76,9 +112,15 @@ impl Store {
         cooldown: Duration,
         is_stuck: bool,
     ) -> Result<Written> {
-        let close = work.claim.query(close_attempt!(
-            "due_at = now() + $6, tries = tries + 1, last_error = $5,
-             stuck_at = coalesce(stuck_at, CASE WHEN $7 THEN now() END)"
+        let close = work.claim.query(concat!(
+            "WITH closed AS (",
+            fenced!(
+                "claim = NULL, attempt_started_at = NULL, due_at = now() + $6, tries = tries + 1,
+                 last_error = $5, stuck_at = coalesce(stuck_at, CASE WHEN $7 THEN now() END)"
+            ),
+            " RETURNING id, attempts)
+             INSERT INTO cleanup_attempts (resource_id, number, started_at, error)
+             SELECT id, attempts, $4, $5 FROM closed"
         ));
         let close = close.bind(work.attempt_started_at).bind(error).bind(cooldown).bind(is_stuck);
         Ok(close.execute(&self.reserve).await?.into())

@@ -2,8 +2,9 @@
 
 use sqlx::postgres::PgArguments;
 use sqlx::query::QueryAs;
-use sqlx::{PgConnection, Postgres};
+use sqlx::{PgConnection, PgPool, Postgres};
 
+use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::ledger::Address;
 use super::work::Claim;
 use super::{BATCH, Store};
@@ -57,7 +58,7 @@ impl<'a> Ending<'a> {
     }
 }
 
-#[derive(sqlx::FromRow)]
+#[derive(Clone, sqlx::FromRow)]
 pub(crate) struct Ended {
     pub(crate) lease_id: LeaseId,
     #[sqlx(flatten)]
@@ -70,16 +71,19 @@ pub(crate) struct Ended {
 /// A sandbox is kept only if it has been ready, has a reuse key, and is still what its environment
 /// would make. A failed resume puts it back as it was: a passing outage must not cost its files.
 /// A lease whose sandbox is replaced at the same moment is passed over, so callers look again.
+///
+/// It tests `ended_at` and not `state`, so that a lookup by id cannot be planned as a scan of one of
+/// the indexes of unended leases. A `$which` that needs those tests `state` as well.
 macro_rules! end_leases {
-    ($which:literal) => {
+    ($($which:literal),+) => {
         concat!(
             "WITH chosen AS (
                 SELECT l.id AS ending_id, l.state = 'acquiring' AND $2 = 'expired' AS timed_out,
                     r.state = 'leased' AND l.reuse_key IS NOT NULL AND NOT $6 AS can_be_kept,
                     r.keep_mode AS kept_as
                 FROM leases l JOIN resources r ON r.id = l.sandbox_id
-                WHERE l.state <> 'ended' AND ",
-            $which,
+                WHERE l.ended_at IS NULL AND ",
+            $($which,)+
             "), ended AS (
                 UPDATE leases SET state = 'ended', ended_at = now(), actor = $1,
                     end_reason = CASE WHEN timed_out THEN 'failed' ELSE $2 END,
@@ -122,9 +126,47 @@ pub(super) async fn end_leases_of_environment(
     ending: &Ending<'_>,
     id: EnvironmentId,
 ) -> Result<()> {
-    let end = ending.query(end_leases!("l.environment_id = $7 ORDER BY l.id FOR UPDATE OF l, r"));
+    let end = ending.query(end_leases!(
+        "l.state <> 'ended' AND l.environment_id = $7 ORDER BY l.id FOR UPDATE OF l, r"
+    ));
     end.bind(id).fetch_all(tx).await?;
     Ok(())
+}
+
+/// The usual ending: a release that keeps nothing.
+pub(super) struct Release {
+    actor: String,
+    tenant: Option<String>,
+    id: LeaseId,
+}
+
+impl Job for Release {
+    /// The actor is a key, and so has one tenant.
+    type Kind = String;
+    type Id = LeaseId;
+    type Outcome = Ended;
+
+    fn kind(&self) -> String {
+        self.actor.clone()
+    }
+
+    fn id(&self) -> LeaseId {
+        self.id
+    }
+
+    async fn run(pool: &PgPool, jobs: &[Self], mode: Mode) -> Result<Outcomes<Self>> {
+        macro_rules! end {
+            ($skip:literal) => {
+                end_leases!(
+                    "l.id = ANY($7) AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r",
+                    $skip
+                )
+            };
+        }
+        let (ending, tenant) = (Ending::new(&jobs[0].actor, EndReason::Released), &jobs[0].tenant);
+        let end = ending.query(for_mode!(mode, end)).bind(column(jobs, |it| it.id)).bind(tenant);
+        Ok(end.fetch_all(pool).await?.into_iter().map(|it| (it.lease_id, it)).collect())
+    }
 }
 
 impl Store {
@@ -135,6 +177,11 @@ impl Store {
         tenant: Option<&str>,
         id: LeaseId,
     ) -> Result<Option<Ended>> {
+        if let Ending { actor, reason: EndReason::Released, detail: None, keep: None, .. } = ending
+        {
+            let release = Release { actor: (*actor).into(), tenant: tenant.map(Into::into), id };
+            return self.batchers.releases.write(release).await;
+        }
         let end = end_leases!("l.id = $7 AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r");
         Ok(ending.query(end).bind(id).bind(tenant).fetch_optional(&self.reserve).await?)
     }
@@ -145,7 +192,9 @@ impl Store {
         ending: &Ending<'_>,
         claim: Claim,
     ) -> Result<Option<Ended>> {
-        let end = ending.query(end_leases!("r.id = $7 AND r.claim = $8 FOR UPDATE OF l, r"));
+        let end = ending.query(end_leases!(
+            "l.state <> 'ended' AND r.id = $7 AND r.claim = $8 FOR UPDATE OF l, r"
+        ));
         Ok(end.bind(claim.id).bind(claim.token).fetch_optional(&self.reserve).await?)
     }
 
@@ -186,7 +235,7 @@ impl Store {
     pub(crate) async fn expire_leases(&self) -> Result<Vec<Ended>> {
         let ending = Ending::new(SYSTEM, EndReason::Expired);
         let end = ending.query(end_leases!(
-            "l.expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
+            "l.state <> 'ended' AND l.expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
              ORDER BY l.expires_at LIMIT $7 FOR UPDATE OF l, r SKIP LOCKED"
         ));
         Ok(end.bind(BATCH).fetch_all(&self.reserve).await?)

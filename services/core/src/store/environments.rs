@@ -1,13 +1,15 @@
 //! Environments and their revisions. Deleting one is in `deletion`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
-use sqlx::PgConnection;
 use sqlx::types::Json;
+use sqlx::{PgConnection, PgPool};
 use time::OffsetDateTime;
 
+use super::batch::{Job, Mode, Outcomes};
 use super::events::NewEvent;
 use super::paging::{Listing, Order, Page, Select};
 use super::tenants::ensure_tenant;
@@ -159,10 +161,40 @@ pub(super) async fn environment_by_id(
     Ok(sqlx::query_as(select_environments!("e.id = $1")).bind(id).fetch_optional(executor).await?)
 }
 
+/// A tenant and a name. Those who ask for the same environment at once share the answer.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Named(String, String);
+
+impl Job for Named {
+    type Kind = Self;
+    type Id = ();
+    type Outcome = Arc<Environment>;
+
+    fn kind(&self) -> Self {
+        self.clone()
+    }
+
+    fn id(&self) {}
+
+    async fn run(pool: &PgPool, jobs: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+        let Self(tenant, name) = &jobs[0];
+        let select = sqlx::query_as(select_environments!("e.tenant = $1 AND e.name = $2"));
+        let found = select.bind(tenant).bind(name).fetch_optional(pool).await?;
+        Ok(found.into_iter().map(|it| ((), Arc::new(it))).collect())
+    }
+}
+
 impl Store {
     pub(crate) async fn environment(&self, tenant: &str, name: &str) -> Result<Environment> {
-        let select = sqlx::query_as(select_environments!("e.tenant = $1 AND e.name = $2"));
-        let found = select.bind(tenant).bind(name).fetch_optional(&self.pool).await?;
+        self.shared_environment(tenant, name).await.map(Arc::unwrap_or_clone)
+    }
+
+    pub(crate) async fn shared_environment(
+        &self,
+        tenant: &str,
+        name: &str,
+    ) -> Result<Arc<Environment>> {
+        let found = self.batchers.environments.read(Named(tenant.into(), name.into())).await?;
         found.ok_or_else(|| Error::not_found("environment", name))
     }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sqlx::PgExecutor;
+use sqlx::PgPool;
 use sqlx::types::Json;
 use time::OffsetDateTime;
 
+use super::batch::{Job, Mode, Outcomes, column};
 use super::ledger::Address;
 use super::paging::{Listing, Order, Page, Select};
 use super::{Interval, Store, Written};
@@ -58,6 +59,8 @@ macro_rules! lease_columns {
     };
 }
 
+pub(super) use lease_columns;
+
 macro_rules! select_leases {
     ($condition:literal) => {
         concat!(
@@ -77,18 +80,66 @@ pub(crate) struct LeaseFilter {
     pub(crate) include_ended: bool,
 }
 
-pub(super) async fn lease(executor: impl PgExecutor<'_>, id: LeaseId) -> Result<Option<Lease>> {
-    Ok(sqlx::query_as(select_leases!("l.id = $1")).bind(id).fetch_optional(executor).await?)
+impl Job for LeaseId {
+    type Kind = ();
+    type Id = Self;
+    type Outcome = Lease;
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Self {
+        *self
+    }
+
+    async fn run(pool: &PgPool, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+        let select = sqlx::query_as::<_, Lease>(select_leases!("l.id = ANY($1)")).bind(ids);
+        Ok(select.fetch_all(pool).await?.into_iter().map(|lease| (lease.id, lease)).collect())
+    }
+}
+
+pub(super) struct ByRequest {
+    tenant: String,
+    request_id: String,
+}
+
+impl Job for ByRequest {
+    type Kind = String;
+    type Id = Option<String>;
+    type Outcome = Lease;
+
+    fn kind(&self) -> String {
+        self.tenant.clone()
+    }
+
+    fn id(&self) -> Option<String> {
+        Some(self.request_id.clone())
+    }
+
+    async fn run(pool: &PgPool, jobs: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+        // As `= ANY`, a plan made while the table was small would read all of the tenant's.
+        let select = sqlx::query_as::<_, Lease>(select_leases!(
+            "l.id = ANY(ARRAY(SELECT (SELECT id FROM leases WHERE tenant = $1 AND request_id = wanted)
+                              FROM unnest($2) wanted))"
+        ));
+        let found = select
+            .bind(&jobs[0].tenant)
+            .bind(column(jobs, |it| &it.request_id))
+            .fetch_all(pool)
+            .await?;
+        Ok(found.into_iter().map(|lease| (lease.request_id.clone(), lease)).collect())
+    }
 }
 
 impl Store {
     pub(crate) async fn lease(&self, id: LeaseId) -> Result<Option<Lease>> {
-        lease(&self.reserve, id).await
+        self.batchers.leases.read(id).await
     }
 
     pub(crate) async fn lease_for_request(&self, tenant: &str, id: &str) -> Result<Option<Lease>> {
-        let select = sqlx::query_as(select_leases!("l.tenant = $1 AND l.request_id = $2"));
-        Ok(select.bind(tenant).bind(id).fetch_optional(&self.pool).await?)
+        self.batchers
+            .requests
+            .read(ByRequest { tenant: tenant.into(), request_id: id.into() })
+            .await
     }
 
     pub(crate) async fn list_leases(
@@ -123,7 +174,7 @@ impl Store {
                     ELSE expires_at
                 END
                 WHERE id = $1 AND tenant = coalesce($2, tenant)
-                    AND state <> 'ended' AND max_expires_at > now()
+                    AND ended_at IS NULL AND max_expires_at > now()
                 RETURNING *
             )
             SELECT",

@@ -1,7 +1,9 @@
 //! Reading the ledger, and the changes to it that need no claim.
 
+use sqlx::PgPool;
 use time::OffsetDateTime;
 
+use super::batch::{Job, Mode, Outcomes};
 use super::environments::environment_by_id;
 use super::paging::{Listing, Order, Page, Select};
 use super::{BATCH, Store, Written};
@@ -98,16 +100,34 @@ pub(crate) struct ResourceFilter {
     pub(crate) stuck_only: bool,
 }
 
-impl Store {
-    pub(crate) async fn resource(&self, id: ResourceId) -> Result<Option<Resource>> {
-        Ok(self.resources(&[id]).await?.pop())
+impl Job for ResourceId {
+    type Kind = ();
+    type Id = Self;
+    type Outcome = Resource;
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Self {
+        *self
     }
 
+    async fn run(pool: &PgPool, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+        let select = sqlx::query_as::<_, Resource>(select_resources!("r.id = ANY($1)")).bind(ids);
+        Ok(select.fetch_all(pool).await?.into_iter().map(|row| (row.address.id, row)).collect())
+    }
+}
+
+impl Store {
+    pub(crate) async fn resource(&self, id: ResourceId) -> Result<Option<Resource>> {
+        self.batchers.resources.read(id).await
+    }
+
+    /// In any order.
     pub(crate) async fn resources(&self, ids: &[ResourceId]) -> Result<Vec<Resource>> {
-        Ok(sqlx::query_as(select_resources!("r.id = ANY($1)"))
-            .bind(ids)
-            .fetch_all(&self.reserve)
-            .await?)
+        match ids {
+            [id] => Ok(self.resource(*id).await?.into_iter().collect()),
+            _ => Ok(Job::run(&self.reserve, ids, Mode::Together).await?.into_values().collect()),
+        }
     }
 
     pub(crate) async fn resource_versions(

@@ -44,6 +44,7 @@ macro_rules! address_columns {
     };
 }
 
+mod batch;
 pub(crate) mod cleanups;
 pub(crate) mod deletion;
 pub(crate) mod endings;
@@ -58,11 +59,14 @@ pub(crate) mod paging;
 pub(crate) mod placement;
 pub(crate) mod providers;
 mod pruning;
+mod quotas;
 pub(crate) mod secrets;
+mod sourcing;
 pub(crate) mod status;
 pub(crate) mod tenants;
 pub(crate) mod work;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::migrate::MigrateError;
@@ -71,6 +75,9 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 use uuid::Uuid;
 
+use self::batch::Batcher;
+use crate::error::Error;
+use crate::ids::{LeaseId, ResourceId};
 use crate::{Database, StartError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -79,10 +86,14 @@ const PING_AFTER: Duration = Duration::from_millis(250);
 /// The most rows that one statement changes, so that none holds its locks for long.
 pub(crate) const BATCH: i64 = 500;
 
-/// The second ends the transaction of a replica that froze, and so frees its locks. Compiling a
-/// statement would cost more than any of ours does.
-const SESSION_SETTINGS: &str =
-    "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s'; SET jit = off";
+/// The second timeout ends the transaction of a replica that froze, and so frees its locks.
+///
+/// The rest is about plans. Making or compiling one costs more than running any of our statements, so
+/// each is made once. It must then suit tables that grow a thousandfold before they are next analyzed,
+/// which only lookups by index do.
+const SESSION_SETTINGS: &str = "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s';
+    SET jit = off; SET plan_cache_mode = force_generic_plan;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off";
 
 #[derive(Clone)]
 pub(crate) struct Store {
@@ -90,7 +101,20 @@ pub(crate) struct Store {
     /// For the short statements that keep the promises: renewals, ends of leases, claims and their
     /// outcomes. However many other statements queue or wait for locks, these have connections.
     reserve: PgPool,
+    batchers: Arc<Batchers>,
     pub(crate) deployment_id: Uuid,
+}
+
+/// The statements that every lease goes through.
+struct Batchers {
+    environments: Batcher<environments::Named>,
+    requests: Batcher<leases::ByRequest>,
+    placements: Batcher<placement::Order>,
+    activations: Batcher<work::Activation>,
+    leases: Batcher<LeaseId>,
+    releases: Batcher<endings::Release>,
+    resources: Batcher<ResourceId>,
+    teardowns: Batcher<cleanups::Gone>,
 }
 
 impl Store {
@@ -114,7 +138,18 @@ impl Store {
         connection.close().await.map_err(unreachable)?;
 
         let half = (connections / 2).max(1);
-        Ok(Self { pool: pool(options.clone(), half), reserve: pool(options, half), deployment_id })
+        let (pool, reserve) = (pool(options.clone(), half), pool(options, half));
+        let batchers = Arc::new(Batchers {
+            environments: Batcher::new(&pool),
+            requests: Batcher::new(&pool),
+            placements: Batcher::new(&pool),
+            activations: Batcher::new(&reserve),
+            leases: Batcher::new(&reserve),
+            releases: Batcher::new(&reserve),
+            resources: Batcher::new(&reserve),
+            teardowns: Batcher::new(&reserve),
+        });
+        Ok(Self { pool, reserve, batchers, deployment_id })
     }
 }
 
@@ -145,10 +180,12 @@ fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
         .connect_lazy_with(options)
 }
 
-/// Bounds a lookup that others wait on, since a connection can go silent and stay open.
-async fn promptly<T>(lookup: impl Future<Output = sqlx::Result<T>>) -> crate::error::Result<T> {
-    let silence = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
-    Ok(tokio::time::timeout(CONNECT_TIMEOUT * 2, lookup).await.unwrap_or_else(silence)?)
+/// Bounds a statement that others wait on, since a connection can go silent and stay open.
+async fn promptly<T>(
+    statement: impl Future<Output = Result<T, impl Into<Error>>>,
+) -> Result<T, Error> {
+    let answer = tokio::time::timeout(CONNECT_TIMEOUT * 2, statement).await;
+    answer.map_err(|silence| sqlx::Error::Io(silence.into()))?.map_err(Into::into)
 }
 
 /// Reads an `interval` as a `Duration`, which sqlx can only write.

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use sqlx::postgres::PgArguments;
 use sqlx::query::Query;
-use sqlx::{PgConnection, Postgres};
+use sqlx::{PgConnection, PgPool, Postgres};
 use time::OffsetDateTime;
 
+use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::ledger::Address;
 use super::{Interval, Store, Written};
 use crate::caller::SYSTEM;
@@ -46,6 +47,10 @@ pub(crate) struct Work {
     pub(crate) create_settles_at: Option<OffsetDateTime>,
     pub(crate) stop_settles_at: Option<OffsetDateTime>,
     pub(crate) attempt_started_at: Option<OffsetDateTime>,
+    /// Set if the claim has already recorded a create, as [`Store::record_call`] would. The other
+    /// fields are as they were before that.
+    #[sqlx(skip)]
+    pub(crate) not_after: Option<OffsetDateTime>,
 }
 
 impl Work {
@@ -74,6 +79,7 @@ pub(crate) enum LateCall {
 }
 
 /// What a create answered.
+#[derive(Clone)]
 pub(crate) struct Created {
     pub(crate) handle: String,
     pub(crate) work_dir: String,
@@ -83,8 +89,10 @@ pub(crate) struct Created {
 }
 
 /// How a lease came to be active.
-#[derive(sqlx::FromRow)]
+#[derive(Clone, sqlx::FromRow)]
 pub(crate) struct Activated {
+    #[sqlx(flatten)]
+    claim: Claim,
     pub(crate) origin: Origin,
     #[sqlx(try_from = "Interval")]
     pub(crate) took: Duration,
@@ -162,23 +170,99 @@ pub(super) async fn claim_one(
     Ok(sqlx::query_as(claim!("SELECT $2")).bind(ttl).bind(id).fetch_optional(tx).await?)
 }
 
-impl Store {
-    /// The accounts that have due rows in a queue, with their providers.
-    pub(crate) async fn accounts_with_work(
-        &self,
-        queue: Queue,
-    ) -> Result<Vec<(AccountId, String)>> {
-        macro_rules! select {
-            ($queue:ident) => {
+/// A sandbox that is ready for its lease.
+pub(super) struct Activation {
+    claim: Claim,
+    lease_id: Option<LeaseId>,
+    /// Of earlier creates, which the answer to this one does not clear.
+    create_settles_at: Option<OffsetDateTime>,
+    created: Option<Created>,
+}
+
+impl Job for Activation {
+    type Kind = ();
+    type Id = Claim;
+    type Outcome = Activated;
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Claim {
+        self.claim
+    }
+
+    async fn run(pool: &PgPool, jobs: &[Self], mode: Mode) -> Result<Outcomes<Self>> {
+        macro_rules! activate {
+            ($skip:literal) => {
                 concat!(
-                    "SELECT a.id, a.provider FROM accounts a, LATERAL (
-                        SELECT FROM resources r WHERE r.account_id = a.id AND",
-                    is_due!($queue),
-                    "ORDER BY r.due_at LIMIT 1) due"
+                    "WITH job AS MATERIALIZED (
+                        SELECT job.* FROM unnest($2, $3, $4, $5, $6, $7, $8, $9, $10) AS job (id, claim,
+                                lease_id, settles_at, handle, work_dir, shell, hard_deadline, usable_until),
+                            LATERAL (SELECT FROM leases l, resources r
+                                WHERE l.id = job.lease_id AND l.state < 'active' AND r.id = job.id AND r.claim = job.claim
+                                FOR NO KEY UPDATE OF l, r", $skip, ") held
+                    ), sandbox AS (
+                        UPDATE resources r SET state = 'leased', actor = $1, reason = 'it is ready',
+                            claim = NULL, tries = 0, last_error = NULL, due_at = now() + keep_alive_interval,
+                            create_settles_at = job.settles_at, handle = coalesce(job.handle, r.handle),
+                            work_dir = coalesce(job.work_dir, r.work_dir), shell = coalesce(job.shell, r.shell),
+                            hard_deadline = coalesce(job.hard_deadline, r.hard_deadline),
+                            usable_until = coalesce(job.usable_until, r.usable_until)
+                        FROM job WHERE r.id = job.id
+                        RETURNING job.id, job.claim, job.lease_id, r.usable_until
+                    )
+                    UPDATE leases l SET state = 'active', actor = $1, max_expires_at = usable_until,
+                        expires_at = least(now() + ttl, usable_until)
+                    FROM sandbox WHERE l.id = sandbox.lease_id
+                    RETURNING sandbox.id, sandbox.claim, origin, now() - created_at AS took"
                 )
             };
         }
-        Ok(sqlx::query_as(for_queue!(queue, select)).fetch_all(&self.reserve).await?)
+        let created = column(jobs, |it| it.created.as_ref());
+        let activate = sqlx::query_as::<_, Activated>(for_mode!(mode, activate))
+            .bind(SYSTEM)
+            .bind(column(jobs, |it| it.claim.id))
+            .bind(column(jobs, |it| it.claim.token))
+            .bind(column(jobs, |it| it.lease_id))
+            .bind(column(jobs, |it| it.create_settles_at))
+            .bind(column(&created, |it| it.map(|it| &*it.handle)))
+            .bind(column(&created, |it| it.map(|it| &*it.work_dir)))
+            .bind(column(&created, |it| it.map(|it| &*it.shell)))
+            .bind(column(&created, |it| it.and_then(|it| it.hard_deadline)))
+            .bind(column(&created, |it| it.and_then(|it| it.usable_until)));
+        Ok(activate.fetch_all(pool).await?.into_iter().map(|it| (it.claim, it)).collect())
+    }
+}
+
+impl Store {
+    /// Each queue and account that has due rows, with the account's provider.
+    pub(crate) async fn lanes_with_work(&self) -> Result<Vec<(Queue, AccountId, String)>> {
+        macro_rules! has_work {
+            ($queue:ident) => {
+                concat!(
+                    "(SELECT true FROM resources r WHERE r.account_id = a.id AND",
+                    is_due!($queue),
+                    "ORDER BY r.due_at LIMIT 1) IS NOT NULL"
+                )
+            };
+        }
+        let select = sqlx::query_as::<_, (AccountId, String, Vec<bool>)>(concat!(
+            "SELECT a.id, a.provider, ARRAY[",
+            has_work!(Cleanup),
+            ",",
+            has_work!(Provision),
+            ",",
+            has_work!(Upkeep),
+            "] FROM accounts a"
+        ));
+        let mut lanes = Vec::new();
+        for (account, provider, has_work) in select.fetch_all(&self.reserve).await? {
+            let queues =
+                [Queue::Cleanup, Queue::Provision, Queue::Upkeep].into_iter().zip(has_work);
+            lanes.extend(
+                queues.filter(|(_, has)| *has).map(|(it, _)| (it, account, provider.clone())),
+            );
+        }
+        Ok(lanes)
     }
 
     /// Claims the rows that have been due longest. One whose claim has lapsed is simply due.
@@ -292,33 +376,11 @@ impl Store {
         work: &Work,
         created: Option<&Created>,
     ) -> Result<Option<Activated>> {
-        let activate = sqlx::query_as(concat!(
-            "WITH lease AS (SELECT FROM leases WHERE id = $4 AND state = 'acquiring' FOR UPDATE),
-             sandbox AS (",
-            fenced!(
-                "state = 'leased', actor = $1, reason = 'it is ready', claim = NULL, tries = 0,
-                 last_error = NULL, due_at = now() + keep_alive_interval, create_settles_at = $5,
-                 handle = coalesce($6, handle), work_dir = coalesce($7, work_dir),
-                 shell = coalesce($8, shell), hard_deadline = coalesce($9, hard_deadline),
-                 usable_until = coalesce($10, usable_until)"
-            ),
-            " AND EXISTS (SELECT FROM lease) RETURNING usable_until)
-             UPDATE leases SET state = 'active', actor = $1, max_expires_at = usable_until,
-                expires_at = least(now() + ttl, usable_until)
-             FROM sandbox WHERE id = $4 RETURNING origin, now() - created_at AS took"
-        ));
-        let activate = activate
-            .bind(SYSTEM)
-            .bind(work.claim.id)
-            .bind(work.claim.token)
-            .bind(work.lease_id)
-            .bind(work.create_settles_at)
-            .bind(created.map(|it| &it.handle))
-            .bind(created.map(|it| &it.work_dir))
-            .bind(created.map(|it| &it.shell))
-            .bind(created.and_then(|it| it.hard_deadline))
-            .bind(created.and_then(|it| it.usable_until));
-        Ok(activate.fetch_optional(&self.reserve).await?)
+        let Work { claim, lease_id, create_settles_at, .. } = *work;
+        self.batchers
+            .activations
+            .write(Activation { claim, lease_id, create_settles_at, created: created.cloned() })
+            .await
     }
 
     /// Puts a created sandbox in its pool. It leaves while it can still cover `default_ttl`, but

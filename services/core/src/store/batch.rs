@@ -1,0 +1,137 @@
+//! Lets calls that arrive together share a statement and a commit.
+//!
+//! Nothing waits for company: a call runs at once, unless one of its kind is in flight, and then it
+//! runs with all that have gathered by the time that returns. So a quiet replica pays nothing.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sqlx::PgPool;
+use tokio::sync::oneshot;
+
+use super::promptly;
+use crate::error::{Error, Reason, Result};
+
+const MAX_BATCH: usize = 256;
+
+/// One call's share of a statement.
+pub(super) trait Job: Sized + Send + Sync + 'static {
+    /// Jobs share a statement only if they are equal in this.
+    type Kind: Clone + Eq + Hash + Send + Sync;
+    /// What pairs a job with its outcome.
+    type Id: Eq + Hash + Send;
+    type Outcome: Clone + Send;
+
+    fn kind(&self) -> Self::Kind;
+
+    fn id(&self) -> Self::Id;
+
+    /// Runs at least one job, all or nothing. One that has no effect has no outcome.
+    fn run(
+        pool: &PgPool,
+        jobs: &[Self],
+        mode: Mode,
+    ) -> impl Future<Output = Result<Outcomes<Self>>> + Send;
+}
+
+pub(super) type Outcomes<J> = HashMap<<J as Job>::Id, <J as Job>::Outcome>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    /// It must pass over locked rows, so that one row holds up no others and nothing can deadlock.
+    Together,
+    /// One job, which waits for its locks.
+    Alone,
+}
+
+/// Picks a statement by mode. `$statement` is a macro that is given the end of its locking clause.
+macro_rules! for_mode {
+    ($mode:expr, $statement:ident) => {
+        match $mode {
+            $crate::store::batch::Mode::Together => $statement!(" SKIP LOCKED"),
+            $crate::store::batch::Mode::Alone => $statement!(""),
+        }
+    };
+}
+pub(super) use for_mode;
+
+/// The job comes back too, in case it must be run again.
+type Answer<J> = (J, Result<Option<<J as Job>::Outcome>>);
+/// A kind has an entry for as long as a statement of it is in flight. The limits on calls and steps
+/// bound what can gather.
+type Queues<J> = Mutex<HashMap<<J as Job>::Kind, Vec<(J, oneshot::Sender<Answer<J>>)>>>;
+
+pub(super) struct Batcher<J: Job> {
+    pool: PgPool,
+    queues: Arc<Queues<J>>,
+}
+
+impl<J: Job> Batcher<J> {
+    pub(super) fn new(pool: &PgPool) -> Self {
+        Self { pool: pool.clone(), queues: Arc::default() }
+    }
+
+    /// For a read, which nothing passes over. It sees all that was committed before this call.
+    pub(super) async fn read(&self, job: J) -> Result<Option<J::Outcome>> {
+        self.together(job).await?.1
+    }
+
+    /// A job that was passed over, or whose company made the statement fail, is run again alone.
+    pub(super) async fn write(&self, job: J) -> Result<Option<J::Outcome>> {
+        match self.together(job).await? {
+            (_, Ok(Some(outcome))) => Ok(Some(outcome)),
+            // It may have committed.
+            (_, Err(error)) if error.reason == Reason::DatabaseUnavailable => Err(error),
+            (job, _) => self.alone(job).await,
+        }
+    }
+
+    pub(super) async fn alone(&self, job: J) -> Result<Option<J::Outcome>> {
+        Ok(J::run(&self.pool, &[job], Mode::Alone).await?.into_values().next())
+    }
+
+    async fn together(&self, job: J) -> Result<Answer<J>> {
+        let (answer, answered) = oneshot::channel();
+        match self.queues.lock().entry(job.kind()) {
+            Entry::Occupied(mut queue) => queue.get_mut().push((job, answer)),
+            Entry::Vacant(queue) => {
+                tokio::spawn(drain(self.pool.clone(), self.queues.clone(), queue.key().clone()));
+                queue.insert(vec![(job, answer)]);
+            }
+        }
+        answered.await.map_err(Error::internal)
+    }
+}
+
+async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
+    while let Some((jobs, answers)) = take(&queues, &kind) {
+        let outcomes = promptly(J::run(&pool, &jobs, Mode::Together)).await;
+        for (job, answer) in jobs.into_iter().zip(answers) {
+            let outcome =
+                outcomes.as_ref().map(|it| it.get(&job.id()).cloned()).map_err(Error::clone);
+            answer.send((job, outcome)).ok();
+        }
+    }
+}
+
+type Batch<J> = (Vec<J>, Vec<oneshot::Sender<Answer<J>>>);
+
+fn take<J: Job>(queues: &Queues<J>, kind: &J::Kind) -> Option<Batch<J>> {
+    let mut queues = queues.lock();
+    let queue = queues.get_mut(kind)?;
+    // Those who gave up are dropped, or in an outage the queue would only grow.
+    queue.retain(|(_, answer)| !answer.is_closed());
+    if queue.is_empty() {
+        queues.remove(kind);
+        return None;
+    }
+    Some(queue.drain(..queue.len().min(MAX_BATCH)).unzip())
+}
+
+/// One field of each job, as a parameter for `unnest`.
+pub(super) fn column<'a, J, T>(jobs: &'a [J], field: impl Fn(&'a J) -> T) -> Vec<T> {
+    jobs.iter().map(field).collect()
+}

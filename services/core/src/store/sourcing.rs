@@ -1,0 +1,211 @@
+//! Where a sandbox comes from: a reuse key, the warm pool, or a new row. These are the statements;
+//! the transactions that hold the environment around them are in `placement`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::PgConnection;
+
+use super::batch::column;
+use super::environments::Environment;
+use super::violates;
+use super::work::Work;
+use crate::error::{Error, Reason, Result};
+use crate::ids::{LeaseId, ResourceId};
+use crate::states::ResourceState;
+
+pub(super) const SPENT: &str = "the kept sandbox was too close to its hard deadline";
+
+/// How a new sandbox of an environment is to be made.
+pub(crate) struct Blueprint {
+    pub(crate) environment: Arc<Environment>,
+    pub(crate) lifetime: Duration,
+    pub(crate) margin: Duration,
+    pub(crate) keep_alive_interval: Option<Duration>,
+    pub(crate) settle_window: Duration,
+    pub(crate) acquire_timeout: Duration,
+    pub(crate) claim_ttl: Duration,
+}
+
+/// Whom a sandbox is for. A pool's has neither lease nor key.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tenancy<'a> {
+    pub(super) actor: &'a str,
+    pub(super) lease: Option<LeaseId>,
+    pub(super) reuse_key: Option<&'a str>,
+    /// What the steps on the row will be traced back to, on whichever replica they run.
+    pub(super) trace_parent: Option<&'a str>,
+}
+
+/// What a reuse key has to offer.
+pub(super) enum Kept {
+    Nothing,
+    Parking(ResourceId),
+    Taken(ResourceId),
+    /// There was a sandbox, too old for this lease. It has gone to cleanup.
+    Spent,
+}
+
+pub(super) async fn take_kept(
+    tx: &mut PgConnection,
+    environment: &Environment,
+    tenancy: &Tenancy<'_>,
+    needed: Duration,
+) -> Result<Kept> {
+    let Some(reuse_key) = tenancy.reuse_key else { return Ok(Kept::Nothing) };
+    let found: Option<(ResourceId, ResourceState, bool, bool)> = sqlx::query_as(
+        "SELECT r.id, r.state, v.generation = $3, r.usable_until >= now() + $4
+         FROM resources r JOIN revisions v ON v.id = r.revision_id
+         WHERE r.environment_id = $1 AND r.reuse_key = $2
+            AND r.state IN ('creating', 'leased', 'parking', 'idle')
+         FOR UPDATE OF r",
+    )
+    .bind(environment.id)
+    .bind(reuse_key)
+    .bind(environment.revision.generation)
+    .bind(needed)
+    .fetch_optional(&mut *tx)
+    .await?;
+    match found {
+        None => Ok(Kept::Nothing),
+        Some((id, ResourceState::Parking, ..)) => Ok(Kept::Parking(id)),
+        Some((id, ResourceState::Idle, true, true)) => {
+            sqlx::query(
+                "UPDATE resources SET state = 'leased', actor = $1, reason = 'it is being resumed',
+                    lease_id = $2, due_at = now(), claim = NULL, tries = 0, expires_at = NULL,
+                    trace_parent = $4
+                 WHERE id = $3",
+            )
+            .bind(tenancy.actor)
+            .bind(tenancy.lease)
+            .bind(id)
+            .bind(tenancy.trace_parent)
+            .execute(tx)
+            .await?;
+            Ok(Kept::Taken(id))
+        }
+        Some((id, ResourceState::Idle, is_current, _)) => {
+            let reason = if is_current { SPENT } else { "its environment was changed" };
+            let retire =
+                sqlx::query(concat!("UPDATE resources SET ", owe_teardown!("$2"), "WHERE id = $3"));
+            retire.bind(tenancy.actor).bind(reason).bind(id).execute(tx).await?;
+            Ok(if is_current { Kept::Spent } else { Kept::Nothing })
+        }
+        Some(_) => Err(key_busy()),
+    }
+}
+
+/// Gives as many of the leases as it can a sandbox. An edit retires the pool in its own transaction,
+/// so whatever is in it is current.
+pub(super) async fn take_pooled(
+    tx: &mut PgConnection,
+    environment: &Environment,
+    tenancies: &[Tenancy<'_>],
+    needed: Duration,
+) -> Result<HashMap<LeaseId, ResourceId>> {
+    if environment.revision.spec.warm_pool_size == 0 || tenancies.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let take = sqlx::query_as(
+        "UPDATE resources r SET state = 'leased', actor = taker.actor, reason = 'it was taken from the pool',
+            lease_id = taker.lease_id, reuse_key = taker.reuse_key, trace_parent = taker.trace_parent, expires_at = NULL
+         FROM unnest($1, $2, $3, $4, ARRAY(
+                SELECT id FROM resources
+                WHERE environment_id = $5 AND state = 'idle' AND lease_id IS NULL
+                    AND usable_until >= now() + $6
+                LIMIT cardinality($2) FOR UPDATE SKIP LOCKED)
+            ) AS taker (actor, lease_id, reuse_key, trace_parent, id)
+         WHERE r.id = taker.id
+         RETURNING r.lease_id, r.id",
+    )
+    .bind(column(tenancies, |it| it.actor))
+    .bind(column(tenancies, |it| it.lease))
+    .bind(column(tenancies, |it| it.reuse_key))
+    .bind(column(tenancies, |it| it.trace_parent))
+    .bind(environment.id)
+    .bind(needed);
+    Ok(take.fetch_all(tx).await.map_err(or_key_busy)?.into_iter().collect())
+}
+
+/// Adds a row for each. One for a lease is born claimed, and with its create on record, so that the
+/// create can follow the commit at once; those are returned.
+pub(super) async fn insert_sandboxes(
+    tx: &mut PgConnection,
+    blueprint: &Blueprint,
+    tenancies: &[Tenancy<'_>],
+) -> Result<Vec<Work>> {
+    if tenancies.is_empty() {
+        return Ok(Vec::new());
+    }
+    let Environment { id, name, revision, .. } = &*blueprint.environment;
+    let insert = sqlx::query_as::<_, Work>(
+        "WITH r AS (
+            INSERT INTO resources (id, actor, lease_id, reuse_key, trace_parent, kind, tenant,
+                environment_id, environment, provider, account_id, revision_id, source_id, state,
+                keep_alive_interval, requested_deadline, usable_until, pinned_secrets,
+                reason, expires_at, claim, due_at, tries, create_settles_at)
+            SELECT new.*, 'sandbox', $6, $7, $8, $9, $10, $11, $12, 'creating', $13,
+                now() + $14, now() + $14 - $15,
+                ARRAY(SELECT v.id FROM secrets s
+                    JOIN secret_versions v ON (v.secret_id, v.version) = (s.id, s.version)
+                    WHERE s.tenant = $6 AND s.name = ANY($16)),
+                CASE WHEN for_pool THEN 'the pool was short' ELSE 'a lease needs it' END,
+                CASE WHEN for_pool THEN now() + $17 END,
+                CASE WHEN NOT for_pool THEN gen_random_uuid() END,
+                CASE WHEN for_pool THEN now() ELSE now() + $18 END,
+                (NOT for_pool)::int,
+                CASE WHEN NOT for_pool THEN now() + $18 + $19 END
+            FROM unnest($1, $2, $3, $4, $5) AS new (id, actor, lease_id, reuse_key, trace_parent),
+                LATERAL (SELECT lease_id IS NULL AS for_pool) purpose
+            RETURNING *
+        )
+        SELECT r.*, r.id AS resource_id, now() AS claimed_at, 'acquiring'::lease_state AS lease_state,
+            (SELECT handle FROM resources WHERE id = $12) AS source_handle
+        FROM r WHERE claim IS NOT NULL",
+    )
+    .bind(column(tenancies, |_| ResourceId::generate()))
+    .bind(column(tenancies, |it| it.actor))
+    .bind(column(tenancies, |it| it.lease))
+    .bind(column(tenancies, |it| it.reuse_key))
+    .bind(column(tenancies, |it| it.trace_parent))
+    .bind(&revision.tenant)
+    .bind(id)
+    .bind(name)
+    .bind(&revision.spec.provider)
+    .bind(revision.account_id)
+    .bind(revision.id)
+    .bind(revision.spec.template_id)
+    .bind(blueprint.keep_alive_interval)
+    .bind(blueprint.lifetime)
+    .bind(blueprint.margin)
+    .bind(revision.spec.secrets.values().collect::<Vec<_>>())
+    .bind(blueprint.acquire_timeout)
+    .bind(blueprint.claim_ttl)
+    .bind(blueprint.settle_window);
+    let before_the_record = |work: Work| Work {
+        not_after: Some(work.claimed_at + blueprint.claim_ttl),
+        tries: 0,
+        create_settles_at: None,
+        ..work
+    };
+    Ok(insert
+        .fetch_all(tx)
+        .await
+        .map_err(or_key_busy)?
+        .into_iter()
+        .map(before_the_record)
+        .collect())
+}
+
+fn key_busy() -> Error {
+    Error::new(
+        Reason::ReuseKeyBusy,
+        "another lease has this reuse key; try again once that has ended",
+    )
+}
+
+pub(super) fn or_key_busy(error: sqlx::Error) -> Error {
+    let constraints = ["one_sandbox_for_a_reuse_key", "one_lease_for_a_reuse_key"];
+    if constraints.iter().any(|name| violates(&error, name)) { key_busy() } else { error.into() }
+}
