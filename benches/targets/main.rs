@@ -3,13 +3,17 @@
 //! `cargo bench` runs every group, and `cargo bench -- drain idle` those that are named.
 //! docs/performance.md has the method and the figures.
 
+mod commands;
 mod idle;
 mod instant;
 mod ledger;
 mod pgbench;
 mod report;
 mod rig;
+mod rsync;
 mod scale;
+mod swerex;
+mod sync;
 
 use anyhow::Result;
 use futures::FutureExt;
@@ -24,6 +28,10 @@ const GROUPS: &[(&str, Group)] = &[
     ("drain", |report| ledger::drain(report).boxed_local()),
     ("slow-drain", |report| ledger::slow_drain(report).boxed_local()),
     ("pool", |report| ledger::pool(report).boxed_local()),
+    ("local", |report| commands::life(report).boxed_local()),
+    ("exec", |report| commands::exec(report).boxed_local()),
+    ("output", |report| commands::output(report).boxed_local()),
+    ("sync", |report| sync::measure(report).boxed_local()),
     ("scale", |report| scale::measure(report).boxed_local()),
     ("idle", |report| idle::measure(report).boxed_local()),
 ];

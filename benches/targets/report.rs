@@ -14,6 +14,7 @@ const MAX_CORE_MIB: f64 = 150.0;
 #[derive(Clone, Copy)]
 pub(crate) enum Figure {
     PerSecond(f64),
+    MibPerSecond(f64),
     Seconds(f64),
     Mib(f64),
     Percent(f64),
@@ -52,6 +53,11 @@ impl Report {
         self.add(format!("| {work} | {ours} | | | {target} | {} |", target.verdict(ours.value())));
     }
 
+    /// For a figure whose yardstick could not be measured.
+    pub(crate) fn unjudged(&mut self, work: &str, ours: Figure, why: &str) {
+        self.add(format!("| {work} | {ours} | {why} | | | **not judged** |"));
+    }
+
     /// Every group ends with this.
     pub(crate) fn note_memory(&mut self, group: &str, rig: &Rig) -> Result<()> {
         let peak = rig.core.memory("VmHWM")?;
@@ -81,7 +87,11 @@ impl Report {
 
 impl Figure {
     fn value(self) -> f64 {
-        let (Self::PerSecond(it) | Self::Seconds(it) | Self::Mib(it) | Self::Percent(it)) = self;
+        let (Self::PerSecond(it)
+        | Self::MibPerSecond(it)
+        | Self::Seconds(it)
+        | Self::Mib(it)
+        | Self::Percent(it)) = self;
         it
     }
 }
@@ -90,6 +100,7 @@ impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::PerSecond(it) => write!(f, "{it:.0}/s"),
+            Self::MibPerSecond(it) => write!(f, "{it:.0} MiB/s"),
             Self::Seconds(it) if it < 0.01 => write!(f, "{:.2} ms", it * 1e3),
             Self::Seconds(it) => write!(f, "{:.0} ms", it * 1e3),
             Self::Mib(it) => write!(f, "{it:.0} MiB"),

@@ -71,6 +71,8 @@ pub(crate) struct Rig {
     pub(crate) core: Process,
     pub(crate) postgres: Postgres,
     dir: TempDir,
+    address: String,
+    caller_key: String,
 }
 
 impl Rig {
@@ -80,22 +82,28 @@ impl Rig {
         let postgres = Postgres::start(dir.path().join("postgres")).await?;
         let address = format!("127.0.0.1:{}", free_port()?);
         let database = Database::from_url(postgres.url(), false)?;
-        let client = async |role: Role| {
+        let key = async |role: Role| {
             let request = CreateKeyRequest { role: role.into(), ..Default::default() };
             let key = leasehold_core::create_key_in_database(&database, request).await;
-            anyhow::Ok(Client::new(
-                address.parse()?,
-                &key.map_err(anyhow::Error::from_boxed)?.token,
-            )?)
+            anyhow::Ok(key.map_err(anyhow::Error::from_boxed)?.token)
         };
-        let (caller, operator) = (client(Role::Caller).await?, client(Role::Operator).await?);
+        let caller_key = key(Role::Caller).await?;
+        let caller = Client::new(address.parse()?, &caller_key)?;
+        let operator = Client::new(address.parse()?, &key(Role::Operator).await?)?;
         let core = Process::spawn(
             leasehold().args(["serve", "--listen", &address]).env("DATABASE_URL", postgres.url()),
         )?;
         let answers =
             async || Ok(operator.status().get_status(GetStatusRequest::default()).await.is_ok());
         until("the core answers", answers).await?;
-        Ok(Self { caller, operator, core, postgres, dir })
+        Ok(Self { caller, operator, core, postgres, dir, address, caller_key })
+    }
+
+    /// The binary, as the caller.
+    pub(crate) fn cli(&self) -> Command {
+        let mut command = leasehold();
+        command.env("LEASEHOLD_ADDR", &self.address).env("LEASEHOLD_TOKEN", &self.caller_key);
+        command
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -153,6 +161,15 @@ impl Drop for Local {
 
 pub(crate) fn free_port() -> Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+pub(crate) async fn until_listening(server: &str, port: u16) -> Result<()> {
+    let listens = async || Ok(tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok());
+    until(&format!("{server} listens"), listens).await
+}
+
+pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
 /// As a careful caller asks: with a request id and a holder.
