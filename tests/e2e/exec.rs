@@ -2,10 +2,12 @@
 
 use std::process::Stdio;
 
+use leasehold_client::transport::Address;
 use leasehold_client::v1::exec_result::Status;
 use leasehold_client::v1::*;
-use leasehold_client::{ExecOutput, Output, command};
+use leasehold_client::{Client, ExecOutput, Output, command};
 use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, UnixStream};
 
 use crate::harness::{Behavior, Deployment, Local, Op, Outcome, Process, reason, until};
 
@@ -211,6 +213,46 @@ async fn a_caller_who_leaves_takes_the_command_along_even_with_its_input_backed_
     })
     .await;
     caller.kill();
+    until("the command is gone", async || sleepers(&deployment, &lease).await == 0).await;
+}
+
+#[tokio::test]
+async fn commands_in_a_row_share_a_connection_and_one_that_is_dropped_still_dies() {
+    let (deployment, _local, lease) = leased().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string().parse().unwrap();
+    let client = Client::new(address, &deployment.token).unwrap();
+    let Address::Unix(core) = deployment.core_address(0) else { panic!("the core is on TCP") };
+    let (accepted, connections) = tokio::sync::watch::channel(0);
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            accepted.send_modify(|count| *count += 1);
+            let mut far = UnixStream::connect(&core).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+
+    let opens_none = async |script: &str| {
+        let before = *connections.borrow();
+        let started = client.exec(&lease, command(["sh", "-c", script]), None).await.unwrap();
+        (*connections.borrow() == before, started)
+    };
+    let mut kept = None;
+    until("a command starts on the connection of the one before", async || {
+        // It ends with input on its way, which must not stand in the next one's.
+        let (_, (input, output)) = opens_none("head -c 1 >/dev/null").await;
+        let (_, result) = tokio::join!(input.write(vec![0; 16 << 20].into()), finish(output));
+        assert_eq!(result.unwrap().status, Some(Status::ExitCode(0)));
+        until("the last sleeper is gone", async || sleepers(&deployment, &lease).await == 0).await;
+        let (is_reused, started) = opens_none("sleep 300; true").await;
+        kept = is_reused.then_some(started);
+        is_reused
+    })
+    .await;
+    let (input, output) = kept.unwrap();
+    tokio::spawn(async move { input.write(vec![0; 64 << 20].into()).await });
+    until("the command runs", async || sleepers(&deployment, &lease).await == 1).await;
+    drop(output);
     until("the command is gone", async || sleepers(&deployment, &lease).await == 0).await;
 }
 

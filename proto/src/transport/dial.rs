@@ -78,13 +78,8 @@ impl Address {
 
     /// [`Dialer::channel`] with the default security. If that refuses the address, every call fails.
     pub fn channel(&self) -> Channel {
-        self.channel_until(CancellationToken::new())
-    }
-
-    /// [`Dialer::channel_until`], likewise.
-    pub fn channel_until(&self, hang_up: CancellationToken) -> Channel {
         match self.dialer(&ClientSecurity::default()) {
-            Ok(dialer) => dialer.channel_until(hang_up),
+            Ok(dialer) => dialer.channel(),
             Err(refusal) => Endpoint::from_static("http://localhost").connect_with_connector_lazy(
                 tower::service_fn(move |_| {
                     let refusal = io::Error::other(refusal.to_string());
@@ -107,10 +102,7 @@ impl Dialer {
     }
 
     /// A channel that hangs up when `hang_up` is cancelled.
-    ///
-    /// hyper cannot reset a call whose request stream is blocked by flow control, so a call with
-    /// unbounded input can be cancelled for sure only by closing a connection of its own.
-    pub fn channel_until(&self, hang_up: CancellationToken) -> Channel {
+    pub(super) fn channel_until(&self, hang_up: CancellationToken) -> Channel {
         let endpoint = self.endpoint.clone().executor(SpawnUntil(hang_up));
         let Address::Unix(path) = self.address.clone() else { return endpoint.connect_lazy() };
         endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {

@@ -4,6 +4,7 @@
 
 mod address;
 mod dial;
+mod exclusive;
 mod listen;
 mod tls;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub use self::address::{Address, InvalidAddress, is_loopback};
 pub use self::dial::{ClientSecurity, Dialer};
+pub use self::exclusive::{Exclusive, ExclusivePool};
 pub use self::listen::{BindError, Listener};
 pub use self::tls::{SecurityError, ServerSecurity};
 
@@ -24,3 +26,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Pings find a peer that vanished without closing the connection. Stock gRPC servers hang up on
 /// clients that ping more often than every five minutes, so clients leave it to TCP.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
+
+/// glibc hands freed memory back to the kernel once it has twice the largest block that was freed so
+/// far, and a stream's buffers would then be faulted in again for each message. So free a large one.
+fn keep_freed_buffers() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(2 * STREAM_WINDOW as usize)));
+}

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use futures::StreamExt;
+use leasehold_proto::transport::Exclusive;
 use leasehold_proto::v1::exec_request::Input;
 use leasehold_proto::v1::{self, ExecResult, Signal, TerminalSize, exec_response};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::DropGuard;
 use tonic::Streaming;
 
 use crate::{Client, Error, Result};
@@ -43,8 +43,8 @@ pub struct ExecInput(mpsc::Sender<Input>);
 /// The way out of a running command. Dropping it before the result kills the command.
 #[derive(Debug)]
 pub struct ExecOutput {
-    responses: Streaming<v1::ExecResponse>,
-    _hang_up: DropGuard,
+    /// `None` once the result has come.
+    call: Option<(Streaming<v1::ExecResponse>, Exclusive)>,
 }
 
 impl Client {
@@ -70,9 +70,9 @@ impl Client {
         let requests =
             futures::stream::iter([Input::Start(start)]).chain(ReceiverStream::new(inputs));
         let requests = requests.map(|input| v1::ExecRequest { input: Some(input) });
-        let (client, hang_up) = self.exclusive();
+        let (client, connection) = self.exclusive();
         let responses = client.execs().exec(requests).await?.into_inner();
-        Ok((ExecInput(sender), ExecOutput { responses, _hang_up: hang_up }))
+        Ok((ExecInput(sender), ExecOutput { call: Some((responses, connection)) }))
     }
 }
 
@@ -107,15 +107,21 @@ impl ExecInput {
 impl ExecOutput {
     /// The next chunk, or the result. A stream that ends without one is an error.
     pub async fn next(&mut self) -> Result<Output> {
-        loop {
-            let response =
-                self.responses.message().await?.ok_or_else(|| Error::protocol("no result"))?;
+        while let Some((responses, _)) = &mut self.call
+            && let Some(response) = responses.message().await?
+        {
             match response.output {
                 Some(exec_response::Output::Stdout(bytes)) => return Ok(Output::Stdout(bytes)),
                 Some(exec_response::Output::Stderr(bytes)) => return Ok(Output::Stderr(bytes)),
-                Some(exec_response::Output::Result(result)) => return Ok(Output::Result(result)),
+                Some(exec_response::Output::Result(result)) => {
+                    if let Some((responses, connection)) = self.call.take() {
+                        connection.finish(responses);
+                    }
+                    return Ok(Output::Result(result));
+                }
                 Some(exec_response::Output::Started(_)) | None => {}
             }
         }
+        Err(Error::protocol("no result"))
     }
 }

@@ -111,7 +111,7 @@ impl Client {
                         || matches!(error.reason(), None | Some(ErrorReason::Internal)) =>
                 {
                     // The connection may be to a peer that vanished without closing it.
-                    self.channel = self.dialer.channel();
+                    self.channel = self.pool.dialer().channel();
                     period(&lease).min(LONGEST_RETRY_WAIT)
                 }
                 Err(refusal) => return refusal,

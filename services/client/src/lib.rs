@@ -23,9 +23,7 @@ mod exec;
 mod lease;
 pub mod workspace;
 
-use std::sync::Arc;
-
-use leasehold_proto::transport::{Address, ClientSecurity, Dialer};
+use leasehold_proto::transport::{Address, ClientSecurity, Dialer, Exclusive, ExclusivePool};
 pub use leasehold_proto::{transport, v1};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -56,7 +54,7 @@ impl Interceptor for Bearer {
 /// A client of one Leasehold deployment. Clones share its connection.
 #[derive(Clone, Debug)]
 pub struct Client {
-    dialer: Arc<Dialer>,
+    pool: ExclusivePool,
     channel: Channel,
     bearer: Bearer,
 }
@@ -87,12 +85,16 @@ impl Client {
         let mut bearer: AsciiMetadataValue =
             format!("Bearer {}", key.trim()).parse().map_err(malformed)?;
         bearer.set_sensitive(true);
-        Ok(Self { channel: dialer.channel(), dialer: Arc::new(dialer), bearer: Bearer(bearer) })
+        Ok(Self {
+            channel: dialer.channel(),
+            pool: ExclusivePool::new(dialer),
+            bearer: Bearer(bearer),
+        })
     }
 
     /// Where it connects to.
     pub fn address(&self) -> &Address {
-        self.dialer.address()
+        self.pool.dialer().address()
     }
 
     services! {
@@ -112,9 +114,8 @@ impl Client {
 
     /// The same client on a connection of its own, which closes when the guard is dropped. Only
     /// that cancels for sure a call whose request stream is blocked.
-    fn exclusive(&self) -> (Self, tokio_util::sync::DropGuard) {
-        let hang_up = tokio_util::sync::CancellationToken::new();
-        let client = Self { channel: self.dialer.channel_until(hang_up.clone()), ..self.clone() };
-        (client, hang_up.drop_guard())
+    fn exclusive(&self) -> (Self, Exclusive) {
+        let connection = self.pool.take();
+        (Self { channel: connection.channel(), ..self.clone() }, connection)
     }
 }

@@ -22,6 +22,8 @@ use crate::workers::Fault;
 use crate::workers::exec::Outputs;
 
 const STDIN_CHUNK: usize = 256 * 1024;
+/// Watching a lease takes a read of the database, which a command that is over by then is spared.
+const WATCH_LEASE_AFTER: Duration = Duration::from_millis(10);
 
 /// It has no `Debug`, since `env` may hold secrets.
 #[derive(Default)]
@@ -103,9 +105,13 @@ impl Core {
         let (core, lease) = (self.clone(), lease.clone());
         // A task of its own, so that the end of the lease reaches the worker even if nobody reads.
         tokio::spawn(async move {
+            let lease_end = async {
+                tokio::time::sleep(WATCH_LEASE_AFTER).await;
+                core.lease_end(&lease).await
+            };
             let last = tokio::select! {
                 last = core.forward(&lease, outputs, &sender) => last,
-                ended = core.lease_end(&lease) => Err(ended),
+                ended = lease_end => Err(ended),
                 () = sender.closed() => return,
             };
             sender.send(last).await.ok();
@@ -123,6 +129,7 @@ impl Core {
         loop {
             match outputs.next().await {
                 Ok(Output::Result(result)) => {
+                    outputs.finish();
                     // A teardown may be what killed it.
                     if let Some(Status::Signal(_)) = result.status {
                         self.ensure_not_ended(lease).await?;

@@ -6,10 +6,11 @@ use std::time::Duration;
 use futures::FutureExt;
 use leasehold_proto::provider::v1::ErrorReason;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
-use leasehold_proto::transport::{Address, ClientSecurity, Dialer, SecurityError};
+use leasehold_proto::transport::{
+    Address, ClientSecurity, Dialer, Exclusive, ExclusivePool, SecurityError,
+};
 use secrecy::ExposeSecret;
 use time::OffsetDateTime;
-use tokio_util::sync::CancellationToken;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -66,7 +67,7 @@ struct Route {
 pub(crate) struct Endpoint {
     pub(super) provider: String,
     route: Arc<Route>,
-    dialer: Arc<Dialer>,
+    pool: ExclusivePool,
     channel: Channel,
     token: Option<AsciiMetadataValue>,
 }
@@ -96,12 +97,12 @@ impl Endpoint {
         WorkerServiceClient::with_interceptor(connection::for_calls(self.channel.clone()), headers)
     }
 
-    /// A client for a stream, on a connection of its own that closes when `hang_up` is cancelled.
-    /// So the stream can always be cut, and its bulk delays no other call.
-    pub(super) fn stream_client(&self, hang_up: CancellationToken) -> Client {
-        let headers = Headers { token: self.token.clone(), timeout: None };
-        let connection = connection::for_stream(self.dialer.channel_until(hang_up));
-        WorkerServiceClient::with_interceptor(connection, headers)
+    /// A client for a stream, and the connection that it has to itself. So the stream can always be
+    /// cut, and its bulk delays no other call.
+    pub(super) fn stream_client(&self) -> (Client, Exclusive) {
+        let (headers, own) =
+            (Headers { token: self.token.clone(), timeout: None }, self.pool.take());
+        (WorkerServiceClient::with_interceptor(connection::for_stream(own.channel()), headers), own)
     }
 }
 
@@ -156,7 +157,7 @@ impl Workers {
                 provider: name.clone(),
                 route: Arc::new(route.clone()),
                 channel: dialer.channel(),
-                dialer,
+                pool: ExclusivePool::new(Dialer::clone(&dialer)),
                 token,
             }))
         };

@@ -6,11 +6,11 @@ use futures::StreamExt;
 use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::{self as pb, ErrorReason};
+use leasehold_proto::transport::Exclusive;
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::{Status, Streaming};
 
 use super::credentials::Purpose;
@@ -29,7 +29,7 @@ pub(crate) struct Outputs {
     provider: String,
     secrets: Vec<String>,
     overtime: Option<Overtime>,
-    _hang_up: DropGuard,
+    connection: Exclusive,
 }
 
 /// What a worker is still allowed once a command's timeout has passed. A slow reader uses up none of it.
@@ -68,9 +68,7 @@ impl Workers {
         let send = |endpoint: Endpoint, scope: pb::Scope| async move {
             let variables = start.env.values().filter(|value| value.len() >= SHORTEST_SECRET);
             let secrets: Vec<_> = variables.chain(scope.secrets.values()).cloned().collect();
-            let hang_up = CancellationToken::new();
-            let mut client = endpoint.stream_client(hang_up.clone());
-            let hang_up = hang_up.drop_guard();
+            let (mut client, connection) = endpoint.stream_client();
 
             let start =
                 pb::ExecStart { scope: Some(scope), sandbox: address.to_ref(), ..start.clone() };
@@ -97,13 +95,7 @@ impl Workers {
             });
             Ok((
                 inputs,
-                Outputs {
-                    stream,
-                    provider: endpoint.provider,
-                    secrets,
-                    overtime,
-                    _hang_up: hang_up,
-                },
+                Outputs { stream, provider: endpoint.provider, secrets, overtime, connection },
             ))
         };
         self.scoped(address, Purpose::Reach, patience, send).await
@@ -120,6 +112,11 @@ fn scrubbed(status: Status, secrets: &[String]) -> Status {
 }
 
 impl Outputs {
+    /// Call it after the result, so that the connection can carry another command.
+    pub(crate) fn finish(self) {
+        self.connection.finish(self.stream);
+    }
+
     /// The next chunk, or the result. It must not be called again after the result.
     pub(crate) async fn next(&mut self) -> Result<Output, Fault> {
         let cut = |message| Fault::new(ErrorReason::Transient, &self.provider, message);

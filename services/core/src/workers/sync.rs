@@ -10,7 +10,6 @@ use leasehold_proto::provider::v1::{self as pb, sync_in_request, sync_out_respon
 use leasehold_workspace::{Entry, RelPath, Rules};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status, Streaming};
 
 use super::credentials::Purpose;
@@ -122,15 +121,14 @@ impl Workers {
             let secrets: Vec<_> = scope.secrets.values().cloned().collect();
             let directory = Bytes::copy_from_slice(directory.as_bytes());
             let place = pb::Place { scope: Some(scope), sandbox: address.to_ref(), directory };
-            let hang_up = CancellationToken::new();
-            let opening = call(endpoint.stream_client(hang_up.clone()), place);
-            let hang_up = hang_up.drop_guard();
+            let (client, connection) = endpoint.stream_client();
+            let opening = call(client, place);
             async move {
                 let (sender, response) = opening.await?;
                 let mut rest = response.into_inner();
                 let first = rest.message().await?;
                 let rest = rest.map_err(move |status| {
-                    let _until_dropped = &hang_up;
+                    let _until_dropped = &connection;
                     Fault::from_status(&endpoint.provider, &status, &secrets)
                 });
                 Ok((sender, stream::iter(first.map(Ok)).chain(rest).boxed()))

@@ -1,0 +1,97 @@
+//! Connections that carry one call at a time.
+//!
+//! hyper cannot reset a call whose request stream is blocked by flow control, so a call with
+//! unbounded input can be cancelled for sure only by closing its connection. One whose call the
+//! server has ended has nothing left to cancel, and serves the next call.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tonic::Streaming;
+use tonic::transport::Channel;
+
+use super::Dialer;
+
+const MAX_IDLE: usize = 8;
+/// Short, since an idle connection does not notice that its peer has vanished.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(2);
+/// Input that crosses the end of its call can count as a fault, and h2 hangs up after 1,024.
+const MAX_CALLS: u32 = 100;
+
+/// Hands out [`Exclusive`] connections to one address. Clones share the idle ones.
+#[derive(Clone, Debug)]
+pub struct ExclusivePool(Arc<Pool>);
+
+#[derive(Debug)]
+struct Pool {
+    dialer: Dialer,
+    /// Each with the time at which its last call ended, the latest last.
+    idle: Mutex<Vec<(Instant, Connection)>>,
+}
+
+#[derive(Debug)]
+struct Connection {
+    channel: Channel,
+    calls: u32,
+    _hang_up: DropGuard,
+}
+
+/// A connection that nobody else uses. Dropping this closes it, whatever is in flight.
+#[derive(Debug)]
+pub struct Exclusive {
+    connection: Connection,
+    pool: ExclusivePool,
+}
+
+impl ExclusivePool {
+    /// A pool with no connection yet.
+    pub fn new(dialer: Dialer) -> Self {
+        super::keep_freed_buffers();
+        Self(Arc::new(Pool { dialer, idle: Mutex::default() }))
+    }
+
+    /// Where it connects to.
+    pub fn dialer(&self) -> &Dialer {
+        &self.0.dialer
+    }
+
+    /// An idle connection, or else one that connects on first use.
+    pub fn take(&self) -> Exclusive {
+        let idle = self.idle().pop();
+        let connection = idle.map(|(_, connection)| connection).unwrap_or_else(|| {
+            let hang_up = CancellationToken::new();
+            let channel = self.0.dialer.channel_until(hang_up.clone());
+            Connection { channel, calls: 0, _hang_up: hang_up.drop_guard() }
+        });
+        Exclusive { connection, pool: self.clone() }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<(Instant, Connection)>> {
+        let mut idle = self.0.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        idle.retain(|(since, _)| since.elapsed() < MAX_IDLE_TIME);
+        idle
+    }
+}
+
+impl Exclusive {
+    /// The channel to make the call on.
+    pub fn channel(&self) -> Channel {
+        self.connection.channel.clone()
+    }
+
+    /// Call this after the last response. The connection goes back to its pool if the server now
+    /// ends the call with OK, and is closed otherwise.
+    pub fn finish<T: Send + 'static>(self, mut responses: Streaming<T>) {
+        let Self { mut connection, pool } = self;
+        connection.calls += 1;
+        tokio::spawn(async move {
+            let end = tokio::time::timeout(MAX_IDLE_TIME, responses.message()).await;
+            let mut idle = pool.idle();
+            if matches!(end, Ok(Ok(None))) && connection.calls < MAX_CALLS && idle.len() < MAX_IDLE
+            {
+                idle.push((Instant::now(), connection));
+            }
+        });
+    }
+}
