@@ -1,13 +1,12 @@
-//! The worker's side of an exec: hands the job to the keeper, and moves bytes between the call and
-//! the command's streams. Killing is the monitor's job, which it does when this side hangs up.
+//! The worker's side of an exec: hands the job to the keeper, and passes the call's input on.
+//! Output is `output`'s job. Killing is the monitor's, which it does when this side hangs up.
 
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
-use leasehold_sdk::{Disconnected, Error, ExecInput, ExecOutput, Exit, Input, Result, Signal};
-use rustix::buffer::spare_capacity;
-use rustix::io::Errno;
+use leasehold_sdk::{Error, ExecInput, ExecOutput, Exit, Input, Result, Signal};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
@@ -16,11 +15,8 @@ use tokio::sync::{Mutex, mpsc, watch};
 
 use crate::control::{self, Job, Outcome};
 use crate::failure::Context;
+use crate::output::relay;
 
-/// The most that is read from a command at once.
-pub(crate) const CHUNK_BYTES: usize = 256 * 1024;
-/// More than a terminal can hold beyond what it reports as readable.
-const TERMINAL_BACKLOG_BYTES: u64 = 128 * 1024;
 /// How far signals can overtake input that the command is not reading.
 const QUEUED_INPUTS: usize = 8;
 const END_OF_FILE_KEY: u8 = 0x04;
@@ -38,10 +34,15 @@ pub(crate) async fn run(
     else {
         return outcome(&mut monitor).await;
     };
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+    let stdin = unsafe { AsyncFd::register(stdin) }
+        .map_err(io::Error::from)
+        .or_fail("start the command")?;
+    let (stdout, stderr) = (Arc::new(stdout), stderr.map(Arc::new));
     output.started().await?;
 
     let (reports, orders) = monitor.split();
-    let terminal = job.terminal.map(|_| &stdout);
+    let terminal = job.terminal.map(|_| &*stdout);
     let (has_ended, ended) = watch::channel(false);
     let finish = async {
         let exit = async {
@@ -64,18 +65,14 @@ pub(crate) async fn run(
 async fn submit(
     keeper: std::os::unix::net::UnixStream,
     job: &Job,
-) -> io::Result<(UnixStream, Vec<AsyncFd<OwnedFd>>)> {
+) -> io::Result<(UnixStream, Vec<OwnedFd>)> {
     keeper.set_nonblocking(true)?;
     let mut monitor = UnixStream::from_std(keeper)?;
     monitor.write_all(&control::encode(job)?).await?;
     let streams =
         monitor.async_io(Interest::READABLE, || control::receive_streams(&monitor)).await?;
-    let register = |stream| {
-        rustix::io::ioctl_fionbio(&stream, true)?;
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
-        Ok(unsafe { AsyncFd::register(stream) }?)
-    };
-    Ok((monitor, streams.into_iter().map(register).collect::<io::Result<_>>()?))
+    streams.iter().try_for_each(|stream| rustix::io::ioctl_fionbio(stream, true))?;
+    Ok((monitor, streams))
 }
 
 async fn outcome(monitor: impl AsyncRead + Unpin) -> Result<Exit> {
@@ -92,51 +89,11 @@ async fn outcome(monitor: impl AsyncRead + Unpin) -> Result<Exit> {
     }
 }
 
-/// Sends on what the command writes to `stream`. Once the command has ended it sends what is left,
-/// but does not wait for children that hold the stream open or go on writing to it.
-async fn relay<F: Future<Output = Result<(), Disconnected>>>(
-    stream: Option<&AsyncFd<OwnedFd>>,
-    mut ended: watch::Receiver<bool>,
-    send: impl Fn(Vec<u8>) -> F,
-) -> Result<()> {
-    let Some(stream) = stream else { return Ok(()) };
-    loop {
-        let chunk = tokio::select! {
-            biased;
-            _ = ended.wait_for(|ended| *ended) => break,
-            chunk = stream.async_io(Interest::READABLE, read_chunk) => chunk,
-        };
-        match chunk.or_fail("read the command's output")? {
-            chunk if chunk.is_empty() => return Ok(()),
-            chunk => send(chunk).await?,
-        }
-    }
-    let mut allowance = rustix::io::ioctl_fionread(stream).unwrap_or(0) + TERMINAL_BACKLOG_BYTES;
-    while allowance > 0
-        && let Ok(chunk) = read_chunk(stream.get_ref())
-        && !chunk.is_empty()
-    {
-        allowance = allowance.saturating_sub(chunk.len() as u64);
-        send(chunk).await?;
-    }
-    Ok(())
-}
-
-/// An empty chunk is the end of the stream.
-fn read_chunk(stream: &OwnedFd) -> io::Result<Vec<u8>> {
-    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-    match rustix::io::read(stream, spare_capacity(&mut chunk)) {
-        // EIO is how a terminal says that nobody has it open.
-        Ok(_) | Err(Errno::IO) => Ok(chunk),
-        Err(error) => Err(error.into()),
-    }
-}
-
 /// Passes on the caller's input for as long as it is polled.
 async fn forward(
     mut input: ExecInput,
     stdin: AsyncFd<OwnedFd>,
-    terminal: Option<&AsyncFd<OwnedFd>>,
+    terminal: Option<&OwnedFd>,
     monitor: WriteHalf<'_>,
 ) -> Infallible {
     let monitor = Mutex::new(monitor);

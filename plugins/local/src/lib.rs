@@ -13,6 +13,7 @@ mod control;
 mod exec;
 mod failure;
 mod keeper;
+mod output;
 mod policy;
 mod provider;
 mod sandbox;

@@ -90,7 +90,7 @@ fn attach_pipes(command: &mut Command) -> io::Result<Vec<OwnedFd>> {
     let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
     // A larger pipe means fewer wake-ups. A user who has used up their share keeps the small one.
     #[cfg(target_os = "linux")]
-    let _ = rustix::pipe::fcntl_setpipe_size(&stdout.0, crate::exec::CHUNK_BYTES);
+    let _ = rustix::pipe::fcntl_setpipe_size(&stdout.0, crate::output::CHUNK_BYTES);
     command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
     Ok(vec![stdin.1.into(), stdout.0.into(), stderr.0.into()])
 }
