@@ -1,45 +1,51 @@
 //! Native sync, ready made for a provider whose sandboxes' files are on the worker's machine.
 
-use std::collections::VecDeque;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use leasehold_workspace::{self as workspace, Dir, HashCache, Packer, Stage};
+use leasehold_workspace::{self as workspace, Dir, Packer, Stage};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
+use crate::hash_caches::HashCaches;
 use crate::{ArchiveInput, ArchiveOutput, Error, Hash, Part, RelPath, Result, Rules, Tree};
 
 /// Each call holds a blocking thread, and must leave enough of those for the worker's other calls.
 const MAX_CALLS: usize = 128;
-/// The hashes that are kept between scans, at some 100 bytes each.
-const MAX_CACHED_FILES: usize = 500_000;
-const MAX_CACHED_TREES: usize = 1024;
+/// How many transfers' files may be hashed ahead at once. The rest wait for their next scan.
+const MAX_HASHING_AHEAD: usize = 4;
 
 /// Serves the three sync calls on a work directory. A running sandbox cannot lead it outside that,
 /// and if the worker is root, what it creates goes to the work directory's owner.
 pub struct DirectorySync {
     calls: Arc<Semaphore>,
-    /// Most recently scanned first.
-    caches: Mutex<VecDeque<(PathBuf, HashCache)>>,
+    hashing_ahead: Arc<Semaphore>,
+    caches: Arc<HashCaches>,
 }
 
 impl Default for DirectorySync {
     fn default() -> Self {
-        Self { calls: Arc::new(Semaphore::new(MAX_CALLS)), caches: Mutex::default() }
+        Self {
+            calls: Arc::new(Semaphore::new(MAX_CALLS)),
+            hashing_ahead: Arc::new(Semaphore::new(MAX_HASHING_AHEAD)),
+            caches: Arc::default(),
+        }
     }
 }
 
 impl DirectorySync {
-    /// Does [`Provider::sync_in`](crate::Provider::sync_in).
+    /// Does [`Provider::sync_in`](crate::Provider::sync_in). The files are then hashed in the
+    /// background, for the next scan.
     pub async fn sync_in(
         &self,
         work_dir: PathBuf,
         directory: RelPath,
         mut input: ArchiveInput,
     ) -> Result<()> {
-        self.in_thread(work_dir, move |root, runtime| {
-            let mut stage = Stage::new(&root.create_all(&directory)?)?;
+        let key = work_dir.join(directory.as_path());
+        let unpack = move |root: Dir, runtime: Handle| {
+            let target = root.create_all(&directory)?;
+            let mut stage = Stage::new(&target)?;
             let mut deletions = Vec::new();
             loop {
                 match runtime.block_on(input.next())? {
@@ -47,12 +53,22 @@ impl DirectorySync {
                     Part::Deletions(paths) => deletions.extend(paths),
                     Part::Sha256(digest) => {
                         stage.verify(&digest)?;
-                        return Ok(stage.commit(&deletions)?);
+                        let paths = stage.take_paths();
+                        stage.commit(&deletions)?;
+                        return Ok((target, paths));
                     }
                 }
             }
-        })
-        .await
+        };
+        let (target, paths) = self.in_thread(work_dir, unpack).await?;
+        if let Ok(turn) = self.hashing_ahead.clone().try_acquire_owned() {
+            let caches = self.caches.clone();
+            tokio::task::spawn_blocking(move || {
+                caches.put(key, workspace::hash_ahead(&target, &paths));
+                drop(turn);
+            });
+        }
+        Ok(())
     }
 
     /// Does [`Provider::sync_out`](crate::Provider::sync_out).
@@ -78,30 +94,13 @@ impl DirectorySync {
     /// scan are hashed again.
     pub async fn scan(&self, work_dir: PathBuf, directory: RelPath, rules: Rules) -> Result<Tree> {
         let key = work_dir.join(directory.as_path());
-        let mut cache = self.take_cache(&key);
+        let mut cache = self.caches.take(&key);
         let scan = move |root: Dir, _| {
             Ok((workspace::scan(&root.descend(&directory)?, &rules, &mut cache)?, cache))
         };
         let (tree, cache) = self.in_thread(work_dir, scan).await?;
-
-        let (mut caches, mut files) = (self.caches(), 0);
-        caches.push_front((key, cache));
-        caches.truncate(MAX_CACHED_TREES);
-        caches.retain(|(_, cache)| {
-            files += cache.files();
-            files <= MAX_CACHED_FILES
-        });
+        self.caches.put(key, cache);
         Ok(tree)
-    }
-
-    fn take_cache(&self, key: &PathBuf) -> HashCache {
-        let mut caches = self.caches();
-        let found = caches.iter().position(|(path, _)| path == key);
-        found.and_then(|index| caches.remove(index)).unwrap_or_default().1
-    }
-
-    fn caches(&self) -> MutexGuard<'_, VecDeque<(PathBuf, HashCache)>> {
-        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn in_thread<T: Send + 'static>(

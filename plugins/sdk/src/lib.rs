@@ -9,6 +9,7 @@ mod config;
 mod directory;
 mod error;
 mod exec;
+mod hash_caches;
 mod health;
 mod provider;
 mod request;

@@ -19,6 +19,7 @@ use crate::{Entry, Error, HashCache, Node, RelPath, Result, Step, Tree, merge};
 
 /// The first line of the file. What follows is a protobuf, to which fields can be added.
 const MAGIC: &[u8] = b"leasehold baseline 1\n";
+const ENTRIES_PER_WRITE: usize = 1024;
 /// Far longer than a sandbox lives.
 const KEEP_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
 
@@ -140,7 +141,7 @@ impl BaselineFile {
         let write = || {
             let mut file = File::create(&next)?;
             file.write_all(MAGIC)?;
-            file.write_all(&Stored::new(baseline).encode_to_vec())?;
+            Stored::parts(baseline).try_for_each(|part| file.write_all(&part.encode_to_vec()))?;
             fs::rename(&next, &path)
         };
         write().doing("write", path.display())
@@ -196,14 +197,13 @@ struct Stored {
 }
 
 impl Stored {
-    fn new(baseline: &Baseline) -> Self {
-        let entries =
-            |tree: &Tree| tree.iter().map(|(path, node)| Entry::new(path, node)).collect();
+    /// Messages in a row decode as one, so a large tree is never copied whole.
+    fn parts(baseline: &Baseline) -> impl Iterator<Item = Self> {
+        let files = batches(&baseline.files).map(|files| Self { files, ..Self::default() });
+        let found = batches(&baseline.found).map(|found| Self { found, ..Self::default() });
         let (stamps, hashes): (Vec<_>, Vec<[u8; 32]>) =
             baseline.hashes.0.iter().map(|(stamp, hash)| (stamp.0, *hash)).unzip();
-        Self {
-            files: entries(&baseline.files),
-            found: entries(&baseline.found),
+        files.chain(found).chain([Self {
             stamps: stamps.into_flattened(),
             hashes: hashes.into_flattened(),
             directory: baseline.directory.as_bytes().into(),
@@ -212,7 +212,8 @@ impl Stored {
             git: baseline.git.clone(),
             recovered: baseline.recovered,
             whole: true,
-        }
+            ..Self::default()
+        }])
     }
 
     fn into_baseline(self) -> Option<Baseline> {
@@ -233,9 +234,28 @@ impl Stored {
     }
 }
 
+fn batches(tree: &Tree) -> impl Iterator<Item = Vec<Entry>> {
+    let mut entries = tree.iter().map(|(path, node)| Entry::new(path, node));
+    std::iter::repeat_with(move || Vec::from_iter(entries.by_ref().take(ENTRIES_PER_WRITE)))
+        .take_while(|batch| !batch.is_empty())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_baseline_that_takes_many_writes_comes_back_whole() {
+        let store = tempfile::tempdir().unwrap();
+        let file = BaselineFile::lock(store.path(), "sandbox", Path::new("/project")).unwrap();
+        let entry =
+            |n: usize| (RelPath::parse(n.to_string().as_bytes()).unwrap(), Node::Dir { mode: 1 });
+        let (files, found) = ((0..2500).map(entry).collect(), (2500..4000).map(entry).collect());
+        let saved = Baseline { files, found, recovered: 7, ..Baseline::default() };
+        file.save(&saved).unwrap();
+        let loaded = file.load().unwrap().unwrap();
+        assert_eq!((loaded.files, loaded.found, loaded.recovered), (saved.files, saved.found, 7));
+    }
 
     #[test]
     fn the_first_format_opens_and_a_cut_file_does_not() {

@@ -11,7 +11,7 @@ use crate::path::is_git_name;
 use crate::{Error, Node, RelPath, Result, STAGE_PREFIX, Skip, Tree};
 
 /// The name of the files from which a tree's own rules are read.
-pub const IGNORE_FILE: &[u8] = b".gitignore";
+pub(crate) const IGNORE_FILE: &[u8] = b".gitignore";
 
 /// Folders that tools fill by themselves, and that nobody writes source in.
 pub const DEPENDENCY_FOLDERS: &[&str] = &[
@@ -144,23 +144,31 @@ impl Matcher {
 
     /// Makes a tree of an untrusted listing. Whatever the lister did with the rules, nothing that
     /// `excludes` or the reserved names rule out is left in it, nor anything below a link.
-    pub fn vet(&self, listing: Tree) -> Result<Tree> {
-        let mut tree = Tree::new();
-        for (path, node) in listing {
-            match path.ancestors().last().map(|parent| tree.get(parent)) {
-                None | Some(Some(Node::Dir { .. })) => {}
-                _ if path.ancestors().any(|dir| tree.get(dir).is_some_and(Node::is_skipped)) => {
-                    continue;
-                }
-                _ => {
-                    return Err(Error::Invalid(format!(
-                        "refused `{path}`, which is listed below something that is not a directory"
-                    )));
-                }
+    pub fn vet(&self, mut tree: Tree) -> Result<Tree> {
+        let mut skipped = HashSet::new();
+        for (path, node) in &mut tree {
+            if is_reserved(path) || self.excludes.matched(path.as_path(), node.is_dir()).is_ignore()
+            {
+                *node = Node::Skipped(Skip::Excluded);
             }
-            let stated = self.excludes.matched(path.as_path(), node.is_dir());
-            let out = is_reserved(&path) || stated.is_ignore();
-            tree.insert(path, if out { Node::Skipped(Skip::Excluded) } else { node });
+            if node.is_skipped() {
+                skipped.insert(path.clone());
+            }
+        }
+        if !skipped.is_empty() {
+            tree.retain(|path, _| !path.ancestors().any(|dir| skipped.contains(dir)));
+        }
+        // Neighbours mostly share their directory, which is then looked up once.
+        let mut checked = None;
+        for path in tree.keys() {
+            let parent = path.ancestors().last();
+            if parent != checked && parent.is_some_and(|it| !tree.get(it).is_some_and(Node::is_dir))
+            {
+                return Err(Error::Invalid(format!(
+                    "refused `{path}`, which is listed below something that is not a directory"
+                )));
+            }
+            checked = parent;
         }
         Ok(tree)
     }

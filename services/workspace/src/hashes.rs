@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::Stat;
 use sha2::{Digest, Sha256};
@@ -11,6 +11,8 @@ use sha2::{Digest, Sha256};
 use crate::Hash;
 
 const SECOND: u64 = 1_000_000_000;
+/// Longer than a tick of the clock of any file system that keeps fractions of a second.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 /// A file's device, inode, size, mtime and ctime. No write leaves them all the same, unless it falls
 /// in the same tick of the file system's clock as the one before.
@@ -37,7 +39,7 @@ impl Stamp {
     /// Whether that tick is over, so that any write from now on will show.
     pub(crate) fn has_settled(self) -> bool {
         let ctime = self.0[4];
-        let tick = if ctime.is_multiple_of(SECOND) { 2 * SECOND } else { SECOND / 20 };
+        let tick = if ctime.is_multiple_of(SECOND) { 2 * SECOND } else { TICK.as_nanos() as u64 };
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         now.as_nanos() > u128::from(ctime) + u128::from(tick)
     }
@@ -51,6 +53,14 @@ impl HashCache {
     /// How many files it knows.
     pub fn files(&self) -> usize {
         self.0.len()
+    }
+
+    /// Adds what another knows.
+    pub fn absorb(&mut self, mut other: Self) {
+        if other.files() > self.files() {
+            std::mem::swap(self, &mut other);
+        }
+        self.0.extend(other.0);
     }
 
     pub(crate) fn get(&self, stamp: Stamp) -> Option<Hash> {

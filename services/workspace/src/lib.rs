@@ -26,13 +26,13 @@ pub use apply::{Applied, apply, leads_outside};
 pub use baseline::{Baseline, BaselineFile};
 pub use dir::Dir;
 pub use error::{Error, Result};
-pub use exclude::{
-    BUILD_FOLDERS, DEPENDENCY_FOLDERS, IGNORE_FILE, Matcher, RESERVED_FOLDERS, Rules, Scope,
-};
+pub(crate) use exclude::IGNORE_FILE;
+pub use exclude::{BUILD_FOLDERS, DEPENDENCY_FOLDERS, Matcher, RESERVED_FOLDERS, Rules, Scope};
 pub use hashes::HashCache;
 pub use merge::{Action, Clash, Step, merge};
 pub use pack::Packer;
 pub use path::RelPath;
-pub use scan::scan;
-pub use stage::{STAGE_PREFIX, Stage};
+pub use scan::{hash_ahead, scan};
+pub(crate) use stage::STAGE_PREFIX;
+pub use stage::Stage;
 pub use tree::{Entry, Hash, Node, Skip, Tree};

@@ -4,17 +4,17 @@
 use crate::{Error, RelPath, Result};
 
 /// Files, directories and symlinks.
-pub const MAX_ENTRIES: u64 = 1_000_000;
+pub(crate) const MAX_ENTRIES: u64 = 1_000_000;
 /// The sizes of all files, added up.
-pub const MAX_BYTES: u64 = 20 << 30;
+pub(crate) const MAX_BYTES: u64 = 20 << 30;
 /// The lengths of all paths and link targets, added up.
 pub const MAX_NAME_BYTES: u64 = 128 << 20;
 /// The length of one path or link target.
-pub const MAX_PATH_BYTES: usize = 4000;
+pub(crate) const MAX_PATH_BYTES: usize = 4000;
 /// The length of one ignore file. A longer one is not read.
 pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 /// The patterns of all ignore files and rules.
-pub const MAX_PATTERNS: usize = 50_000;
+pub(crate) const MAX_PATTERNS: usize = 50_000;
 
 /// Counts entries against the limits.
 #[derive(Debug, Default)]

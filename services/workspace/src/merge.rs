@@ -54,19 +54,31 @@ pub enum Clash {
 pub fn merge(base: &Tree, source: &Tree, dest: &Tree) -> Vec<Step> {
     let mut plan =
         Plan { source, dest, steps: Vec::new(), deleted: HashSet::new(), made: HashSet::new() };
-    for (path, old) in base.iter().rev().filter(|(path, _)| !source.contains_key(*path)) {
+    let gone: Vec<_> = beside(base, source).filter(|(.., new)| new.is_none()).collect();
+    for (path, old, _) in gone.into_iter().rev() {
         // What lies below a path that the scan skipped is not known to be missing.
         if !path.ancestors().any(|dir| source.get(dir).is_some_and(Node::is_skipped)) {
             plan.deleted_in_source(path, old);
         }
     }
-    for (path, new) in source {
-        let old = base.get(path);
+    for (path, new, old) in beside(source, base) {
         if !new.is_skipped() && old != Some(new) {
             plan.changed_in_source(path, old, new);
         }
     }
     plan.steps
+}
+
+/// Each node of `tree`, with what `other` has at its path. Both are sorted, so one pass does it.
+fn beside<'a>(
+    tree: &'a Tree,
+    other: &'a Tree,
+) -> impl Iterator<Item = (&'a RelPath, &'a Node, Option<&'a Node>)> {
+    let mut others = other.iter().peekable();
+    tree.iter().map(move |(path, node)| {
+        while others.next_if(|(other, _)| *other < path).is_some() {}
+        (path, node, others.next_if(|(other, _)| *other == path).map(|(_, node)| node))
+    })
 }
 
 struct Plan<'a> {

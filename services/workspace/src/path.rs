@@ -18,6 +18,7 @@ impl RelPath {
     /// Drops `.` and extra slashes, and refuses what could lead outside.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let names = || bytes.split(|&byte| byte == b'/');
+        let is_filler = |name: &[u8]| matches!(name, b"" | b".");
         let fault = if bytes.len() > MAX_PATH_BYTES {
             "is too long"
         } else if bytes.starts_with(b"/") {
@@ -26,8 +27,10 @@ impl RelPath {
             "holds a NUL byte"
         } else if names().any(|name| name == b"..") {
             "holds `..`"
+        } else if !names().any(is_filler) {
+            return Ok(Self(bytes.into()));
         } else {
-            let names: Vec<_> = names().filter(|name| !matches!(*name, b"" | b".")).collect();
+            let names: Vec<_> = names().filter(|name| !is_filler(name)).collect();
             return Ok(Self(names.join(&b'/').into()));
         };
         let shown = Self(bytes[..bytes.len().min(200)].into());
@@ -87,9 +90,14 @@ impl RelPath {
 /// Whether some file system would take `name` for `.git`: macOS folds case and drops joiners.
 pub(crate) fn is_git_name(name: &[u8]) -> bool {
     let ignorable = |c: &char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
-    str::from_utf8(name).is_ok_and(|name| {
-        name.chars().filter(|c| !ignorable(c)).map(|c| c.to_ascii_lowercase()).eq(".git".chars())
-    })
+    // Most names are ruled out by their first byte.
+    name.first().is_some_and(|first| *first == b'.' || !first.is_ascii())
+        && str::from_utf8(name).is_ok_and(|name| {
+            name.chars()
+                .filter(|c| !ignorable(c))
+                .map(|c| c.to_ascii_lowercase())
+                .eq(".git".chars())
+        })
 }
 
 impl Borrow<[u8]> for RelPath {

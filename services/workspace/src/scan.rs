@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use crate::dir::{self, Cursor};
 use crate::error::Doing;
-use crate::hashes::{Stamp, hash_file};
+use crate::hashes::{Stamp, TICK, hash_file};
 use crate::limits::{Budget, MAX_IGNORE_FILE_BYTES};
 use crate::{
     Dir, HashCache, IGNORE_FILE, Matcher, Node, RelPath, Result, Rules, Scope, Skip, Tree,
@@ -22,12 +22,12 @@ const MAX_THREADS: usize = 8;
 
 /// Lists and hashes all below `root`, and leaves in `cache` what will speed up the next scan.
 pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
-    let lister = Lister { root, matcher: Matcher::new(rules)?, budget: Mutex::default() };
+    let lister = Lister { matcher: Matcher::new(rules)?, budget: Mutex::default() };
     let (mut nodes, mut files) = (Vec::new(), Vec::new());
     let mut level = vec![(RelPath::default(), 0, Scope::default())];
     while !level.is_empty() {
-        let listings = in_parallel(root, &level, |_, (path, mode, scope)| {
-            lister.list(path, *mode, scope.clone())
+        let listings = in_parallel(root, &level, |cursor, (path, mode, scope)| {
+            lister.list(cursor, path, *mode, scope.clone())
         })?;
         level.clear();
         for listing in listings {
@@ -58,8 +58,19 @@ pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
     Ok(nodes.into_iter().collect())
 }
 
-struct Lister<'a> {
-    root: &'a Dir,
+/// Hashes files that were just written, so that the next scan need not. It first waits until any
+/// further write would show in their times.
+pub fn hash_ahead(root: &Dir, paths: &[RelPath]) -> HashCache {
+    thread::sleep(TICK);
+    let mut cursor = Cursor::new(root);
+    let known = paths.iter().filter_map(|path| match read_file(&mut cursor, path) {
+        (Node::File { hash, .. }, Some(stamp)) => Some((stamp, hash)),
+        _ => None,
+    });
+    HashCache(known.collect())
+}
+
+struct Lister {
     matcher: Matcher,
     budget: Mutex<Budget>,
 }
@@ -72,10 +83,20 @@ struct Listing {
     dirs: Vec<(RelPath, u32, Scope)>,
 }
 
-impl Lister<'_> {
-    fn list(&self, at: &RelPath, mode: u32, mut scope: Scope) -> Result<Listing> {
+impl Lister {
+    fn list(
+        &self,
+        cursor: &mut Cursor,
+        at: &RelPath,
+        mode: u32,
+        mut scope: Scope,
+    ) -> Result<Listing> {
         let mut listing = Listing::default();
-        let (names, dir) = match self.root.walk(at).and_then(|dir| Ok((dir.names()?, dir))) {
+        let opened = cursor.parent_of(at).and_then(|parent| match at.is_root() {
+            true => Ok(parent.clone()),
+            false => parent.child(at.name()),
+        });
+        let (names, dir) = match opened.and_then(|dir| Ok((dir.names()?, dir))) {
             Err(errno) if !at.is_root() && (errno == Errno::ACCESS || dir::is_absent(errno)) => {
                 listing.nodes.push((at.clone(), Node::Skipped(Skip::Unreadable)));
                 return Ok(listing);

@@ -15,7 +15,7 @@ use crate::error::Doing;
 use crate::{Dir, Error, Node, RelPath, Result};
 
 /// How the name of a stage begins. No scan lists one.
-pub const STAGE_PREFIX: &str = ".leasehold-stage-";
+pub(crate) const STAGE_PREFIX: &str = ".leasehold-stage-";
 
 /// What has arrived and is not yet in place. Dropping it removes that.
 pub struct Stage {
@@ -27,6 +27,8 @@ pub struct Stage {
     digest: Sha256,
     file: Option<Arriving>,
     dir_modes: BTreeMap<RelPath, u32>,
+    /// The files that came while none was expected.
+    unhashed: Vec<RelPath>,
     /// If set, the only files that may still come, with the modes to give them.
     expected: Option<HashMap<RelPath, u32>>,
     /// The expected files as they came.
@@ -69,6 +71,7 @@ impl Stage {
             digest,
             file: None,
             dir_modes,
+            unhashed: Vec::new(),
             expected: None,
             received,
         })
@@ -90,12 +93,13 @@ impl Stage {
                     file.write_all(data).doing("write", path)?;
                     hasher.iter_mut().for_each(|hasher| hasher.update(data));
                 }
-                (Event::EndOfFile(size), file) => {
-                    if let Some(Arriving { path, mode, hasher: Some(hasher), .. }) = file.take() {
+                (Event::EndOfFile(size), file) => match file.take() {
+                    Some(Arriving { path, mode, hasher: Some(hasher), .. }) => {
                         let hash = hasher.finalize().into();
                         self.received.insert(path, Node::File { mode, size, hash });
                     }
-                }
+                    other => self.unhashed.extend(other.map(|file| file.path)),
+                },
                 (Event::Data(_), None) => {}
             }
         }
@@ -108,6 +112,11 @@ impl Stage {
         let all_came = self.expected.as_ref().is_none_or(HashMap::is_empty);
         let whole = all_came && mem::take(&mut self.digest).finalize()[..] == *sha256;
         whole.then_some(()).ok_or(Error::Incomplete)
+    }
+
+    /// Takes the paths of the files that have arrived, but for those that were expected.
+    pub fn take_paths(&mut self) -> Vec<RelPath> {
+        mem::take(&mut self.unhashed)
     }
 
     /// Removes `deletions` from the target in order, and moves in all that arrived, over whatever is

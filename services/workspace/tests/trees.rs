@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use leasehold_workspace::{
     Action, Applied, Baseline, Dir, Error, HashCache, Node, Packer, RelPath, Rules, Skip, Stage,
-    Step, Tree, apply, scan,
+    Step, Tree, apply, hash_ahead, scan,
 };
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -265,6 +265,21 @@ fn an_edit_that_restores_size_and_mtime_is_seen_through_the_cache() {
     write(root.path(), "file", "two");
     fs::File::options().write(true).open(file).unwrap().set_modified(mtime).unwrap();
     assert_ne!(scan(&open(root.path()), &Rules::default(), &mut cache).unwrap(), before);
+}
+
+#[test]
+fn files_hashed_ahead_are_known_and_an_edit_right_afterwards_is_seen() {
+    let root = TempDir::new().unwrap();
+    write(root.path(), "kept", "one");
+    write(root.path(), "edited", "one");
+    let (dir, paths) = (open(root.path()), ["kept", "edited", "gone"].map(path));
+    let mut cache = HashCache::default();
+    // A file system that keeps whole seconds takes a while to settle.
+    while cache.files() < 2 {
+        cache = hash_ahead(&dir, &paths);
+    }
+    write(root.path(), "edited", "two");
+    assert_eq!(scan(&dir, &Rules::default(), &mut cache).unwrap(), tree(root.path()));
 }
 
 #[test]
