@@ -96,6 +96,7 @@ CREATE TABLE environments (
     CHECK ((deleted_at IS NOT NULL) = (state = 'deleted'))
 );
 CREATE UNIQUE INDEX environment_name ON environments (tenant, name) WHERE state <> 'deleted';
+CREATE INDEX ON environments (tenant);
 
 -- Never updated.
 CREATE TABLE revisions (
@@ -247,6 +248,7 @@ CREATE TABLE orphans (
 
 -- Leases ----------------------------------------------------------------------------------------
 
+-- Statements and triggers compare these by their order.
 CREATE TYPE lease_state AS ENUM ('acquiring', 'active', 'ended');
 CREATE TYPE end_reason AS ENUM ('released', 'expired', 'revoked', 'failed', 'lost');
 CREATE TYPE lease_origin AS ENUM ('created', 'pool', 'resumed', 'replaced');

@@ -184,7 +184,7 @@ async fn an_unconfirmed_row_ends_only_after_the_settle_window_and_holds_up_nothi
         .into_iter()
         .find(|it| it.provider == "sim")
         .unwrap();
-    assert!(time(ended.update_time) >= time(ended.create_time) + Duration::from_secs(2));
+    assert!(time(ended.state_time) >= time(ended.create_time) + Duration::from_secs(2));
 }
 
 #[tokio::test]

@@ -98,17 +98,25 @@ async fn renewals_expiry_and_cleanup_go_on_while_every_other_call_is_shed() {
 
 #[tokio::test]
 async fn a_provider_whose_creates_hang_ties_up_only_its_own_share() {
-    let deployment = Deployment::with("--max-provider-acquires 3").await;
+    let deployment = Deployment::with("--max-provider-acquires 4").await;
     let (hung, _well) = (deployment.simulated("hung").await, deployment.simulated("well").await);
     let gate = Gate::default();
     hung.always(Op::Create, Behavior::HoldBefore(gate.clone()));
-    for _ in 0..3 {
-        deployment.acquire("hung --no-wait").await;
+    for tenant in ["default", "b", "c"] {
+        deployment.ok(&format!("env create mine --provider hung --tenant {tenant}")).await;
     }
+    for tenant in ["default", "default", "b", "b"] {
+        deployment.acquire(&format!("mine --no-wait --tenant {tenant}")).await;
+    }
+    let of_third = AcquireLeaseRequest { tenant: "c".into(), ..request("mine") };
+    assert_eq!(
+        shed_by(deployment.client.leases().acquire_lease(of_third).await),
+        "--max-provider-acquires"
+    );
     let refused = AcquireLeaseRequest { request_id: "once".into(), ..request("hung") };
     let answer = deployment.client.leases().acquire_lease(refused.clone()).await;
-    assert_eq!(shed_by(answer), "--max-provider-acquires");
-    assert_eq!(deployment.sandboxes(&[]).await.len(), 3);
+    assert_eq!(shed_by(answer), "tenant-acquires");
+    assert_eq!(deployment.sandboxes(&[]).await.len(), 4);
     deployment.acquire("well").await;
 
     // The client waits as it is told to, and the request's id is still good.

@@ -95,8 +95,12 @@ async fn a_pool_backs_off_while_creates_fail_and_fills_when_they_work() {
     sim.always(Op::Create, Behavior::Fail(Refusal::Quota));
     deployment.ok("env update sim --warm-pool 4").await;
     sim.until_calls(Op::Create, 4 + 3).await;
-    let mut begun: Vec<_> =
-        deployment.events("sandbox_creating").await.into_iter().map(|it| time(it.time)).collect();
+    let mut begun: Vec<_> = deployment
+        .events("sandbox_creating")
+        .await
+        .into_iter()
+        .map(|it| time(it.create_time))
+        .collect();
     begun.reverse();
     for pair in begun[4..].windows(2) {
         assert!(pair[1].duration_since(pair[0]).unwrap().as_millis() >= 300, "{begun:?}");

@@ -110,6 +110,10 @@ async fn the_core_reaches_a_worker_by_mutual_tls_and_a_token() {
     let (_worker, address) = start(&deployment, &line).await;
     fs::write(deployment.path("token"), "word").unwrap();
 
+    let tls = "--ca-cert server-ca.pem --client-cert client.pem --client-key client.key";
+    let conformance = format!("conformance --endpoint {address} --only describe {tls}");
+    Outcome::of(server(&deployment, &conformance), b"").await.ok();
+
     let change =
         async |flags: &str| deployment.json(&format!("provider {flags}")).await["provider"].clone();
     let untrusted =

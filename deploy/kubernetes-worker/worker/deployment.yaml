@@ -10,7 +10,7 @@ spec:
         - name: leasehold
           args: [worker, kubernetes]
           env:
-            - name: LEASEHOLD_NAMESPACES
+            - name: LEASEHOLD_KUBERNETES_NAMESPACE
               value: leasehold-sandboxes
       volumes:
         - name: tls

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
 use leasehold_proto::json::to_struct;
-use leasehold_proto::transport::Address;
+use leasehold_proto::transport::{Address, Dialer};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 use tokio::sync::OnceCell;
@@ -22,7 +22,7 @@ use crate::{Line, Outcome};
 #[derive(Debug)]
 pub struct Options {
     /// Where the worker listens.
-    pub endpoint: Address,
+    pub endpoint: Dialer,
     /// The token that it was started with.
     pub token: Option<SecretString>,
     /// The config of the sandboxes, as a tenant would write it.
@@ -122,7 +122,7 @@ async fn meet(options: &Options) -> Result<Worker, SetupError> {
     let mut worker = Worker::new(options.endpoint.clone(), bearer, options.patience);
     let said = |status| hide_secrets(describe(&status), options);
     worker.description = (worker.describe().await)
-        .map_err(|status| SetupError::Describe(options.endpoint.clone(), said(status)))?;
+        .map_err(|status| SetupError::Describe(options.endpoint.address().clone(), said(status)))?;
 
     worker.scope.config = Some(to_struct(options.config.clone()));
     worker.scope.secrets = (options.secrets.iter())

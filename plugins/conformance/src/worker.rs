@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::{self as pb, Capability, DestroyOutcome, ErrorReason};
-use leasehold_proto::transport::Address;
+use leasehold_proto::transport::Dialer;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -56,7 +56,7 @@ struct Debt {
 
 #[derive(Clone)]
 pub(crate) struct Worker {
-    pub(crate) address: Address,
+    pub(crate) dialer: Dialer,
     pub(crate) bearer: Bearer,
     pub(crate) scope: pb::Scope,
     pub(crate) description: pb::DescribeResponse,
@@ -90,11 +90,11 @@ pub(crate) fn a_minute_ago() -> SystemTime {
 }
 
 impl Worker {
-    pub(crate) fn new(address: Address, bearer: Bearer, patience: Duration) -> Self {
-        let client = WorkerServiceClient::with_interceptor(address.channel(), bearer.clone());
+    pub(crate) fn new(dialer: Dialer, bearer: Bearer, patience: Duration) -> Self {
+        let client = WorkerServiceClient::with_interceptor(dialer.channel(), bearer.clone());
         let scope = pb::Scope { deployment_id: new_id(), ..Default::default() };
         let (description, withheld, debts) = Default::default();
-        Self { address, bearer, scope, description, withheld, patience, client, debts }
+        Self { dialer, bearer, scope, description, withheld, patience, client, debts }
     }
 
     /// The same worker and account, as a deployment that has nothing yet sees them.
@@ -109,7 +109,7 @@ impl Worker {
 
     /// A client on a new connection, as each stream gets from the core.
     pub(crate) fn connect(&self) -> Client {
-        WorkerServiceClient::with_interceptor(self.address.channel(), self.bearer.clone())
+        WorkerServiceClient::with_interceptor(self.dialer.channel(), self.bearer.clone())
     }
 
     pub(crate) fn declares(&self, capability: Capability) -> bool {

@@ -21,6 +21,7 @@ pub(crate) struct Account {
     pub(crate) api: Api,
     /// Older servers do not say which one a key is of.
     pub(crate) organization: Option<String>,
+    key_fingerprint: u64,
     shared: Arc<Shared>,
 }
 
@@ -34,6 +35,11 @@ struct Shared {
 impl Account {
     pub(crate) fn name(&self) -> Option<String> {
         Some(format!("{}#{}", self.api.url(), self.organization.as_ref()?))
+    }
+
+    /// Where the organization is unknown, only the same key is sure to see the same sandboxes.
+    pub(crate) fn name_by_key(&self) -> String {
+        format!("{}#key-{:016x}", self.api.url(), self.key_fingerprint)
     }
 
     pub(crate) fn note_uncapturable(&self, config: &Config) {
@@ -79,7 +85,15 @@ impl Accounts {
         let owner = (url.clone(), organization_id.clone().unwrap_or(user_id));
         let new = || Shared { pacer, uncapturable: Mutex::default() };
         let shared = self.by_organization.get(owner, new);
-        Ok(Account { api: api(shared.pacer.clone()), organization: organization_id, shared })
+        let key_fingerprint = Sha256::digest(key.expose())[..8]
+            .iter()
+            .fold(0, |all, &byte| all << 8 | u64::from(byte));
+        Ok(Account {
+            api: api(shared.pacer.clone()),
+            organization: organization_id,
+            key_fingerprint,
+            shared,
+        })
     }
 }
 

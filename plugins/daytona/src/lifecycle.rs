@@ -119,7 +119,7 @@ impl Sandboxes<'_> {
             not_after.check()?;
             self.api().revoke_ssh(&sandbox.id).await?;
         }
-        let mut poll = Poll::within(CHANGE_TIMEOUT);
+        let (mut poll, mut may_land) = (Poll::within(CHANGE_TIMEOUT), false);
         loop {
             if let Some(cause) = cause_of_death(&sandbox) {
                 return Err(Error::unrecoverable(cause));
@@ -130,7 +130,14 @@ impl Sandboxes<'_> {
                 Phase::Running | Phase::Paused => self.api().stop(&sandbox.id, not_after).await,
                 _ => Ok(()),
             };
-            sandbox = self.see_effect(asked, &mut poll, &sandbox).await?;
+            may_land |= asked.is_ok() && matches!(sandbox.phase(), Phase::Running | Phase::Paused);
+            sandbox = match self.see_effect(asked, &mut poll, &sandbox).await {
+                // Any other kind of error would promise that the stop can no longer take effect.
+                Err(error) if may_land && error.reason() != ErrorReason::NotFound => {
+                    return Err(Error::transient(error.to_string()));
+                }
+                seen => seen?,
+            };
         }
     }
 

@@ -102,7 +102,9 @@ impl Provider for Daytona {
     }
 
     async fn account(&self, config: &Config, secrets: &Secrets) -> Result<Option<String>> {
-        Ok(self.account_of(config, secrets).await?.name())
+        // The core pins a key that an environment brings, but knows nothing of the worker's own.
+        let account = self.account_of(config, secrets).await?;
+        Ok(account.name().or_else(|| secrets.is_empty().then(|| account.name_by_key())))
     }
 
     async fn create(&self, scope: Scope, request: Create) -> Result<Sandbox> {

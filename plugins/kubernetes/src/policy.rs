@@ -13,7 +13,7 @@ pub(crate) struct Policy {
     /// A namespace that configs may name; the first is their default [default: the kubeconfig's]
     #[arg(
         long = "namespace",
-        env = "LEASEHOLD_NAMESPACES",
+        env = "LEASEHOLD_KUBERNETES_NAMESPACE",
         value_name = "NAME",
         value_delimiter = ','
     )]
@@ -22,27 +22,47 @@ pub(crate) struct Policy {
     /// A runtime class that configs may name; the first is their default, so none can go without
     #[arg(
         long = "runtime-class",
-        env = "LEASEHOLD_RUNTIME_CLASSES",
+        env = "LEASEHOLD_KUBERNETES_RUNTIME_CLASS",
         value_name = "NAME",
         value_delimiter = ','
     )]
     runtime_classes: Vec<String>,
 
     /// A range of addresses within which configs may allow egress; any also lets them ask for DNS
-    #[arg(long, env = "LEASEHOLD_ALLOW_EGRESS", value_name = "CIDR", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "LEASEHOLD_KUBERNETES_ALLOW_EGRESS",
+        value_name = "CIDR",
+        value_delimiter = ','
+    )]
     allow_egress: Vec<IpNet>,
 
     /// A range that stays closed within those; the default holds clouds' metadata services
-    #[arg(long, env = "LEASEHOLD_DENY_EGRESS", value_name = "CIDR", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "LEASEHOLD_KUBERNETES_DENY_EGRESS",
+        value_name = "CIDR",
+        value_delimiter = ','
+    )]
     #[arg(default_value = "169.254.0.0/16,fd00:ec2::/32")]
     deny_egress: Vec<IpNet>,
 
     /// A secret that configs may pull images with
-    #[arg(long, env = "LEASEHOLD_ALLOW_PULL_SECRET", value_name = "NAME", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "LEASEHOLD_KUBERNETES_ALLOW_PULL_SECRET",
+        value_name = "NAME",
+        value_delimiter = ','
+    )]
     allow_pull_secret: Vec<String>,
 
     /// The key of a taint that configs may tolerate
-    #[arg(long, env = "LEASEHOLD_ALLOW_TOLERATION", value_name = "KEY", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "LEASEHOLD_KUBERNETES_ALLOW_TOLERATION",
+        value_name = "KEY",
+        value_delimiter = ','
+    )]
     allow_toleration: Vec<String>,
 }
 

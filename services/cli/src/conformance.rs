@@ -10,11 +10,12 @@ use leasehold_conformance::{Line, Options, Outcome};
 use leasehold_proto::transport::Address;
 
 use crate::interrupts::Interrupts;
+use crate::security::Security;
 use crate::{config_file, flags, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Conformance {
-    /// Where the worker listens: unix:///PATH or HOST:PORT
+    /// Where the worker listens: unix:///PATH, HOST:PORT or https://HOST:PORT
     #[arg(long, env = "LEASEHOLD_WORKER_ENDPOINT", value_name = "ADDR")]
     endpoint: Address,
     /// A file with the worker's token [default: the value of LEASEHOLD_WORKER_TOKEN]
@@ -38,6 +39,8 @@ pub(crate) struct Conformance {
     /// Print each verdict as a line of JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    security: Security,
 }
 
 impl Conformance {
@@ -85,7 +88,7 @@ impl Conformance {
             Ok((name.clone(), std::env::var(variable).ok().with_context(unset)?.into()))
         };
         Ok(Options {
-            endpoint: self.endpoint.clone(),
+            endpoint: self.security.dialer(&self.endpoint)?,
             token: token.map(|token| token.trim().into()),
             config: self.config.as_deref().map(config_file::read).transpose()?.unwrap_or_default(),
             secrets: self.secret.iter().map(secret).collect::<Result<_>>()?,

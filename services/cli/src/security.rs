@@ -20,7 +20,7 @@ pub(crate) struct Security {
     client_key: Option<PathBuf>,
     /// Do without TLS beyond this machine, as when a service mesh encrypts the network
     #[arg(long, global = true, env = "LEASEHOLD_ALLOW_PLAINTEXT")]
-    pub(crate) allow_plaintext: bool,
+    allow_plaintext: bool,
 }
 
 impl Security {

@@ -25,7 +25,7 @@ pub(crate) struct Options {
     #[arg(long, global = true, env = "LEASEHOLD_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
     #[command(flatten)]
-    pub(crate) security: Security,
+    security: Security,
     /// For an operator's key: the tenant to act on
     #[arg(long, global = true, env = "LEASEHOLD_TENANT", value_name = "NAME")]
     pub(crate) tenant: Option<String>,

@@ -9,7 +9,7 @@ use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// When a cache reaches this size it starts afresh.
+/// When a cache reaches this size it drops its failures, and if that frees too little, everything.
 const CAPACITY: usize = 10_000;
 
 /// An answer and when it goes stale.
@@ -45,7 +45,10 @@ impl<K: Hash + Eq, V: Clone + Send + Sync + 'static> Cache<K, V> {
                     let pending = answer.boxed().shared();
                     tokio::spawn(pending.clone());
                     if entries.len() >= CAPACITY {
-                        entries.clear();
+                        entries.retain(|_, entry| self.is_worth_keeping(entry));
+                        if entries.len() >= CAPACITY / 2 {
+                            entries.clear();
+                        }
                     }
                     entries.insert(key, Some(pending.clone()));
                     pending
@@ -55,9 +58,13 @@ impl<K: Hash + Eq, V: Clone + Send + Sync + 'static> Cache<K, V> {
         pending.await.0
     }
 
-    /// Whether there is an answer, however stale, or one is on its way.
+    /// Whether there is an answer that was worth keeping, however stale, or one is on its way.
     pub(crate) fn knows(&self, key: &K) -> bool {
-        self.entries.lock().contains_key(key)
+        self.entries.lock().get(key).is_some_and(|entry| self.is_worth_keeping(entry))
+    }
+
+    fn is_worth_keeping(&self, entry: &Option<Pending<V>>) -> bool {
+        entry.as_ref().and_then(Shared::peek).is_none_or(|(it, _)| !(self.lifetime)(it).is_zero())
     }
 
     pub(crate) fn forget(&self, key: &K) {

@@ -53,7 +53,7 @@ pub enum StartError {
     /// The URL would let the connection leave this machine unencrypted.
     #[error(
         "the database is on another machine, and its URL does not insist on TLS; add \
-         ?sslmode=verify-full, or pass --allow-plaintext"
+         ?sslmode=verify-full, or pass --allow-plaintext-database"
     )]
     PlaintextDatabase,
     /// Postgres cannot be reached, or refused us.
@@ -88,7 +88,8 @@ pub(crate) struct Core {
     claims: reconcilers::claims::Claims,
     callers: Cache<store::keys::TokenHash, error::Result<caller::Caller>>,
     key_lookups: Budget,
-    acquires: Budget,
+    /// For a tenant at a provider, and for the provider.
+    acquires: [Budget; 2],
     metrics: metrics::Metrics,
     reaches_database: watch::Sender<bool>,
     /// Cancelled when the replica stops taking work.
@@ -118,11 +119,18 @@ impl Replica {
         Ok(Self(Arc::new(Core {
             workers: workers::Workers::new(store.clone(), keyring.clone(), settings.clone()),
             key_lookups: Budget::new("key-lookups", "calls with unknown keys", MAX_KEY_LOOKUPS),
-            acquires: Budget::new(
-                "--max-provider-acquires",
-                "acquires under way at this provider",
-                settings.max_provider_acquires,
-            ),
+            acquires: [
+                Budget::new(
+                    "tenant-acquires",
+                    "acquires under way for this tenant at this provider",
+                    settings.max_provider_acquires.div_ceil(2),
+                ),
+                Budget::new(
+                    "--max-provider-acquires",
+                    "acquires under way at this provider",
+                    settings.max_provider_acquires,
+                ),
+            ],
             metrics: metrics::Metrics::new(),
             settings,
             store,

@@ -64,10 +64,10 @@ pub struct Settings {
     /// How long a destroy may stay in progress before its attempt fails
     #[arg(long, env = "LEASEHOLD_ATTEMPT_TIMEOUT", default_value = "10m", value_name = "DURATION", value_parser = positive)]
     pub(crate) attempt_timeout: Duration,
-    /// The most teardowns that a replica runs at once at one provider
+    /// The most teardowns that a replica runs at once at one provider; likewise background creates and stops, and keep-alives
     #[arg(long, env = "LEASEHOLD_PROVIDER_CONCURRENCY", default_value = "256", value_name = "N", value_parser = count())]
     pub(crate) provider_concurrency: u32,
-    /// The most teardowns that a replica runs at once in one account
+    /// The same in one account
     #[arg(long, env = "LEASEHOLD_ACCOUNT_CONCURRENCY", default_value = "64", value_name = "N", value_parser = count())]
     pub(crate) account_concurrency: u32,
 
@@ -99,8 +99,8 @@ pub struct Settings {
     /// The most of those for one tenant
     #[arg(long, env = "LEASEHOLD_MAX_TENANT_STREAMS", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_tenant_streams: u32,
-    /// The most acquires that a replica has under way at one provider
-    #[arg(long, env = "LEASEHOLD_MAX_PROVIDER_ACQUIRES", default_value = "512", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    /// The most acquires that a replica has under way at one provider. One tenant may have half
+    #[arg(long, env = "LEASEHOLD_MAX_PROVIDER_ACQUIRES", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_provider_acquires: u32,
     /// The longest that a quick call or a renewal may take
     #[arg(long, env = "LEASEHOLD_REQUEST_TIMEOUT", default_value = "30s", value_name = "DURATION", value_parser = positive, help_heading = "Limits")]

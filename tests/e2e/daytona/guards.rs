@@ -66,8 +66,15 @@ async fn a_key_of_another_organization_cannot_make_a_sandbox_look_gone() {
         fake.world().add_key("dtn_rotated", ORGANIZATION, RIGHTS);
         fake.world().add("other", json!({}));
         let mut rig = Rig::before(fake, "").await;
-        assert_eq!(rig.scope.account.is_empty(), is_old);
         let sandbox = rig.create().await;
+        // An old server names no organization, so the worker's own key stands for one.
+        assert_eq!(rig.scope.account.contains("#key-"), is_old);
+        if is_old {
+            rig.use_key("dtn_rotated");
+            fails(rig.destroy_once(&sandbox).await, AccountMismatch, "#key-");
+            // As for an environment that brings its own key.
+            rig.scope.account.clear();
+        }
 
         rig.use_key(OWN_KEY);
         fails(rig.get(&sandbox).await, AccountMismatch, "other");

@@ -90,8 +90,7 @@ async fn undeclared(worker: &Worker) -> Checked {
 }
 
 async fn serving(worker: &Worker) -> Checked {
-    let mut health =
-        HealthClient::with_interceptor(worker.address.channel(), worker.bearer.clone());
+    let mut health = HealthClient::with_interceptor(worker.dialer.channel(), worker.bearer.clone());
     let answer = worker.patiently(health.check(HealthCheckRequest::default())).await;
     if answer.as_ref().is_err_and(|status| status.code() == Code::Unimplemented) {
         return Err(skipped("There is no health service, so the core counts it as ready."));

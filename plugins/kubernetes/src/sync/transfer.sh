@@ -23,7 +23,7 @@ go_to() {
 # A file with several names gets an archive to itself, where tar cannot turn it into a link.
 pack() {
     for path; do reachable "${path%/*}" && present "$path" || missing "$path"; done
-    find "$@" ! -type d -links +1 \( -type f -o -type l \) -exec tar -cf - {} \;
+    find "$@" ! -type d -links +1 \( -type f -o -type l \) -exec sh -c 'for file; do tar -cf - "$file" || exit; done' sh {} +
     find "$@" \( -type d -o -links 1 \( -type f -o -type l \) \) -exec tar -cf - --no-recursion {} +
 }
 

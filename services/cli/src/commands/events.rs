@@ -76,7 +76,7 @@ impl Action for Events {
 }
 
 fn line(event: &Event) -> String {
-    let time = prost_types::Timestamp { nanos: 0, ..event.time.unwrap_or_default() };
+    let time = prost_types::Timestamp { nanos: 0, ..event.create_time.unwrap_or_default() };
     let facts = [
         ("tenant", &event.tenant),
         ("env", &event.environment),

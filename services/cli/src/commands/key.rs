@@ -33,6 +33,9 @@ pub(crate) struct Create {
     /// Write it straight to this database, as for the first key; needs no server
     #[arg(long, value_name = "URL")]
     database_url: Option<String>,
+    /// Do without TLS to that database although it is on another machine
+    #[arg(long, env = "LEASEHOLD_ALLOW_PLAINTEXT_DATABASE")]
+    allow_plaintext_database: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -61,7 +64,7 @@ impl Create {
 
     async fn in_database(&self, url: &str, options: &Options) -> Result<ExitCode> {
         let request = self.request(options.tenant.clone().unwrap_or_default());
-        let database = leasehold_core::Database::from_url(url, options.security.allow_plaintext)?;
+        let database = leasehold_core::Database::from_url(url, self.allow_plaintext_database)?;
         let created = leasehold_core::create_key_in_database(&database, request)
             .await
             .map_err(anyhow::Error::from_boxed)?;

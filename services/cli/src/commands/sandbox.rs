@@ -180,7 +180,7 @@ fn row(it: &Sandbox) -> [String; 8] {
         environment,
         provider,
         name(it.state(), ResourceState::as_str_name),
-        when(it.update_time),
+        when(it.state_time),
         when(it.idle_expire_time),
         key,
     ]

@@ -21,6 +21,9 @@ pub(crate) struct Serve {
     /// The Postgres database, which replicas share
     #[arg(long, env = "DATABASE_URL", value_name = "URL", hide_env_values = true)]
     database_url: String,
+    /// Do without TLS to a database on another machine
+    #[arg(long, env = "LEASEHOLD_ALLOW_PLAINTEXT_DATABASE")]
+    allow_plaintext_database: bool,
     /// A file with the keys that encrypt secrets, the newest first [default: the value of LEASEHOLD_ENCRYPTION_KEY]
     #[arg(long, env = "LEASEHOLD_ENCRYPTION_KEY_FILE", value_name = "FILE")]
     encryption_key_file: Option<PathBuf>,
@@ -43,7 +46,7 @@ impl Serve {
             (None, None) => Keyring::default(),
         };
         allow_all_files();
-        let database = Database::from_url(&self.database_url, self.security.allow_plaintext)?;
+        let database = Database::from_url(&self.database_url, self.allow_plaintext_database)?;
         let replica = Replica::open(&database, keyring, self.settings).await?;
         // Only now, since an open port is what tells a readiness probe that this replica works.
         let listener = self.listen.bind_with(&self.security).await?;

@@ -81,7 +81,7 @@ impl From<Event> for v1::Event {
     fn from(event: Event) -> Self {
         Self {
             cursor: event.position.to_string(),
-            time: Some(timestamps::encode(event.created_at)),
+            create_time: Some(timestamps::encode(event.created_at)),
             r#type: event.kind,
             actor: event.actor,
             reason: event.reason,

@@ -287,7 +287,7 @@ impl From<Resource> for Sandbox {
             reuse_key: or_empty(row.reuse_key),
             template_id: or_empty(row.source_id),
             create_time: Some(encode(row.created_at)),
-            update_time: Some(encode(row.state_changed_at)),
+            state_time: Some(encode(row.state_changed_at)),
             idle_expire_time: row.expires_at.filter(|_| is_waiting).map(encode),
             hard_deadline: row.hard_deadline.map(encode),
         }

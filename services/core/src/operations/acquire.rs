@@ -117,15 +117,19 @@ impl Core {
         if lease.state == LeaseState::Ended { Err(ended_error(&lease)) } else { Ok(Some(lease)) }
     }
 
-    /// The slot is to be held until the provider has answered, so that one that never does can tie
+    /// The slots are to be held until the provider has answered, so that one that never does can tie
     /// up only so many calls.
-    async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<(Placed, Slot)> {
+    async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<(Placed, [Slot; 2])> {
         let environment =
             self.store.shared_environment(&request.tenant, &request.environment).await?;
         environment.ensure_active()?;
         let spec = &environment.revision.spec;
         let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
-        let slot = self.acquires.take(&spec.provider, &self.metrics)?;
+        let [of_tenant, of_provider] = &self.acquires;
+        let slot = [
+            of_tenant.take(&format!("{}/{}", request.tenant, spec.provider), &self.metrics)?,
+            of_provider.take(&spec.provider, &self.metrics)?,
+        ];
 
         let (provider, blueprint) =
             self.blueprint(environment.clone(), request.lease.reuse_key.is_some()).await?;

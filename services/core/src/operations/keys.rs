@@ -54,11 +54,7 @@ impl Core {
                 Error::new(Reason::Unauthenticated, message)
             })
         };
-        let caller = self.callers.get(hash, look_up).await;
-        if caller.as_ref().is_err_and(|error| error.reason == Reason::Unauthenticated) {
-            self.callers.forget(&hash);
-        }
-        caller
+        self.callers.get(hash, look_up).await
     }
 
     /// Resolves once the key has been revoked. An outage revokes nothing.

@@ -6,8 +6,10 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use sqlx::PgPool;
 use tokio::sync::oneshot;
@@ -108,7 +110,9 @@ impl<J: Job> Batcher<J> {
 
 async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
     while let Some((jobs, answers)) = take(&queues, &kind) {
-        let outcomes = promptly(J::run(&pool, &jobs, Mode::Together)).await;
+        // A panic must not end this loop, or the kind's later jobs would wait for ever.
+        let run = AssertUnwindSafe(promptly(J::run(&pool, &jobs, Mode::Together))).catch_unwind();
+        let outcomes = run.await.unwrap_or_else(|_| Err(Error::internal("a statement panicked")));
         for (job, answer) in jobs.into_iter().zip(answers) {
             let outcome =
                 outcomes.as_ref().map(|it| it.get(&job.id()).cloned()).map_err(Error::clone);

@@ -163,10 +163,10 @@ impl Store {
     /// Marks a batch of the rows that have been owed for longer than `limit`.
     pub(crate) async fn mark_stuck(&self, limit: Duration) -> Result<u64> {
         let mark = sqlx::query(
-            "UPDATE resources SET stuck_at = now() WHERE id IN (
+            "UPDATE resources SET stuck_at = now() WHERE id = ANY(ARRAY(
                 SELECT id FROM resources
                 WHERE state = 'pending_cleanup' AND stuck_at IS NULL AND state_changed_at <= now() - $1
-                LIMIT $2 FOR UPDATE SKIP LOCKED)",
+                LIMIT $2 FOR UPDATE SKIP LOCKED))",
         );
         Ok(mark.bind(limit).bind(BATCH).execute(&self.pool).await?.rows_affected())
     }

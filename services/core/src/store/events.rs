@@ -75,7 +75,8 @@ impl EventFilter {
 impl Store {
     /// Gives committed events their positions, and returns the last position given.
     ///
-    /// The lock on `event_head` is held until commit, so positions become visible in order.
+    /// The lock on `event_head` is held until commit, so positions become visible in order. The
+    /// `coalesce` keeps the update off the index of unsequenced events, which always looks empty.
     pub(crate) async fn sequence_events(&self) -> Result<i64> {
         // Bounded, so that a reader is not held up for as long as writers keep writing.
         for _ in 0..100 {
@@ -89,7 +90,7 @@ impl Store {
                     RETURNING position - (SELECT count(*) FROM batch) AS before
                 ), placed AS (
                     UPDATE events SET position = head.before + batch.n FROM batch, head
-                    WHERE events.id = batch.id AND events.position IS NULL
+                    WHERE events.id = batch.id AND coalesce(events.position, 0) = 0
                 )
                 SELECT count(*) FROM batch",
             );

@@ -1,11 +1,13 @@
 //! API keys. The store sees only their hashes.
 
+use sqlx::{FromRow, PgPool, Row};
 use time::OffsetDateTime;
 
+use super::Store;
+use super::batch::{Job, Mode, Outcomes, column};
 use super::events::NewEvent;
 use super::paging::{Listing, Order, Page, Select};
 use super::tenants::ensure_tenant;
-use super::{Store, promptly};
 use crate::caller::Caller;
 use crate::error::Result;
 use crate::ids::KeyId;
@@ -27,6 +29,26 @@ pub(crate) struct NewKey {
     pub(crate) tenant: Option<String>,
     pub(crate) role: Role,
     pub(crate) description: String,
+}
+
+/// So any number of calls with made-up keys take one connection.
+impl Job for TokenHash {
+    type Kind = ();
+    type Id = Vec<u8>;
+    type Outcome = Caller;
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Vec<u8> {
+        self.to_vec()
+    }
+
+    async fn run(pool: &PgPool, hashes: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+        let select =
+            sqlx::query("SELECT * FROM keys WHERE token_sha256 = ANY($1) AND revoked_at IS NULL");
+        let rows = select.bind(column(hashes, |it| &it[..])).fetch_all(pool).await?;
+        rows.iter().map(|row| Ok((row.try_get("token_sha256")?, Caller::from_row(row)?))).collect()
+    }
 }
 
 impl Store {
@@ -66,9 +88,7 @@ impl Store {
     }
 
     pub(crate) async fn caller_with_token(&self, hash: TokenHash) -> Result<Option<Caller>> {
-        let select =
-            "SELECT id, role, tenant FROM keys WHERE token_sha256 = $1 AND revoked_at IS NULL";
-        promptly(sqlx::query_as(select).bind(hash).fetch_optional(&self.reserve)).await
+        self.batchers.callers.read(hash).await
     }
 
     pub(crate) async fn list_keys(

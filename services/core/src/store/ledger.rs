@@ -216,7 +216,7 @@ impl Store {
                     ELSE 'nobody came for it in time'
                 END"
             ),
-            "WHERE id IN (SELECT id FROM resources WHERE expires_at <= now() LIMIT $2 FOR UPDATE SKIP LOCKED)
+            "WHERE id = ANY(ARRAY(SELECT id FROM resources WHERE expires_at <= now() LIMIT $2 FOR UPDATE SKIP LOCKED))
              RETURNING",
             address_columns!()
         ));

@@ -55,8 +55,10 @@ pub(crate) mod keys;
 pub(crate) mod leases;
 pub(crate) mod ledger;
 mod needs;
+mod outages;
 pub(crate) mod paging;
 pub(crate) mod placement;
+mod pools;
 pub(crate) mod providers;
 mod pruning;
 mod quotas;
@@ -107,6 +109,7 @@ pub(crate) struct Store {
 
 /// The statements that every lease goes through.
 struct Batchers {
+    callers: Batcher<keys::TokenHash>,
     environments: Batcher<environments::Named>,
     requests: Batcher<leases::ByRequest>,
     placements: Batcher<placement::Order>,
@@ -140,6 +143,7 @@ impl Store {
         let half = (connections / 2).max(1);
         let (pool, reserve) = (pool(options.clone(), half), pool(options, half));
         let batchers = Arc::new(Batchers {
+            callers: Batcher::new(&reserve),
             environments: Batcher::new(&pool),
             requests: Batcher::new(&pool),
             placements: Batcher::new(&pool),
@@ -170,6 +174,13 @@ fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
         .before_acquire(|connection, metadata| {
             Box::pin(async move {
                 Ok(metadata.idle_for < PING_AFTER || connection.ping().await.is_ok())
+            })
+        })
+        // sqlx pings here too, but would wait for ever on a server that a failover has left silent.
+        .after_release(|connection, _| {
+            Box::pin(async move {
+                let pong = tokio::time::timeout(CONNECT_TIMEOUT, connection.ping()).await;
+                pong.map_err(|silence| sqlx::Error::Io(silence.into()))?.map(|()| true)
             })
         })
         .after_connect(|connection, _| {

@@ -1,4 +1,4 @@
-//! The transactions that add to the ledger: leases, pool sandboxes, replacements and templates.
+//! The transactions that add to the ledger: leases, replacements and templates.
 //!
 //! Each holds its environment, so that no delete or edit can slip between its check and its
 //! commit, and each commits before the provider hears of anything.
@@ -13,7 +13,7 @@ use sqlx::{PgConnection, PgPool};
 use super::batch::{Job, Mode, Outcomes, column};
 use super::environments::{Hold, hold};
 use super::leases::{Lease, lease_columns};
-use super::quotas::{Quotas, hold_quotas};
+use super::quotas::{Quotas, Room, hold_quotas};
 pub(crate) use super::sourcing::Blueprint;
 use super::sourcing::{
     Kept, SPENT, Tenancy, insert_sandboxes, or_key_busy, take_kept, take_pooled,
@@ -63,6 +63,14 @@ struct Match<'a> {
     origin: Origin,
 }
 
+#[derive(Default)]
+struct Found<'a> {
+    matches: Vec<Match<'a>>,
+    work: Vec<Work>,
+    /// For the orders that have no match.
+    refusal: Option<Error>,
+}
+
 impl Order {
     fn tenancy(&self) -> Tenancy<'_> {
         Tenancy {
@@ -79,7 +87,8 @@ impl Order {
 impl Job for Order {
     type Kind = (RevisionId, Duration);
     type Id = LeaseId;
-    type Outcome = Placed;
+    /// A refusal is an outcome too, or a tenant at its quota would have every order run again alone.
+    type Outcome = Result<Placed>;
 
     fn kind(&self) -> Self::Kind {
         (self.blueprint.environment.revision.id, self.needed)
@@ -98,13 +107,20 @@ impl Job for Order {
         let quotas = hold_quotas(&mut tx, &blueprint.environment).await?;
 
         let kept = take_kept(&mut tx, &blueprint.environment, &first.tenancy(), *needed).await?;
-        let (matches, mut work) = match kept {
-            Kept::Parking(sandbox) => return Ok([(first.id, Placed::Parking(sandbox))].into()),
-            Kept::Taken(sandbox) => {
-                (vec![Match { order: first, sandbox, origin: Origin::Resumed }], Vec::new())
-            }
+        let Found { matches, mut work, refusal } = match kept {
+            Kept::Parking(sandbox) => return Ok([(first.id, Ok(Placed::Parking(sandbox)))].into()),
+            Kept::Taken(sandbox) => Found {
+                matches: vec![Match { order: first, sandbox, origin: Origin::Resumed }],
+                ..Found::default()
+            },
             Kept::Nothing | Kept::Spent => find_sandboxes(&mut tx, orders, quotas).await?,
         };
+        let refused =
+            refusal.iter().flat_map(|it| orders.iter().map(|order| (order.id, Err(it.clone()))));
+        let mut outcomes: Outcomes<Self> = refused.collect();
+        if matches.is_empty() {
+            return Ok(outcomes);
+        }
         let replace_reason = matches!(kept, Kept::Spent).then_some(SPENT);
         let leases =
             insert_leases(&mut tx, &matches, replace_reason, blueprint.acquire_timeout).await;
@@ -120,25 +136,26 @@ impl Job for Order {
         let mut work: HashMap<_, _> = work.into_iter().map(|it| (it.claim.id, it)).collect();
         let placed = leases.into_iter().map(|lease| {
             let work = work.remove(&lease.sandbox.id);
-            (lease.id, Placed::Lease(Box::new((lease, work))))
+            (lease.id, Ok(Placed::Lease(Box::new((lease, work)))))
         });
-        Ok(placed.collect())
+        outcomes.extend(placed);
+        Ok(outcomes)
     }
 }
 
-/// From the pool, and then new rows. Orders past a quota get none.
+/// From the pool, and then new rows.
 async fn find_sandboxes<'a>(
     tx: &mut PgConnection,
     orders: &'a [Order],
     quotas: Quotas,
-) -> Result<(Vec<Match<'a>>, Vec<Work>)> {
+) -> Result<Found<'a>> {
     let Order { blueprint, needed, .. } = &orders[0];
     let mut tenancies = column(orders, Order::tenancy);
     let pooled = take_pooled(tx, &blueprint.environment, &tenancies, *needed).await?;
     tenancies.retain(|it| it.lease.is_some_and(|lease| !pooled.contains_key(&lease)));
-    if !tenancies.is_empty() {
-        tenancies.truncate(quotas.ensure_room(tx, &blueprint.environment).await?);
-    }
+    let room =
+        if tenancies.is_empty() { None } else { quotas.room(tx, &blueprint.environment).await? };
+    tenancies.truncate(room.as_ref().map_or(usize::MAX, |it| it.left));
     let work = insert_sandboxes(tx, blueprint, &tenancies).await?;
     let created: HashMap<_, _> = work.iter().map(|it| (it.lease_id, it.claim.id)).collect();
     let matches = orders.iter().filter_map(|order| match pooled.get(&order.id) {
@@ -147,7 +164,7 @@ async fn find_sandboxes<'a>(
             Some(Match { order, sandbox: *created.get(&Some(order.id))?, origin: Origin::Created })
         }
     });
-    Ok((matches.collect(), work))
+    Ok(Found { matches: matches.collect(), work, refusal: room.map(|it| it.refusal) })
 }
 
 /// A lease from the pool is active at once.
@@ -209,7 +226,7 @@ impl Store {
             Some(_) => self.batchers.placements.alone(order).await,
             None => self.batchers.placements.write(order).await,
         };
-        Ok(placed?.unwrap_or(Placed::Stale))
+        placed?.unwrap_or(Ok(Placed::Stale))
     }
 
     /// Sends the kept sandbox of an acquiring lease to cleanup, and gives the lease a new row.
@@ -239,7 +256,11 @@ impl Store {
         .fetch_optional(&mut *tx)
         .await?;
         let Some(reuse_key) = retired else { return Ok(None) };
-        quotas.ensure_room(&mut tx, &blueprint.environment).await?;
+        if let Some(Room { left: 0, refusal }) =
+            quotas.room(&mut tx, &blueprint.environment).await?
+        {
+            return Err(refusal);
+        }
 
         let (reuse_key, trace_parent) = (reuse_key.as_deref(), trace_parent());
         let tenancy = Tenancy {
@@ -261,38 +282,6 @@ impl Store {
         .await?;
         tx.commit().await?;
         Ok(work)
-    }
-
-    /// Adds rows to a warm pool until it is full, a quota is, or `in_flight` are being created.
-    pub(crate) async fn refill_pool(&self, blueprint: &Blueprint, in_flight: i64) -> Result<()> {
-        let environment = &blueprint.environment;
-        let mut tx = self.pool.begin().await?;
-        if hold(&mut tx, environment, Hold::Shared).await? == Written::Stale {
-            return Ok(());
-        }
-        // One refill at a time, or two replicas would both count the same shortfall.
-        let turn =
-            sqlx::query_scalar("SELECT pg_try_advisory_xact_lock(hashtextextended($1::text, 1))");
-        if !turn.bind(environment.id).fetch_one(&mut *tx).await? {
-            return Ok(());
-        }
-        let quotas = hold_quotas(&mut tx, environment).await?;
-        let (pooled, creating, is_due): (i64, i64, bool) = sqlx::query_as(concat!(
-            "SELECT count(*), count(*) FILTER (WHERE state = 'creating'),
-                (SELECT pool_due_at <= clock_timestamp() FROM environments WHERE id = $1)
-             FROM resources WHERE environment_id = $1 AND",
-            in_pool!()
-        ))
-        .bind(environment.id)
-        .fetch_one(&mut *tx)
-        .await?;
-        let shortfall = i64::from(environment.revision.spec.warm_pool_size) - pooled;
-        let room = quotas.room(&mut tx, environment).await?.map_or(i64::MAX, |(room, _)| room);
-        let wanted = if is_due { shortfall.min(in_flight - creating).min(room) } else { 0 };
-        let tenancy = Tenancy { actor: SYSTEM, ..Tenancy::default() };
-        insert_sandboxes(&mut tx, blueprint, &vec![tenancy; wanted.try_into().unwrap_or(0)])
-            .await?;
-        Ok(tx.commit().await?)
     }
 
     /// Records a capture of an active lease's sandbox. `None` if the lease is not active.

@@ -7,15 +7,15 @@ use crate::error::Result;
 
 /// Each deletes up to `$2` rows that have been finished for `$1`. Those that refer come first.
 const PRUNINGS: [&str; 4] = [
-    "DELETE FROM leases WHERE id IN (
+    "DELETE FROM leases WHERE id = ANY(ARRAY(
         SELECT id FROM leases WHERE state = 'ended' AND ended_at < now() - $1
             AND (request_id IS NULL OR created_at < now() - interval '7 days')
-        LIMIT $2 FOR UPDATE SKIP LOCKED)",
-    "DELETE FROM resources WHERE id IN (
+        LIMIT $2 FOR UPDATE SKIP LOCKED))",
+    "DELETE FROM resources WHERE id = ANY(ARRAY(
         SELECT id FROM resources r WHERE state = 'destroyed' AND state_changed_at < now() - $1
             AND NOT EXISTS (SELECT FROM leases WHERE sandbox_id = r.id)
-        LIMIT $2 FOR UPDATE SKIP LOCKED)",
-    "DELETE FROM environments WHERE id IN (
+        LIMIT $2 FOR UPDATE SKIP LOCKED))",
+    "DELETE FROM environments WHERE id = ANY(ARRAY(
         SELECT id FROM environments e WHERE state = 'deleted' AND deleted_at < now() - $1
             AND NOT EXISTS (
                 SELECT FROM revisions v JOIN accounts a ON a.id = v.account_id
@@ -24,10 +24,10 @@ const PRUNINGS: [&str; 4] = [
                     OR EXISTS (SELECT FROM orphans WHERE revision_id = v.id)
                     OR a.inventory_due_at IS NOT NULL
                         AND NOT EXISTS (SELECT FROM revisions WHERE account_id = a.id AND id > v.id)))
-        LIMIT $2 FOR UPDATE SKIP LOCKED)",
+        LIMIT $2 FOR UPDATE SKIP LOCKED))",
     // Only the oldest are looked at, which spares the log an index on time.
-    "DELETE FROM events WHERE created_at < now() - $1 AND id IN (
-        SELECT id FROM events ORDER BY id LIMIT $2 FOR UPDATE SKIP LOCKED)",
+    "DELETE FROM events WHERE created_at < now() - $1 AND id = ANY(ARRAY(
+        SELECT id FROM events ORDER BY id LIMIT $2 FOR UPDATE SKIP LOCKED))",
 ];
 
 impl Store {

@@ -8,7 +8,13 @@ use crate::error::{Error, Reason, Result};
 
 /// Proof that whoever else could add a sandbox under the same quotas is waiting.
 pub(super) struct Quotas {
-    apply: bool,
+    of_tenant: Option<i32>,
+}
+
+/// How many more sandboxes fit, and the refusal for any beyond those.
+pub(super) struct Room {
+    pub(super) left: usize,
+    pub(super) refusal: Error,
 }
 
 /// Locks the tenant's row if any quota applies. Without quotas, acquires do not wait for each other.
@@ -16,57 +22,54 @@ pub(super) async fn hold_quotas(
     tx: &mut PgConnection,
     environment: &Environment,
 ) -> Result<Quotas> {
-    let lock = sqlx::query(
-        "SELECT FROM tenants WHERE name = $1 AND (max_sandboxes IS NOT NULL OR $2) FOR NO KEY UPDATE",
+    let lock = sqlx::query_scalar::<_, Option<i32>>(
+        "SELECT max_sandboxes FROM tenants WHERE name = $1 AND (max_sandboxes IS NOT NULL OR $2) FOR NO KEY UPDATE",
     );
     let revision = &environment.revision;
     let lock = lock.bind(&revision.tenant).bind(revision.spec.max_sandboxes.is_some());
-    Ok(Quotas { apply: lock.execute(tx).await?.rows_affected() > 0 })
+    Ok(Quotas { of_tenant: lock.fetch_optional(tx).await?.flatten() })
 }
 
 impl Quotas {
-    /// How many more sandboxes the tighter quota allows, and which quota that is.
+    /// Under the tighter quota. `None` if there is none.
     pub(super) async fn room(
         &self,
         tx: &mut PgConnection,
         it: &Environment,
-    ) -> Result<Option<(i64, String)>> {
-        if !self.apply {
-            return Ok(None);
+    ) -> Result<Option<Room>> {
+        let (tenant, mut rooms) = (&it.revision.tenant, Vec::new());
+        if let Some(max) = it.revision.spec.max_sandboxes {
+            let count = sqlx::query_scalar(concat!(
+                "SELECT count(*) FROM resources WHERE environment_id = $1 AND kind = 'sandbox' AND",
+                costs_money!()
+            ));
+            rooms.push(Room::under(
+                "environment",
+                &it.name,
+                max,
+                count.bind(it.id).fetch_one(&mut *tx).await?,
+            ));
         }
-        let count = sqlx::query_scalar(concat!(
-            "SELECT count(*) FROM resources WHERE environment_id = $1 AND kind = 'sandbox' AND",
-            costs_money!()
-        ));
-        let in_environment: i64 = count.bind(it.id).fetch_one(&mut *tx).await?;
-        let tenant = tenants::tenant(tx, &it.revision.tenant).await?;
-        let quotas = [
-            ("environment", &it.name, it.revision.spec.max_sandboxes, in_environment),
-            ("tenant", &tenant.name, tenant.max_sandboxes, tenant.sandboxes),
-        ];
-        let rooms = quotas.into_iter().filter_map(|(kind, name, max, used)| {
-            max.map(|max| {
-                (i64::from(max) - used, format!("the {kind} {name} has {used} of its {max}"))
-            })
-        });
-        Ok(rooms.min())
+        if let Some(max) = self.of_tenant {
+            rooms.push(Room::under(
+                "tenant",
+                tenant,
+                max,
+                tenants::tenant(tx, tenant).await?.sandboxes,
+            ));
+        }
+        Ok(rooms.into_iter().min_by_key(|room| room.left))
     }
+}
 
-    /// How many more fit. It fails if none does.
-    pub(super) async fn ensure_room(
-        &self,
-        tx: &mut PgConnection,
-        environment: &Environment,
-    ) -> Result<usize> {
-        match self.room(tx, environment).await? {
-            Some((..=0, quota)) => Err(Error::new(
-                Reason::QuotaExceeded,
-                format!(
-                    "{quota} sandboxes, counting idle ones and owed teardowns; release a lease, \
-                     see `leasehold cleanup list`, or raise max_sandboxes"
-                ),
-            )),
-            room => Ok(room.and_then(|(room, _)| room.try_into().ok()).unwrap_or(usize::MAX)),
-        }
+impl Room {
+    fn under(kind: &str, name: &str, max: i32, used: i64) -> Self {
+        let message = format!(
+            "the {kind} {name} has {} of its {max} sandboxes, counting idle ones and owed teardowns; \
+             release a lease, see `leasehold cleanup list`, or raise max_sandboxes",
+            used.max(max.into())
+        );
+        let left = (i64::from(max) - used).try_into().unwrap_or(0);
+        Self { left, refusal: Error::new(Reason::QuotaExceeded, message) }
     }
 }

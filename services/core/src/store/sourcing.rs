@@ -129,7 +129,8 @@ pub(super) async fn take_pooled(
 }
 
 /// Adds a row for each. One for a lease is born claimed, and with its create on record, so that the
-/// create can follow the commit at once; those are returned.
+/// create can follow the commit at once; those are returned. The claim runs from this
+/// statement, since the transaction may have waited for its locks.
 pub(super) async fn insert_sandboxes(
     tx: &mut PgConnection,
     blueprint: &Blueprint,
@@ -153,14 +154,14 @@ pub(super) async fn insert_sandboxes(
                 CASE WHEN for_pool THEN 'the pool was short' ELSE 'a lease needs it' END,
                 CASE WHEN for_pool THEN now() + $17 END,
                 CASE WHEN NOT for_pool THEN gen_random_uuid() END,
-                CASE WHEN for_pool THEN now() ELSE now() + $18 END,
+                CASE WHEN for_pool THEN now() ELSE statement_timestamp() + $18 END,
                 (NOT for_pool)::int,
-                CASE WHEN NOT for_pool THEN now() + $18 + $19 END
+                CASE WHEN NOT for_pool THEN statement_timestamp() + $18 + $19 END
             FROM unnest($1, $2, $3, $4, $5) AS new (id, actor, lease_id, reuse_key, trace_parent),
                 LATERAL (SELECT lease_id IS NULL AS for_pool) purpose
             RETURNING *
         )
-        SELECT r.*, r.id AS resource_id, now() AS claimed_at, 'acquiring'::lease_state AS lease_state,
+        SELECT r.*, r.id AS resource_id, statement_timestamp() AS claimed_at, 'acquiring'::lease_state AS lease_state,
             (SELECT handle FROM resources WHERE id = $12) AS source_handle
         FROM r WHERE claim IS NOT NULL",
     )

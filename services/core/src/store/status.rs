@@ -30,30 +30,31 @@ impl Store {
         tenant: Option<&str>,
     ) -> Result<Vec<ProviderCounts>> {
         let select = sqlx::query_as(
-            "WITH open AS (
-                SELECT provider, state, stuck_at, state_changed_at, last_error FROM resources
-                WHERE state <> 'destroyed' AND ($1 IS NULL OR tenant = $1)
-            ), named AS (
-                SELECT name AS provider FROM providers UNION SELECT provider FROM open
+            "WITH counts AS (
+                SELECT provider,
+                    count(*) FILTER (WHERE state = 'creating') AS creating,
+                    count(*) FILTER (WHERE state = 'leased') AS leased,
+                    count(*) FILTER (WHERE state IN ('parking', 'idle')) AS idle,
+                    count(*) FILTER (WHERE state = 'pending_cleanup') AS pending_cleanup,
+                    count(*) FILTER (WHERE state = 'pending_cleanup' AND stuck_at IS NOT NULL) AS stuck,
+                    count(*) FILTER (WHERE state = 'unconfirmed') AS unconfirmed,
+                    count(*) FILTER (WHERE state = 'abandoned') AS abandoned,
+                    min(state_changed_at) FILTER (WHERE state = 'pending_cleanup') AS oldest_owed_at,
+                    (array_agg(last_error ORDER BY state_changed_at)
+                        FILTER (WHERE state = 'pending_cleanup' AND last_error IS NOT NULL))[1] AS cleanup_error
+                FROM (
+                    SELECT provider, state, stuck_at, state_changed_at, last_error FROM resources
+                    WHERE state <> 'destroyed' AND ($1 IS NULL OR tenant = $1)
+                    UNION ALL SELECT name, NULL, NULL, NULL, NULL FROM providers
+                ) open
+                GROUP BY provider
             )
-            SELECT named.provider, now(),
-                count(*) FILTER (WHERE state = 'creating') AS creating,
-                count(*) FILTER (WHERE state = 'leased') AS leased,
-                count(*) FILTER (WHERE state IN ('parking', 'idle')) AS idle,
-                count(*) FILTER (WHERE state = 'pending_cleanup') AS pending_cleanup,
-                count(*) FILTER (WHERE state = 'pending_cleanup' AND stuck_at IS NOT NULL) AS stuck,
-                count(*) FILTER (WHERE state = 'unconfirmed') AS unconfirmed,
-                count(*) FILTER (WHERE state = 'abandoned') AS abandoned,
-                min(state_changed_at) FILTER (WHERE state = 'pending_cleanup') AS oldest_owed_at,
-                (SELECT last_error FROM open
-                 WHERE provider = named.provider AND state = 'pending_cleanup' AND last_error IS NOT NULL
-                 ORDER BY state_changed_at LIMIT 1) AS cleanup_error,
+            SELECT *, now(),
                 (SELECT count(*) FROM orphans o JOIN revisions v ON v.id = o.revision_id
-                 WHERE v.provider = named.provider AND $1 IS NULL) AS orphans,
+                 WHERE v.provider = counts.provider AND $1 IS NULL) AS orphans,
                 (SELECT min(inventory_error) FROM accounts
-                 WHERE provider = named.provider AND $1 IS NULL) AS inventory_error
-            FROM named LEFT JOIN open USING (provider)
-            GROUP BY named.provider ORDER BY named.provider",
+                 WHERE provider = counts.provider AND $1 IS NULL) AS inventory_error
+            FROM counts ORDER BY provider",
         );
         Ok(select.bind(tenant).fetch_all(&self.pool).await?)
     }

@@ -383,46 +383,6 @@ impl Store {
             .await
     }
 
-    /// Puts a created sandbox in its pool. It leaves while it can still cover `default_ttl`, but
-    /// not before half its life is over, or a pool of short-lived sandboxes would churn.
-    pub(crate) async fn add_to_pool(
-        &self,
-        work: &Work,
-        created: &Created,
-        default_ttl: Duration,
-    ) -> Result<Written> {
-        let add = work.claim.query(fenced!(
-            "state = 'idle', actor = $1, reason = 'it is ready for the pool', claim = NULL, tries = 0,
-             last_error = NULL, due_at = now() + keep_alive_interval, create_settles_at = $4,
-             handle = $5, work_dir = $6, shell = $7, hard_deadline = $8, usable_until = $9,
-             expires_at = greatest($9 - $10, now() + ($9 - now()) / 2)"
-        ));
-        let add = add
-            .bind(work.create_settles_at)
-            .bind(&created.handle)
-            .bind(&created.work_dir)
-            .bind(&created.shell)
-            .bind(created.hard_deadline)
-            .bind(created.usable_until)
-            .bind(default_ttl);
-        Ok(add.execute(&self.reserve).await?.into())
-    }
-
-    /// Sets when a pool is next refilled: after a failed create, later; after a good one, now.
-    pub(crate) async fn pace_pool(
-        &self,
-        id: EnvironmentId,
-        failures: i32,
-        wait: Duration,
-    ) -> Result<()> {
-        let pace = sqlx::query(
-            "UPDATE environments SET pool_failures = $2, pool_due_at = now() + $3
-             WHERE id = $1 AND pool_failures + $2 > 0",
-        );
-        pace.bind(id).bind(failures).bind(wait).execute(&self.reserve).await?;
-        Ok(())
-    }
-
     /// A parking sandbox is at rest, and no stop can land on it any more.
     pub(crate) async fn finish_parking(&self, claim: Claim, mode: KeepMode) -> Result<Written> {
         let finish = claim.query(fenced!(

@@ -39,6 +39,8 @@ where
     // A log of warnings alone must still say which call or sandbox each is about.
     let spans = filter_fn(|it| it.is_span() && *it.level() <= Level::INFO);
     let filter = EnvFilter::new(filter.filter(|it| !it.is_empty()).unwrap_or(DEFAULT_FILTER));
+    // It would log whole WebSocket messages, and so commands' secrets and output.
+    let filter = filter.add_directive("tungstenite=off".parse().expect("it is well-formed"));
     tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
