@@ -67,10 +67,12 @@ impl Core {
         let began = Instant::now();
         let patience = began + PARKING_PATIENCE;
         for _ in 0..MAX_ROUNDS {
-            if let Some(lease) = self.earlier_answer(request).await? {
+            let environment = self.store.shared_environment(&request.tenant, &request.environment);
+            let (earlier, environment) = tokio::join!(self.earlier_answer(request), environment);
+            if let Some(lease) = earlier? {
                 return Ok((lease, None));
             }
-            match self.try_to_place(actor, request).await {
+            match self.try_to_place(actor, request, environment?).await {
                 Ok((Placed::Lease(placed), slot)) => {
                     let (lease, work) = *placed;
                     Span::current().record("id", field::display(lease.id));
@@ -119,9 +121,12 @@ impl Core {
 
     /// The slots are to be held until the provider has answered, so that one that never does can tie
     /// up only so many calls.
-    async fn try_to_place(&self, actor: &str, request: &Acquire) -> Result<(Placed, [Slot; 2])> {
-        let environment =
-            self.store.shared_environment(&request.tenant, &request.environment).await?;
+    async fn try_to_place(
+        &self,
+        actor: &str,
+        request: &Acquire,
+        environment: Arc<Environment>,
+    ) -> Result<(Placed, [Slot; 2])> {
         environment.ensure_active()?;
         let spec = &environment.revision.spec;
         let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;

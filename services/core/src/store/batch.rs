@@ -1,13 +1,15 @@
 //! Lets calls that arrive together share a statement and a commit.
 //!
-//! Nothing waits for company: a call runs at once, unless one of its kind is in flight, and then it
-//! runs with all that have gathered by the time that returns. So a quiet replica pays nothing.
+//! A call runs at once, unless one of its kind is in flight, so a quiet replica pays nothing. On a
+//! busy one, calls gather while the last batch runs and for as long again, since most of a small
+//! statement's cost is in starting it.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -18,6 +20,7 @@ use super::promptly;
 use crate::error::{Error, Reason, Result};
 
 const MAX_BATCH: usize = 256;
+const LONGEST_GATHERING: Duration = Duration::from_millis(5);
 
 /// One call's share of a statement.
 pub(super) trait Job: Sized + Send + Sync + 'static {
@@ -26,6 +29,9 @@ pub(super) trait Job: Sized + Send + Sync + 'static {
     /// What pairs a job with its outcome.
     type Id: Eq + Hash + Send;
     type Outcome: Clone + Send;
+
+    /// Whether its statement costs enough to be worth waiting for company.
+    const GATHERS: bool = false;
 
     fn kind(&self) -> Self::Kind;
 
@@ -110,6 +116,7 @@ impl<J: Job> Batcher<J> {
 
 async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
     while let Some((jobs, answers)) = take(&queues, &kind) {
+        let (began, had_company) = (Instant::now(), jobs.len() > 1);
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
         let run = AssertUnwindSafe(promptly(J::run(&pool, &jobs, Mode::Together))).catch_unwind();
         let outcomes = run.await.unwrap_or_else(|_| Err(Error::internal("a statement panicked")));
@@ -117,6 +124,10 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
             let outcome =
                 outcomes.as_ref().map(|it| it.get(&job.id()).cloned()).map_err(Error::clone);
             answer.send((job, outcome)).ok();
+        }
+        let is_short = |queue: &Vec<_>| queue.len() < MAX_BATCH;
+        if had_company && J::GATHERS && queues.lock().get(&kind).is_some_and(is_short) {
+            tokio::time::sleep(began.elapsed().min(LONGEST_GATHERING)).await;
         }
     }
 }

@@ -145,6 +145,7 @@ impl Job for Release {
     type Kind = String;
     type Id = LeaseId;
     type Outcome = Ended;
+    const GATHERS: bool = true;
 
     fn kind(&self) -> String {
         self.actor.clone()

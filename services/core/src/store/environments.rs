@@ -72,6 +72,7 @@ pub(crate) struct Environment {
     pub(crate) name: String,
     pub(crate) state: EnvironmentState,
     pub(crate) pool_failures: i32,
+    pub(super) tenant_has_quota: bool,
     #[sqlx(rename = "environment_created_at")]
     pub(crate) created_at: OffsetDateTime,
     #[sqlx(flatten)]
@@ -100,6 +101,7 @@ macro_rules! select_environments {
     ($($condition:tt)*) => {
         concat!(
             "SELECT v.*, a.name AS account, e.tenant, e.name, e.state, e.pool_failures,
+                (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS tenant_has_quota,
                 e.created_at AS environment_created_at
              FROM environments e JOIN revisions v ON v.id = e.revision_id
                 JOIN accounts a ON a.id = v.account_id

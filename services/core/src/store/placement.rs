@@ -89,6 +89,7 @@ impl Job for Order {
     type Id = LeaseId;
     /// A refusal is an outcome too, or a tenant at its quota would have every order run again alone.
     type Outcome = Result<Placed>;
+    const GATHERS: bool = true;
 
     fn kind(&self) -> Self::Kind {
         (self.blueprint.environment.revision.id, self.needed)

@@ -22,6 +22,9 @@ pub(super) async fn hold_quotas(
     tx: &mut PgConnection,
     environment: &Environment,
 ) -> Result<Quotas> {
+    if !environment.tenant_has_quota && environment.revision.spec.max_sandboxes.is_none() {
+        return Ok(Quotas { of_tenant: None });
+    }
     let lock = sqlx::query_scalar::<_, Option<i32>>(
         "SELECT max_sandboxes FROM tenants WHERE name = $1 AND (max_sandboxes IS NOT NULL OR $2) FOR NO KEY UPDATE",
     );

@@ -183,6 +183,7 @@ impl Job for Activation {
     type Kind = ();
     type Id = Claim;
     type Outcome = Activated;
+    const GATHERS: bool = true;
 
     fn kind(&self) {}
 
