@@ -205,6 +205,7 @@ async fn a_server_that_cannot_start_or_be_reached_says_why() {
     let (address, nowhere) =
         (taken.local_addr().unwrap(), home.path().join("nowhere").display().to_string());
     let no_postgres = format!("postgres://user:hunter2@localhost/db?host={nowhere}");
+    let postgres = leasehold_postgres::Postgres::throwaway().await.unwrap();
     let table: [(String, &[&str]); 6] = [
         ("serve".into(), &["--database-url"]),
         (
@@ -215,7 +216,10 @@ async fn a_server_that_cannot_start_or_be_reached_says_why() {
             format!("serve --listen 127.0.0.1:0 --database-url {no_postgres}"),
             &["cannot use Postgres", "check that it runs"],
         ),
-        (format!("serve --listen {address} --database-url {no_postgres}"), &["in use", "--listen"]),
+        (
+            format!("serve --listen {address} --database-url {}", postgres.url()),
+            &["in use", "--listen"],
+        ),
         (format!("serve --claim-ttl 0s --database-url {no_postgres}"), &["--claim-ttl", "1ms"]),
         (
             format!("lease list --addr unix://{nowhere}"),
