@@ -210,7 +210,7 @@ mod tests {
     fn contradictory_and_dangerous_values_are_refused_by_name() {
         for (config, fields) in [
             (json!({}), &[][..]),
-            (json!({"image": "ghcr.io/a/b:1", "cpu": 2, "auto_delete_minutes": 60}), &[]),
+            (json!({"image": "r.test/a/bc:1", "cpu": 2, "auto_delete_minutes": 60}), &[]),
             (json!({"ephemeral": true, "auto_delete_minutes": 0}), &[]),
             (json!({"image": "a", "snapshot": "b"}), &["image"]),
             (json!({"image": "debian\nRUN id"}), &["image"]),
