@@ -29,8 +29,9 @@ lh_kill() {
 
 # Only this holds the command's input open, so that input ends by a call or after the command has.
 lh_serve() {
-    trap 'trap "" TERM; [ ! -p "$lh_dir/job" ] || lh_kill; rm -rf "$lh_dir"' EXIT
-    trap exit HUP PIPE TERM
+    trap 'trap "" HUP PIPE TERM; [ ! -p "$lh_dir/job" ] || lh_kill; rm -rf "$lh_dir"' EXIT
+    # A session's end can signal twice, and a second `exit` would cut the clearing up short.
+    trap 'trap "" HUP PIPE TERM; exit' HUP PIPE TERM
     [ "$lh_mode" = terminal ] || exec 8>"$lh_dir/in"
     lh_last=0
     while read -r lh_serial lh_call lh_argument; do
