@@ -96,7 +96,7 @@ CREATE TABLE environments (
     CHECK ((deleted_at IS NOT NULL) = (state = 'deleted'))
 );
 CREATE UNIQUE INDEX environment_name ON environments (tenant, name) WHERE state <> 'deleted';
-CREATE INDEX ON environments (tenant);
+CREATE INDEX environments_by_tenant ON environments (tenant);
 
 -- Never updated.
 CREATE TABLE revisions (
@@ -125,7 +125,7 @@ CREATE TABLE revisions (
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (environment_id, number)
 );
-CREATE INDEX ON revisions (account_id, id);
+CREATE INDEX revisions_by_account ON revisions (account_id, id);
 ALTER TABLE environments
     ADD FOREIGN KEY (revision_id) REFERENCES revisions DEFERRABLE INITIALLY DEFERRED;
 
@@ -214,16 +214,22 @@ CREATE TABLE resources (
         ELSE state NOT IN ('leased', 'parking', 'idle')
     END)
 );
-CREATE INDEX ON resources (account_id, due_at) WHERE state IN ('pending_cleanup', 'unconfirmed');
-CREATE INDEX ON resources (account_id, due_at) WHERE state IN ('creating', 'parking');
-CREATE INDEX ON resources (account_id, due_at) WHERE state IN ('leased', 'idle') AND due_at IS NOT NULL;
-CREATE INDEX ON resources (expires_at) WHERE expires_at IS NOT NULL;
-CREATE INDEX ON resources (state_changed_at) WHERE state = 'pending_cleanup' AND stuck_at IS NULL;
-CREATE INDEX ON resources (state_changed_at) WHERE state = 'destroyed';
-CREATE INDEX ON resources (id) WHERE state <> 'destroyed';
-CREATE INDEX ON resources (environment_id, state) WHERE state <> 'destroyed';
-CREATE INDEX ON resources (source_id) WHERE state = 'creating' AND source_id IS NOT NULL;
-CREATE INDEX ON resources (revision_id);
+CREATE INDEX cleanup_queue ON resources (account_id, due_at)
+    WHERE state IN ('pending_cleanup', 'unconfirmed');
+CREATE INDEX provision_queue ON resources (account_id, due_at)
+    WHERE state IN ('creating', 'parking');
+CREATE INDEX upkeep_queue ON resources (account_id, due_at)
+    WHERE state IN ('leased', 'idle') AND due_at IS NOT NULL;
+CREATE INDEX resources_by_expiry ON resources (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX cleanups_by_age ON resources (state_changed_at)
+    WHERE state = 'pending_cleanup' AND stuck_at IS NULL;
+CREATE INDEX resources_to_prune ON resources (state_changed_at) WHERE state = 'destroyed';
+CREATE INDEX unfinished_resources ON resources (id) WHERE state <> 'destroyed';
+CREATE INDEX resources_by_environment ON resources (environment_id, state)
+    WHERE state <> 'destroyed';
+CREATE INDEX resources_by_source ON resources (source_id)
+    WHERE state = 'creating' AND source_id IS NOT NULL;
+CREATE INDEX resources_by_revision ON resources (revision_id);
 CREATE UNIQUE INDEX one_sandbox_for_a_reuse_key ON resources (environment_id, reuse_key)
     WHERE state IN ('creating', 'leased', 'parking', 'idle') AND reuse_key IS NOT NULL;
 
@@ -293,19 +299,18 @@ CREATE UNIQUE INDEX one_lease_for_a_reuse_key ON leases (environment_id, reuse_k
     WHERE state <> 'ended' AND reuse_key IS NOT NULL;
 CREATE UNIQUE INDEX one_lease_for_a_request ON leases (tenant, request_id)
     WHERE request_id IS NOT NULL;
-CREATE INDEX ON leases (expires_at) WHERE state <> 'ended';
-CREATE INDEX ON leases (id) WHERE state <> 'ended';
-CREATE INDEX ON leases (tenant, holder, id) WHERE holder IS NOT NULL;
-CREATE INDEX ON leases (ended_at) WHERE state = 'ended';
-CREATE INDEX ON leases (sandbox_id);
+CREATE INDEX leases_by_expiry ON leases (expires_at) WHERE state <> 'ended';
+CREATE INDEX unended_leases ON leases (id) WHERE state <> 'ended';
+CREATE INDEX leases_by_holder ON leases (tenant, holder, id) WHERE holder IS NOT NULL;
+CREATE INDEX leases_to_prune ON leases (ended_at) WHERE state = 'ended';
+CREATE INDEX leases_by_sandbox ON leases (sandbox_id);
 
 -- The event log ---------------------------------------------------------------------------------
 
--- Ids are drawn before commit, so a reader who went by them could pass one that commits late.
--- Readers go by `position`, which is given to committed events only, by one writer at a time.
-CREATE TABLE events (
-    id bigint GENERATED ALWAYS AS IDENTITY,
-    position bigint,
+-- Events are written here. Ids are drawn before commit, so a reader who went by them could pass one
+-- that commits late. Instead, one writer at a time moves those that have committed to the log.
+CREATE TABLE new_events (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     created_at timestamptz NOT NULL DEFAULT now(),
     type text NOT NULL,
     actor text NOT NULL,
@@ -314,13 +319,24 @@ CREATE TABLE events (
     environment text,
     lease_id uuid,
     resource_id uuid,
-    subject text,
-    PRIMARY KEY (id)
+    subject text
+) WITH (vacuum_truncate = false); -- which would lock out every transition
+
+-- Never updated.
+CREATE TABLE events (
+    position bigint PRIMARY KEY,
+    created_at timestamptz NOT NULL,
+    type text NOT NULL,
+    actor text NOT NULL,
+    reason text NOT NULL,
+    tenant text,
+    environment text,
+    lease_id uuid,
+    resource_id uuid,
+    subject text
 );
-CREATE INDEX ON events (id) WHERE position IS NULL;
-CREATE UNIQUE INDEX ON events (position) WHERE position IS NOT NULL;
-CREATE INDEX ON events (lease_id) WHERE position IS NOT NULL AND lease_id IS NOT NULL;
-CREATE INDEX ON events (resource_id) WHERE position IS NOT NULL AND resource_id IS NOT NULL;
+CREATE INDEX events_by_lease ON events (lease_id) WHERE lease_id IS NOT NULL;
+CREATE INDEX events_by_resource ON events (resource_id) WHERE resource_id IS NOT NULL;
 
 CREATE TABLE event_head (
     singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
@@ -355,11 +371,11 @@ CREATE TRIGGER check_update BEFORE UPDATE ON resources
 CREATE FUNCTION record_resource_event() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     IF NEW.state IS DISTINCT FROM OLD.state THEN
-        INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id, subject)
+        INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id, subject)
         VALUES (NEW.kind::text || '_' || NEW.state::text, NEW.actor, NEW.reason,
                 NEW.tenant, NEW.environment, NEW.lease_id, NEW.id, NEW.provider);
     ELSE
-        INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id, subject)
+        INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id, subject)
         VALUES ('cleanup_stuck', 'system', coalesce(NEW.last_error, 'no attempt has finished'),
                 NEW.tenant, NEW.environment, NEW.lease_id, NEW.id, NEW.provider);
     END IF;
@@ -376,7 +392,7 @@ BEGIN
     IF NEW.state < OLD.state THEN
         RAISE 'lease % cannot go from % to %', OLD.id, OLD.state, NEW.state;
     END IF;
-    INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id)
+    INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id)
     VALUES ('lease_' || NEW.state::text, NEW.actor,
             CASE NEW.state
                 WHEN 'ended' THEN concat_ws(': ', NEW.end_reason, NEW.end_detail)

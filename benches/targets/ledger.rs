@@ -49,7 +49,7 @@ where
 pub(crate) async fn settle_events(rig: &Rig) -> Result<()> {
     let request = ListEventsRequest { page_size: 1, ..Default::default() };
     let mut database = rig.database().await?;
-    while sqlx::query_scalar("SELECT EXISTS (SELECT FROM events WHERE position IS NULL)")
+    while sqlx::query_scalar("SELECT EXISTS (SELECT FROM new_events)")
         .fetch_one(&mut database)
         .await?
     {

@@ -44,7 +44,7 @@ fn main() -> Result<()> {
     if std::env::args().all(|it| it != "--bench") {
         return Ok(());
     }
-    let chosen: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let names: Vec<_> = GROUPS.iter().map(|(name, _)| *name).collect();
     if let Some(unknown) = chosen.iter().find(|it| !names.contains(&it.as_str())) {
         anyhow::bail!("there is no group {unknown}; choose from {}", names.join(", "));

@@ -133,7 +133,7 @@ async fn an_acquire_cannot_commit_between_a_deletes_check_and_its_change() {
                     .until_blocked(if first == acquire {
                         "INSERT INTO resources"
                     } else {
-                        "INSERT INTO events (type, actor, reason, tenant, environment, subject)"
+                        "INSERT INTO new_events (type, actor, reason, tenant, environment, subject)"
                     })
                     .await;
                 deployment.cli(second).await

@@ -47,7 +47,7 @@ async fn a_follower_gets_an_event_that_commits_after_a_later_one() {
     let mut next = async || follower.message().await.unwrap().unwrap().event.unwrap();
 
     let mut slow = deployment.database().await;
-    slow.execute("BEGIN; INSERT INTO events (type, actor) VALUES ('written_first', 'test')")
+    slow.execute("BEGIN; INSERT INTO new_events (type, actor) VALUES ('written_first', 'test')")
         .await
         .unwrap();
     deployment.set_secret("written-second", "x").await;
@@ -120,12 +120,12 @@ async fn what_is_finished_is_pruned_and_nothing_else() {
     deployment.ok("env update sim --warm-pool 0").await;
     // More than one batch.
     let mut database = deployment.database().await;
-    database.execute("INSERT INTO events (type, actor) SELECT 'filler', 'test' FROM generate_series(1, 1200)").await.unwrap();
+    database.execute("INSERT INTO new_events (type, actor) SELECT 'filler', 'test' FROM generate_series(1, 1200)").await.unwrap();
 
     deployment.cores[0].command.env("LEASEHOLD_RETENTION", "100ms");
     deployment.crash_core().await;
     until("the log and the deleted environment are gone", async || {
-        let left = "SELECT (SELECT count(*) FROM events) + (SELECT count(*) FROM environments)";
+        let left = "SELECT (SELECT count(*) FROM new_events) + (SELECT count(*) FROM events) + (SELECT count(*) FROM environments)";
         sqlx::query_scalar::<_, i64>(left).fetch_one(&mut database).await.unwrap() == 1
     })
     .await;

@@ -7,6 +7,7 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use leasehold_proto::provider::v1::sync_in_request::Part;
+use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::{self as pb, sync_out_response};
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
@@ -112,11 +113,17 @@ impl Sandbox {
         let transfer = async {
             let requests = requests.map(|part| pb::SyncInRequest { part: Some(part) });
             let mut responses = self.worker.connect().sync_in(requests).await?.into_inner();
-            if responses.message().await?.is_none_or(|first| first.done) {
+            if !matches!(
+                responses.message().await?.and_then(|it| it.progress),
+                Some(Progress::Ready(_))
+            ) {
                 return Err(Status::unknown("the stream did not begin with `ready`"));
             }
             _ = go.send(parts);
-            if !responses.message().await?.is_some_and(|last| last.done) {
+            if !matches!(
+                responses.message().await?.and_then(|it| it.progress),
+                Some(Progress::Done(_))
+            ) {
                 return Err(Status::unknown("the stream did not end with `done`"));
             }
             Ok(())

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::{self as wire, sync_in_request, sync_out_response};
 use leasehold_workspace::limits::Budget;
 use leasehold_workspace::{self as workspace, Entry, RelPath, Rules};
@@ -55,7 +56,8 @@ impl ArchiveInput {
     pub async fn next(&mut self) -> Result<Part> {
         use sync_in_request::Part as Wire;
         if let Some(ready) = self.ready.take() {
-            ready.send(Ok(wire::SyncInResponse { done: false })).await.or(Err(Disconnected))?;
+            let progress = Some(Progress::Ready(wire::SyncInReady {}));
+            ready.send(Ok(wire::SyncInResponse { progress })).await.or(Err(Disconnected))?;
         }
         let request = self.requests.message().await.ok().flatten();
         match request.ok_or(workspace::Error::Incomplete)?.part {
@@ -107,7 +109,7 @@ impl<P: Provider> Service<P> {
             let (scope, place) = self.place(Some(place)).await?;
             let input = ArchiveInput { requests, ready: Some(ready), deletions: Budget::default() };
             self.0.sync_in(scope, place, input).await?;
-            Ok(wire::SyncInResponse { done: true })
+            Ok(wire::SyncInResponse { progress: Some(Progress::Done(wire::SyncInDone {})) })
         })
     }
 

@@ -87,6 +87,8 @@ pub(crate) struct Core {
     lanes: reconcilers::lanes::Lanes,
     claims: reconcilers::claims::Claims,
     callers: Cache<store::keys::TokenHash, error::Result<caller::Caller>>,
+    /// By tenant and name. Only a guess: whoever uses one must find out whether it is current.
+    environments: Cache<(String, String), error::Result<Arc<store::environments::Environment>>>,
     key_lookups: Budget,
     /// For a tenant at a provider, and for the provider.
     acquires: [Budget; 2],
@@ -139,6 +141,7 @@ impl Replica {
             lanes: Default::default(),
             claims: Default::default(),
             callers: Cache::new(if_ok::<_, _, 1_000>),
+            environments: Cache::new(if_ok::<_, _, 10_000>),
             reaches_database: watch::Sender::new(true),
             draining: CancellationToken::new(),
             drained: CancellationToken::new(),

@@ -4,6 +4,7 @@
 //! query for all watched rows, on a timer. Every change of a lease's state changes its sandbox's row.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -11,31 +12,56 @@ use tokio::sync::watch;
 use crate::error::Result;
 use crate::ids::ResourceId;
 use crate::store::Store;
+use crate::store::leases::Lease;
 
-/// Holds the version that the timer last saw of each watched row.
 #[derive(Default)]
 pub(crate) struct Watcher {
-    rows: Mutex<HashMap<ResourceId, watch::Sender<Option<i64>>>>,
+    rows: Mutex<HashMap<ResourceId, watch::Sender<Row>>>,
+}
+
+#[derive(Default)]
+struct Row {
+    /// As the timer last saw it.
+    version: Option<i64>,
+    news: Option<News>,
+}
+
+/// What a step has just committed. It only spares whoever waits for that a read.
+#[derive(Clone)]
+pub(crate) enum News {
+    Active(Arc<Lease>),
+    Gone,
 }
 
 /// Subscribe, then read, then wait: in that order no change is missed.
-pub(crate) struct Subscription(watch::Receiver<Option<i64>>);
+pub(crate) struct Subscription(watch::Receiver<Row>);
 
 impl Subscription {
-    pub(crate) async fn changed(&mut self) {
+    /// Any news is from after the subscription began.
+    pub(crate) async fn changed(&mut self) -> Option<News> {
         // The sender stays in the map for as long as it has a receiver.
         self.0.changed().await.ok();
+        self.0.borrow().news.clone()
     }
 }
 
 impl Watcher {
     pub(crate) fn subscribe(&self, id: ResourceId) -> Subscription {
-        Subscription(self.rows.lock().entry(id).or_default().subscribe())
+        let mut rows = self.rows.lock();
+        let row = rows.entry(id).or_default();
+        row.send_if_modified(|row| row.news.take().is_some());
+        Subscription(row.subscribe())
     }
 
     pub(crate) fn announce(&self, id: ResourceId) {
         if let Some(row) = self.rows.lock().get(&id) {
             row.send_modify(|_| ());
+        }
+    }
+
+    pub(crate) fn tell(&self, id: ResourceId, news: News) {
+        if let Some(row) = self.rows.lock().get(&id) {
+            row.send_modify(|row| row.news = Some(news));
         }
     }
 
@@ -52,7 +78,7 @@ impl Watcher {
         let rows = self.rows.lock();
         for (id, version) in versions {
             if let Some(row) = rows.get(&id) {
-                row.send_if_modified(|seen| seen.replace(version) != Some(version));
+                row.send_if_modified(|row| row.version.replace(version) != Some(version));
             }
         }
         Ok(())

@@ -154,7 +154,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
     let before = state().await;
 
     let mut values = json!({
-        "lease_id": lease.id, "sandbox_id": lease.sandbox_id, "template_id": template, "id": owed.sandbox_id,
+        "lease_id": lease.id, "sandbox_id": lease.sandbox_id, "template_id": template, "resource_id": owed.sandbox_id,
         "name": "theirs", "environment": "theirs", "holder": "theirs",
         "exec_id": "e", "path": "p", "signal": "SIGNAL_TERM", "command": {"argv": ["true"]},
         "spec": {"provider": "sim"}, "value": "y", "reason": "r", "include_ended": true,
@@ -171,7 +171,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
         match name {
             "DestroySandbox" => request["environment"] = "".into(),
             // From the start, so that the stranger's own key is the first to show, if nothing else is.
-            "FollowEvents" => request = json!({"filter": {"since": "1970-01-01T00:00:00Z"}}),
+            "FollowEvents" => request = json!({"filter": {"start_time": "1970-01-01T00:00:00Z"}}),
             _ => {}
         }
         let looks_for_many = name.starts_with("List") && name != "ListExecs"

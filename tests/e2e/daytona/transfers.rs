@@ -28,7 +28,10 @@ async fn push(rig: &Rig, sandbox: &Sandbox, archive: &[u8]) -> Result<(), Status
     let parts = [Start(place(rig, sandbox)), Archive(archive.to_vec().into()), Sha256(digest)];
     let requests = futures::stream::iter(parts.map(|part| SyncInRequest { part: Some(part) }));
     let mut answers = rig.client().sync_in(requests).await?.into_inner();
-    while !answers.message().await?.unwrap().done {}
+    while !matches!(
+        answers.message().await?.unwrap().progress,
+        Some(sync_in_response::Progress::Done(_))
+    ) {}
     Ok(())
 }
 

@@ -162,7 +162,7 @@ impl Deployment {
     /// The ledger's row of a sandbox or template, in any state.
     pub(crate) async fn row(&self, id: &str) -> Cleanup {
         let response =
-            self.client.sandboxes().get_cleanup(GetCleanupRequest { id: id.into() }).await;
+            self.client.sandboxes().get_cleanup(GetCleanupRequest { resource_id: id.into() }).await;
         response.unwrap().into_inner().cleanup.unwrap()
     }
 

@@ -70,7 +70,7 @@ pub(crate) struct ScopeFlags {
 
 impl ScopeFlags {
     fn parse(self) -> Option<Scope> {
-        (self.id.map(Scope::Id))
+        (self.id.map(Scope::ResourceId))
             .or(self.lease.map(Scope::LeaseId))
             .or(self.holder.map(Scope::Holder))
             .or(self.env.map(Scope::Environment))
@@ -108,8 +108,9 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.cleanups.iter().map(row)))
             }
             Self::Get { id } => {
-                let response =
-                    sandboxes.get_cleanup(session.request(GetCleanupRequest { id })).await?;
+                let response = sandboxes
+                    .get_cleanup(session.request(GetCleanupRequest { resource_id: id }))
+                    .await?;
                 session.report(response.get_ref(), |it| {
                     let attempts = table(
                         ["ATTEMPT", "BEGAN", "ENDED", "ERROR"],
@@ -135,7 +136,7 @@ impl Action for Command {
                 }
                 let row = |it: &RetryResult| {
                     [
-                        it.id.clone(),
+                        it.resource_id.clone(),
                         name(it.outcome(), RetryOutcome::as_str_name),
                         it.detail.clone(),
                     ]
@@ -148,7 +149,9 @@ impl Action for Command {
             }
             Self::Abandon { id, reason } => {
                 let response = sandboxes
-                    .abandon_cleanup(session.request(AbandonCleanupRequest { id, reason }))
+                    .abandon_cleanup(
+                        session.request(AbandonCleanupRequest { resource_id: id, reason }),
+                    )
                     .await?;
                 session.report(response.get_ref(), |it| details(&it.cleanup))
             }
@@ -158,7 +161,7 @@ impl Action for Command {
 
 fn row(it: &Cleanup) -> [String; 9] {
     [
-        it.id.clone(),
+        it.resource_id.clone(),
         name(it.kind(), ResourceKind::as_str_name),
         it.environment.clone(),
         it.provider.clone(),

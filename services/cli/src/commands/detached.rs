@@ -62,7 +62,7 @@ impl Action for List {
             };
             let (stdout, stderr) = (it.stdout_size.to_string(), it.stderr_size.to_string());
             [
-                it.exec_id.clone(),
+                it.id.clone(),
                 name(it.state(), ExecState::as_str_name),
                 result,
                 when(it.start_time),

@@ -46,7 +46,7 @@ impl Action for Events {
             lease_id: self.lease.unwrap_or_default(),
             resource_id: self.sandbox.unwrap_or_default(),
             types: self.types,
-            since: self
+            start_time: self
                 .since
                 .map(|ago| (SystemTime::now() - ago).max(SystemTime::UNIX_EPOCH).into()),
         });

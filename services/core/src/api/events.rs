@@ -38,7 +38,7 @@ impl EventService for Api {
                 || {
                     Error::invalid(
                         "after_cursor",
-                        "is not in this log, which may have been restored; follow by `since`",
+                        "is not in this log, which may have been restored; follow from a start_time",
                     )
                 },
             )?,
@@ -65,7 +65,7 @@ fn filter(call: &Call, filter: Option<v1::EventFilter>) -> Result<EventFilter> {
     }
     let since = |time| {
         timestamps::decode(time)
-            .ok_or_else(|| Error::invalid("since", "must be a time from 1970 on"))
+            .ok_or_else(|| Error::invalid("start_time", "must be a time from 1970 on"))
     };
     Ok(EventFilter {
         tenant: call.tenant_filter(&filter.tenant)?,
@@ -73,7 +73,7 @@ fn filter(call: &Call, filter: Option<v1::EventFilter>) -> Result<EventFilter> {
         lease: parse::optional_id("lease_id", &filter.lease_id)?,
         resource: parse::optional_id("resource_id", &filter.resource_id)?,
         kinds: filter.types.iter().map(|kind| parse::name("types", kind)).collect::<Result<_>>()?,
-        since: filter.since.map(since).transpose()?,
+        since: filter.start_time.map(since).transpose()?,
     })
 }
 

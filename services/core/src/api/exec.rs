@@ -251,7 +251,7 @@ impl From<Detached> for DetachedExec {
         };
         let start_time = prost_types::Timestamp { seconds: started_at, nanos: 0 };
         Self {
-            exec_id: id,
+            id,
             program,
             state: state.into(),
             result,

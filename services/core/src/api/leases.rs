@@ -158,6 +158,7 @@ impl From<Lease> for v1::Lease {
             max_expire_time: Some(encode(lease.max_expires_at)),
             end_time: lease.ended_at.map(encode),
             recover_time: lease.recovered_at.map(encode),
+            on_expiry: lease.on_expiry.map_or(0, Into::into),
         }
     }
 }

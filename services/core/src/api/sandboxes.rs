@@ -94,7 +94,10 @@ impl SandboxService for Api {
 
     async fn get_cleanup(&self, request: Request<GetCleanupRequest>) -> Reply<GetCleanupResponse> {
         let (call, request) = Call::split(request)?;
-        let row = self.core.resource(&call.caller, None, parse::id("id", &request.id)?).await?;
+        let row = self
+            .core
+            .resource(&call.caller, None, parse::id("resource_id", &request.resource_id)?)
+            .await?;
         let attempts =
             self.core.store.attempts(row.address.id).await?.into_iter().map(Into::into).collect();
         reply(GetCleanupResponse { cleanup: Some(self.cleanup(row).await), attempts })
@@ -124,7 +127,7 @@ impl SandboxService for Api {
         request: Request<AbandonCleanupRequest>,
     ) -> Reply<AbandonCleanupResponse> {
         let (call, request) = Call::split(request)?;
-        let id = parse::id("id", &request.id)?;
+        let id = parse::id("resource_id", &request.resource_id)?;
         let reason = parse::required("reason", parse::note("reason", &request.reason)?)?;
         let row = self.core.abandon(&call.caller, id, &reason).await?;
         reply(AbandonCleanupResponse { cleanup: Some(self.cleanup(row).await) })
@@ -195,11 +198,14 @@ impl Api {
             (call.tenant_filter(&request.tenant)?, Some(call.tenant(&request.tenant)?));
         Ok(
             match parse::required(
-                "one of id, lease_id, holder, environment and provider",
+                "one of resource_id, lease_id, holder, environment and provider",
                 request.scope,
             )? {
-                Scope::Id(id) => {
-                    let row = self.core.resource(&call.caller, None, parse::id("id", &id)?).await?;
+                Scope::ResourceId(id) => {
+                    let row = self
+                        .core
+                        .resource(&call.caller, None, parse::id("resource_id", &id)?)
+                        .await?;
                     (any_tenant, RetryScope::Resource(row.address.id))
                 }
                 Scope::LeaseId(id) => (
@@ -227,7 +233,7 @@ impl Api {
         let is_open = waiting_for != WaitingFor::Unspecified;
         let is_owed = row.state == ResourceState::PendingCleanup;
         Cleanup {
-            id: row.address.id.to_string(),
+            resource_id: row.address.id.to_string(),
             kind: row.address.kind.into(),
             tenant: or_empty(row.tenant),
             environment: or_empty(row.environment),
@@ -267,7 +273,7 @@ fn retry_result((outcome, id): (Outcome, ResourceId)) -> RetryResult {
         Outcome::InFlight => (RetryOutcome::InFlight, "another attempt is running".into()),
         Outcome::InProgress => (RetryOutcome::InProgress, "the provider has not finished".into()),
     };
-    RetryResult { id: id.to_string(), outcome: outcome.into(), detail }
+    RetryResult { resource_id: id.to_string(), outcome: outcome.into(), detail }
 }
 
 impl From<Resource> for Sandbox {

@@ -18,7 +18,8 @@ use crate::states::{LeaseState, Origin};
 use crate::store::environments::Environment;
 use crate::store::leases::Lease;
 use crate::store::placement::{Blueprint, NewLease, Placed};
-use crate::watcher::Subscription;
+use crate::store::work::Work;
+use crate::watcher::{News, Subscription};
 use crate::workers::Description;
 
 /// How long an acquire waits for the sandbox under its key to finish stopping.
@@ -51,56 +52,85 @@ impl Core {
         if no_wait {
             return Ok(lease);
         }
-        // This only spares a read that would find it still acquiring.
-        if let Some(mut step) = step {
-            step.changed().await;
+        if let Some(mut step) = step
+            && let Some(News::Active(active)) = step.changed().await
+            && active.id == lease.id
+        {
+            return Ok(Arc::unwrap_or_clone(active));
         }
         self.await_active(lease).await
     }
 
     /// The subscription is to the row on which a step has been started, if one has.
+    ///
+    /// The first try takes the environment to be as it was lately, and the request to be new. The
+    /// transaction checks both, and no refusal stands until they have been read.
     async fn place(
         self: &Arc<Self>,
         actor: &str,
         request: &Acquire,
     ) -> Result<(Lease, Option<Subscription>)> {
         let began = Instant::now();
-        let patience = began + PARKING_PATIENCE;
+        let (store, name) =
+            (self.store.clone(), (request.tenant.clone(), request.environment.clone()));
+        let read = || {
+            let (tenant, name) = name.clone();
+            async move { store.shared_environment(&tenant, &name).await }
+        };
+        let mut environment = self.environments.get(name.clone(), read).await;
         for _ in 0..MAX_ROUNDS {
-            let environment = self.store.shared_environment(&request.tenant, &request.environment);
-            let (earlier, environment) = tokio::join!(self.earlier_answer(request), environment);
+            let outcome = match &environment {
+                Ok(environment) => self.try_to_place(actor, request, environment.clone()).await,
+                Err(error) => Err(error.clone()),
+            };
+            let setback = match outcome {
+                Ok((Placed::Lease(placed), slots)) => {
+                    return Ok(self.set_to_work(*placed, slots, began));
+                }
+                Ok((Placed::Parking(sandbox), _)) => Ok(Some(sandbox)),
+                Ok((Placed::Stale, _)) => Ok(None),
+                Err(error) if error.reason == Reason::DatabaseUnavailable => return Err(error),
+                Err(refusal) => Err(refusal),
+            };
+            let current = self.store.shared_environment(&request.tenant, &request.environment);
+            let (earlier, current) = tokio::join!(self.earlier_answer(request), current);
             if let Some(lease) = earlier? {
                 return Ok((lease, None));
             }
-            match self.try_to_place(actor, request, environment?).await {
-                Ok((Placed::Lease(placed), slot)) => {
-                    let (lease, work) = *placed;
-                    Span::current().record("id", field::display(lease.id));
-                    let step = work.as_ref().map(|work| self.watcher.subscribe(work.claim.id));
-                    match work {
-                        Some(work) => self.start_step(work, slot),
-                        None => self.metrics.acquired(
-                            &lease.sandbox.provider,
-                            lease.origin,
-                            began.elapsed(),
-                        ),
-                    }
-                    if lease.origin == Origin::Replaced {
-                        self.teardown_is_owed(&lease.sandbox);
-                    }
-                    return Ok((lease, step));
+            let current = current?;
+            match setback {
+                _ if !environment.is_ok_and(|it| it.is_same_as(&current)) => {
+                    self.environments.forget(&name)
                 }
-                Ok((Placed::Parking(sandbox), _)) => {
-                    self.await_rest(sandbox, patience).await.map_err(|_| still_parking(sandbox))?;
+                Err(refusal) => return Err(refusal),
+                Ok(Some(sandbox)) => {
+                    self.await_rest(sandbox, began + PARKING_PATIENCE)
+                        .await
+                        .map_err(|_| still_parking(sandbox))?;
                 }
-                Ok((Placed::Stale, _)) => {}
-                // A twin of this request may have taken the key, or the last of a quota.
-                Err(refusal) => {
-                    return Ok((self.earlier_answer(request).await?.ok_or(refusal)?, None));
-                }
+                Ok(None) => {}
             }
+            environment = Ok(current);
         }
         Err(Error::conflict("the environment"))
+    }
+
+    fn set_to_work(
+        self: &Arc<Self>,
+        (lease, work): (Lease, Option<Work>),
+        slots: [Slot; 2],
+        began: Instant,
+    ) -> (Lease, Option<Subscription>) {
+        Span::current().record("id", field::display(lease.id));
+        let step = work.as_ref().map(|work| self.watcher.subscribe(work.claim.id));
+        match work {
+            Some(work) => self.start_step(work, slots, ()),
+            None => self.metrics.acquired(&lease.sandbox.provider, lease.origin, began.elapsed()),
+        }
+        if lease.origin == Origin::Replaced {
+            self.teardown_is_owed(&lease.sandbox);
+        }
+        (lease, step)
     }
 
     async fn earlier_answer(&self, request: &Acquire) -> Result<Option<Lease>> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use humantime::format_duration;
 use leasehold_proto::provider::v1::{Capability, SshAccess};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use crate::Core;
 use crate::caller::Caller;
@@ -16,7 +16,9 @@ use crate::store::Written;
 use crate::store::endings::Ending;
 use crate::store::environments::Spec;
 use crate::store::leases::Lease;
+use crate::store::ledger::Address;
 use crate::store::work::Queue;
+use crate::watcher::News;
 use crate::workers::{Description, Fault};
 
 /// So that releasing a holder who keeps acquiring comes to an end.
@@ -133,33 +135,44 @@ impl Core {
             self.check_keep(&self.lease(caller, id).await?, keep).await?;
         }
         let actor = caller.actor();
-        let lease = self
-            .end_lease(caller, id, &Ending::new(&actor, EndReason::Released).keeping(keep))
-            .await?;
+        let ending = Ending::new(&actor, EndReason::Released).keeping(keep);
+        let (lease, written) = self.end_lease(caller, id, &ending).await?;
         if keep.is_some() {
             self.wake_lane(Queue::Provision, lease.sandbox.account_id, &lease.sandbox.provider);
         }
-        if let Some(until) = wait_until {
+        let Some(until) = wait_until else { return Ok(lease) };
+        let is_newly_owed = keep.is_none() && written == Written::Applied;
+        if !(is_newly_owed && self.hears_it_is_gone(&lease.sandbox, until).await) {
             self.await_rest(lease.sandbox.id, until).await.map_err(|error| about(error, &lease))?;
         }
         Ok(lease)
     }
 
+    /// Waits for the first word of a teardown.
+    async fn hears_it_is_gone(&self, sandbox: &Address, until: Instant) -> bool {
+        let mut subscription = self.watcher.subscribe(sandbox.id);
+        let until = until.min(Instant::now() + self.settings.poll_interval);
+        self.workers.readiness(&sandbox.provider).await.is_ok()
+            && matches!(timeout_at(until, subscription.changed()).await, Ok(Some(News::Gone)))
+    }
+
+    /// It is `Stale` if the lease had ended before.
     pub(crate) async fn end_lease(
         self: &Arc<Self>,
         caller: &Caller,
         id: LeaseId,
         ending: &Ending<'_>,
-    ) -> Result<Lease> {
+    ) -> Result<(Lease, Written)> {
         let tenant = caller.tenant_filter(None)?;
         // A second try is needed only if the sandbox was replaced during the first.
         for _ in 0..3 {
             if let Some(ended) = self.store.end_lease(ending, tenant.as_deref(), id).await? {
                 self.teardown_is_owed(&ended.sandbox);
+                return Ok((ended, Written::Applied));
             }
             let lease = self.lease(caller, id).await?;
             if lease.state == LeaseState::Ended {
-                return Ok(lease);
+                return Ok((lease, Written::Stale));
             }
         }
         Err(Error::conflict("the lease"))
@@ -204,14 +217,14 @@ impl Core {
             }
             let batch = self.store.end_leases(&ending, &ids).await?;
             batch.iter().for_each(|it| self.teardown_is_owed(&it.sandbox));
-            ended.extend(batch);
+            ended.extend(batch.iter().map(|it| (it.id, it.sandbox.id)));
         }
         if let Some(until) = wait_until {
-            for lease in &ended {
-                self.await_rest(lease.sandbox.id, until).await?;
+            for &(_, sandbox) in &ended {
+                self.await_rest(sandbox, until).await?;
             }
         }
-        Ok(ended.into_iter().map(|it| it.lease_id).collect())
+        Ok(ended.into_iter().map(|(lease, _)| lease).collect())
     }
 }
 

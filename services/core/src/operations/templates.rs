@@ -41,7 +41,7 @@ impl Core {
         };
         let id = work.claim.id;
         let mut subscription = self.watcher.subscribe(id);
-        self.start_step(work, ());
+        self.start_step(work, (), ());
         loop {
             subscription.changed().await;
             let template = self.resource(caller, None, id).await?;

@@ -36,8 +36,14 @@ impl Drop for Held {
 }
 
 impl Core {
-    /// Takes the step in the background. `permits` are held until it ends.
-    pub(crate) fn start_step(self: &Arc<Self>, work: Work, permits: impl Send + 'static) {
+    /// Takes the step in the background. `permits` are held until it ends, and `call_permits` at
+    /// least until the provider has answered.
+    pub(crate) fn start_step(
+        self: &Arc<Self>,
+        work: Work,
+        permits: impl Send + 'static,
+        call_permits: impl Send + 'static,
+    ) {
         let Some(step) = Step::of(&work) else { return };
         self.claims.held.lock().insert(work.claim);
         let held = Held(self.clone(), work.claim);
@@ -50,7 +56,9 @@ impl Core {
         let span = step.span(&work);
         let step = async move {
             let _permits = permits;
-            match tokio::time::timeout(limit, Box::pin(step.take(&held.0, &work))).await {
+            match tokio::time::timeout(limit, Box::pin(step.take(&held.0, &work, call_permits)))
+                .await
+            {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => {
                     tracing::warn!(%error, "step failed, and is due again when its claim lapses")

@@ -9,7 +9,8 @@ use crate::Core;
 use crate::error::{Error, Reason, Result};
 use crate::store::Written;
 use crate::store::endings::Ending;
-use crate::store::work::{Created, LateCall, Work};
+use crate::store::work::{Activated, Created, LateCall, Work};
+use crate::watcher::News;
 use crate::workers::Fault;
 
 pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
@@ -71,8 +72,11 @@ pub(super) async fn activate(
     work: &Work,
     created: Option<&Created>,
 ) -> Result<Written> {
-    let Some(lease) = core.store.activate(work, created).await? else { return Ok(Written::Stale) };
-    core.metrics.acquired(&work.address.provider, lease.origin, lease.took);
+    let Some(Activated { lease, took, .. }) = core.store.activate(work, created).await? else {
+        return Ok(Written::Stale);
+    };
+    core.metrics.acquired(&work.address.provider, lease.origin, took);
+    core.watcher.tell(work.claim.id, News::Active(lease.into()));
     Ok(Written::Applied)
 }
 

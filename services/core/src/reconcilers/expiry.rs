@@ -5,13 +5,18 @@ use std::sync::Arc;
 use crate::Core;
 use crate::error::Result;
 use crate::store::BATCH;
+use crate::store::outages::Beat;
 
 pub(super) async fn expire(core: Arc<Core>) -> Result<()> {
-    let graced = core.store.heartbeat(core.settings.outage_threshold).await;
+    let beat = core.store.heartbeat(core.settings.outage_threshold).await;
     core.reaches_database
-        .send_if_modified(|known| std::mem::replace(known, graced.is_ok()) != graced.is_ok());
-    if let leases @ 1.. = graced? {
-        tracing::warn!(leases, "after an outage, live leases got a fresh TTL");
+        .send_if_modified(|known| std::mem::replace(known, beat.is_ok()) != beat.is_ok());
+    let Beat { graced, has_overdue } = beat?;
+    if graced > 0 {
+        tracing::warn!(leases = graced, "after an outage, live leases got a fresh TTL");
+    }
+    if !has_overdue {
+        return Ok(());
     }
     // Bounded, so that a backlog cannot hold up the heartbeat until it looks like an outage.
     for _ in 0..10 {

@@ -30,6 +30,8 @@ struct Lane {
     queue: Queue,
     account: AccountId,
     provider: String,
+    /// Twice the calls, so that one round of outcomes can be written while the next is sent.
+    step_permits: Arc<Semaphore>,
     account_permits: Arc<Semaphore>,
     /// Shared with the same queue of the provider's other accounts.
     provider_permits: Arc<Semaphore>,
@@ -61,6 +63,7 @@ impl Core {
             queue,
             account,
             provider: provider.to_owned(),
+            step_permits: permits(2 * self.settings.account_concurrency),
             account_permits: permits(self.settings.account_concurrency),
             provider_permits: sibling.map_or_else(
                 || permits(self.settings.provider_concurrency),
@@ -87,8 +90,8 @@ impl Lane {
             }
             was_ready = is_ready;
             while tokio::time::timeout(CLOSE_WHEN_IDLE_FOR, self.wake.notified()).await.is_err() {
-                if self.account_permits.available_permits()
-                    == core.settings.account_concurrency as usize
+                if self.step_permits.available_permits()
+                    == 2 * core.settings.account_concurrency as usize
                 {
                     core.lanes.open.lock().remove(&(self.queue, self.account));
                     return;
@@ -99,7 +102,7 @@ impl Lane {
 
     async fn drain(&self, core: &Arc<Core>) -> Result<()> {
         loop {
-            let mut permits = self.permits().await?;
+            let permits = self.permits().await?;
             // Readiness comes before the claim: a worker that is away costs no attempt.
             core.workers.readiness(&self.provider).await?;
             let claim = core.store.claim_due(
@@ -110,28 +113,25 @@ impl Lane {
             );
             let claimed =
                 tokio::time::timeout(CLAIM_TIMEOUT, claim).await.map_err(Error::internal)??;
-            for work in claimed {
-                core.start_step(work, permits.pop());
+            let has_run_dry = claimed.len() < permits.len();
+            for (work, [step, account, provider]) in claimed.into_iter().zip(permits) {
+                core.start_step(work, step, [account, provider]);
             }
-            if !permits.is_empty() {
+            if has_run_dry {
                 return Ok(());
             }
         }
     }
 
     /// Waits for room for one step, and takes whatever further room there is.
-    async fn permits(&self) -> Result<Vec<[OwnedSemaphorePermit; 2]>> {
-        let [account, provider] = [&self.account_permits, &self.provider_permits];
-        let first = [
-            account.clone().acquire_owned().await.map_err(Error::internal)?,
-            provider.clone().acquire_owned().await.map_err(Error::internal)?,
-        ];
-        let more = std::iter::from_fn(|| {
-            Some([
-                account.clone().try_acquire_owned().ok()?,
-                provider.clone().try_acquire_owned().ok()?,
-            ])
-        });
+    async fn permits(&self) -> Result<Vec<[OwnedSemaphorePermit; 3]>> {
+        let [step, account, provider] =
+            [&self.step_permits, &self.account_permits, &self.provider_permits];
+        let wait =
+            async |it: &Arc<Semaphore>| it.clone().acquire_owned().await.map_err(Error::internal);
+        let take = |it: &Arc<Semaphore>| it.clone().try_acquire_owned().ok();
+        let first = [wait(step).await?, wait(account).await?, wait(provider).await?];
+        let more = std::iter::from_fn(|| Some([take(step)?, take(account)?, take(provider)?]));
         Ok(std::iter::once(first).chain(more).take(MAX_CLAIMS_AT_ONCE).collect())
     }
 }

@@ -100,14 +100,14 @@ impl Step {
         })
     }
 
-    async fn take(self, core: &Arc<Core>, work: &Work) -> Result<()> {
+    async fn take(self, core: &Arc<Core>, work: &Work, call_permits: impl Send) -> Result<()> {
         match self {
             Self::Create => create::step(core, work).await,
             Self::Capture => capture::step(core, work).await,
             Self::Resume => resume::step(core, work).await,
             Self::KeepAlive => keep_alive::step(core, work).await,
             Self::Park => park::step(core, work).await,
-            Self::Teardown => teardown::attempt(core, work).await,
+            Self::Teardown => teardown::attempt(core, work, call_permits).await,
             Self::Confirm => teardown::check(core, work).await,
         }
     }

@@ -40,7 +40,7 @@ async fn replace(core: &Arc<Core>, work: &Work, lease: LeaseId, cause: &str) -> 
         Ok(replacement) => {
             core.teardown_is_owed(&work.address);
             if let Some(replacement) = replacement {
-                core.start_step(replacement, ());
+                core.start_step(replacement, (), ());
             }
             Ok(())
         }

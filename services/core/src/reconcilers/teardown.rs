@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use crate::Core;
 use crate::error::{Error, Reason, Result};
+use crate::store::Written;
 use crate::store::work::Work;
+use crate::watcher::News;
 use crate::workers::{Destroyed, Fault};
 
 const LONGEST_POLL: Duration = Duration::from_secs(15);
 
 /// For a row that is PENDING_CLEANUP: destroy it, or ask again if that is in progress.
-pub(super) async fn attempt(core: &Arc<Core>, work: &Work) -> Result<()> {
+pub(super) async fn attempt(core: &Arc<Core>, work: &Work, call_permits: impl Send) -> Result<()> {
     let Core { store, workers, settings, .. } = &**core;
     let failures = work.tries.saturating_add(1);
     let cooldown = settings.teardown_cooldown(failures);
@@ -20,13 +22,17 @@ pub(super) async fn attempt(core: &Arc<Core>, work: &Work) -> Result<()> {
         .attempt_started_at
         .map_or(Duration::ZERO, |start| (work.claimed_at - start).unsigned_abs());
 
-    let (error, cooldown) = match workers.destroy(&work.address).await {
+    let answer = workers.destroy(&work.address).await;
+    // The next destroy need not wait for this outcome's commit.
+    drop(call_permits);
+    let (error, cooldown) = match answer {
         Ok(Destroyed::Gone) => {
             core.metrics.attempt_ended(&work.address.provider, "gone");
-            return store
-                .attempt_succeeded(work, next_check(work, settings.cooldown))
-                .await
-                .map(drop);
+            let check_in = next_check(work, settings.cooldown);
+            if store.attempt_succeeded(work, check_in).await? == Written::Applied {
+                core.watcher.tell(work.claim.id, News::Gone);
+            }
+            return Ok(());
         }
         Ok(Destroyed::Found(handle)) => {
             store.note_handle(work.claim, &handle).await?;

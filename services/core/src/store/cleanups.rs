@@ -53,6 +53,7 @@ impl Job for Gone {
     type Kind = ();
     type Id = Claim;
     type Outcome = ();
+    const GATHERS: bool = true;
 
     fn kind(&self) {}
 
@@ -237,7 +238,7 @@ impl Store {
                     ORDER BY id FOR UPDATE))
                 RETURNING *
             )
-            INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id, subject)
+            INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id, subject)
             SELECT 'cleanup_retried', $1, $2, tenant, environment, lease_id, id, provider FROM moved
             RETURNING resource_id",
         );

@@ -116,7 +116,7 @@ impl Store {
             costs_money!(),
             ") RETURNING tenant, name
             )
-            INSERT INTO events (type, actor, tenant, environment)
+            INSERT INTO new_events (type, actor, tenant, environment)
             SELECT 'environment_deleted', $1, tenant, name FROM deleted"
         ))
         .bind(actor)

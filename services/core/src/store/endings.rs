@@ -1,11 +1,12 @@
 //! Ending leases. One statement ends a lease and settles what becomes of its sandbox, whoever asks.
 
+use futures::TryStreamExt;
 use sqlx::postgres::PgArguments;
 use sqlx::query::QueryAs;
 use sqlx::{PgConnection, PgPool, Postgres};
 
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
-use super::ledger::Address;
+use super::leases::{Lease, lease_columns};
 use super::work::Claim;
 use super::{BATCH, Store};
 use crate::caller::SYSTEM;
@@ -47,7 +48,7 @@ impl<'a> Ending<'a> {
         Self { is_dead: true, ..self }
     }
 
-    fn query(&self, sql: &'static str) -> QueryAs<'_, Postgres, Ended, PgArguments> {
+    fn query(&self, sql: &'static str) -> QueryAs<'_, Postgres, Lease, PgArguments> {
         sqlx::query_as(sql)
             .bind(self.actor)
             .bind(self.reason)
@@ -56,13 +57,6 @@ impl<'a> Ending<'a> {
             .bind(self.keep)
             .bind(self.is_dead)
     }
-}
-
-#[derive(Clone, sqlx::FromRow)]
-pub(crate) struct Ended {
-    pub(crate) lease_id: LeaseId,
-    #[sqlx(flatten)]
-    pub(crate) sandbox: Address,
 }
 
 /// Ends the unended leases `l`, with sandboxes `r`, that `$which` selects and locks. It takes an
@@ -90,7 +84,7 @@ macro_rules! end_leases {
                     end_detail = CASE WHEN timed_out THEN 'its sandbox was not ready in time' ELSE $3 END,
                     error_reason = CASE WHEN timed_out THEN 'PROVIDER_TIMEOUT' ELSE $4 END
                 FROM chosen WHERE id = ending_id
-                RETURNING id, sandbox_id, end_reason <> 'failed' AS was_used,
+                RETURNING leases.*, end_reason <> 'failed' AS was_used,
                     'its lease ended: ' || concat_ws(': ', end_reason, end_detail) AS why,
                     CASE WHEN can_be_kept THEN CASE end_reason
                         WHEN 'released' THEN $5
@@ -103,18 +97,18 @@ macro_rules! end_leases {
                     due_at = CASE WHEN keep = 'running' THEN now() + r.keep_alive_interval WHEN was_used THEN now() END,
                     claim = NULL, tries = 0, last_error = NULL,
                     expires_at = least(now() + current.keep_duration, r.usable_until)
-                FROM ended, revisions made, environments e, revisions current
-                WHERE r.id = ended.sandbox_id AND keep IS NOT NULL
+                FROM ended l, revisions made, environments e, revisions current
+                WHERE r.id = l.sandbox_id AND keep IS NOT NULL
                     AND made.id = r.revision_id AND e.id = r.environment_id
                     AND current.id = e.revision_id AND current.generation = made.generation
-                RETURNING ended.id AS lease_id,",
-            address_columns!(),
+                RETURNING",
+            lease_columns!(),
             "), owed AS (
                 UPDATE resources r SET ",
             owe_teardown!("why"),
-            "FROM ended WHERE r.id = ended.sandbox_id AND ended.id NOT IN (SELECT lease_id FROM kept)
-                RETURNING ended.id AS lease_id,",
-            address_columns!(),
+            "FROM ended l WHERE r.id = l.sandbox_id AND l.id NOT IN (SELECT id FROM kept)
+                RETURNING",
+            lease_columns!(),
             ") SELECT * FROM kept UNION ALL SELECT * FROM owed"
         )
     };
@@ -129,8 +123,7 @@ pub(super) async fn end_leases_of_environment(
     let end = ending.query(end_leases!(
         "l.state <> 'ended' AND l.environment_id = $7 ORDER BY l.id FOR UPDATE OF l, r"
     ));
-    end.bind(id).fetch_all(tx).await?;
-    Ok(())
+    Ok(end.bind(id).fetch(tx).try_for_each(|_| async { Ok(()) }).await?)
 }
 
 /// The usual ending: a release that keeps nothing.
@@ -144,7 +137,7 @@ impl Job for Release {
     /// The actor is a key, and so has one tenant.
     type Kind = String;
     type Id = LeaseId;
-    type Outcome = Ended;
+    type Outcome = Lease;
     const GATHERS: bool = true;
 
     fn kind(&self) -> String {
@@ -166,7 +159,7 @@ impl Job for Release {
         }
         let (ending, tenant) = (Ending::new(&jobs[0].actor, EndReason::Released), &jobs[0].tenant);
         let end = ending.query(for_mode!(mode, end)).bind(column(jobs, |it| it.id)).bind(tenant);
-        Ok(end.fetch_all(pool).await?.into_iter().map(|it| (it.lease_id, it)).collect())
+        Ok(end.fetch_all(pool).await?.into_iter().map(|it| (it.id, it)).collect())
     }
 }
 
@@ -177,7 +170,7 @@ impl Store {
         ending: &Ending<'_>,
         tenant: Option<&str>,
         id: LeaseId,
-    ) -> Result<Option<Ended>> {
+    ) -> Result<Option<Lease>> {
         if let Ending { actor, reason: EndReason::Released, detail: None, keep: None, .. } = ending
         {
             let release = Release { actor: (*actor).into(), tenant: tenant.map(Into::into), id };
@@ -192,7 +185,7 @@ impl Store {
         &self,
         ending: &Ending<'_>,
         claim: Claim,
-    ) -> Result<Option<Ended>> {
+    ) -> Result<Option<Lease>> {
         let end = ending.query(end_leases!(
             "l.state <> 'ended' AND r.id = $7 AND r.claim = $8 FOR UPDATE OF l, r"
         ));
@@ -205,7 +198,7 @@ impl Store {
         ending: &Ending<'_>,
         sandbox: ResourceId,
         version: i64,
-    ) -> Result<Option<Ended>> {
+    ) -> Result<Option<Lease>> {
         let end = ending.query(end_leases!(
             "l.state = 'active' AND r.id = $7 AND r.version = $8 FOR UPDATE OF l, r"
         ));
@@ -227,13 +220,13 @@ impl Store {
         &self,
         ending: &Ending<'_>,
         ids: &[LeaseId],
-    ) -> Result<Vec<Ended>> {
+    ) -> Result<Vec<Lease>> {
         let end = ending.query(end_leases!("l.id = ANY($7) ORDER BY l.id FOR UPDATE OF l, r"));
         Ok(end.bind(ids).fetch_all(&self.reserve).await?)
     }
 
     /// Ends a batch of the leases that were due at the last heartbeat.
-    pub(crate) async fn expire_leases(&self) -> Result<Vec<Ended>> {
+    pub(crate) async fn expire_leases(&self) -> Result<Vec<Lease>> {
         let ending = Ending::new(SYSTEM, EndReason::Expired);
         let end = ending.query(end_leases!(
             "l.state <> 'ended' AND l.expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)

@@ -91,6 +91,12 @@ impl Environment {
         Err(Error::new(Reason::EnvironmentDeleting, message))
     }
 
+    /// Whether the two are alike in all that a new lease depends on.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let essence = |it: &Self| (it.revision.id, it.state, it.tenant_has_quota);
+        essence(self) == essence(other)
+    }
+
     pub(super) fn event<'a>(&'a self, kind: &'static str, actor: &'a str) -> NewEvent<'a> {
         let (tenant, environment) = (Some(&*self.revision.tenant), Some(&*self.name));
         NewEvent { kind, actor, tenant, environment, ..NewEvent::default() }
@@ -137,17 +143,23 @@ macro_rules! lock {
     };
 }
 
-/// Locks the environment, if it is still active and at the same revision.
+/// Locks the environment, if it is still active and as it was read.
 pub(super) async fn hold(tx: &mut PgConnection, it: &Environment, hold: Hold) -> Result<Written> {
+    macro_rules! if_unchanged {
+        ($turn:literal, $strength:literal) => {
+            lock!(
+                $turn,
+                $strength,
+                "revision_id = $2 AND state = 'active'
+                 AND $3 = (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = tenant)"
+            )
+        };
+    }
     let lock = sqlx::query(match hold {
-        Hold::Shared => {
-            lock!("pg_advisory_xact_lock_shared", "SHARE", "revision_id = $2 AND state = 'active'")
-        }
-        Hold::Exclusive => {
-            lock!("pg_advisory_xact_lock", "UPDATE", "revision_id = $2 AND state = 'active'")
-        }
+        Hold::Shared => if_unchanged!("pg_advisory_xact_lock_shared", "SHARE"),
+        Hold::Exclusive => if_unchanged!("pg_advisory_xact_lock", "UPDATE"),
     });
-    Ok(lock.bind(it.id).bind(it.revision.id).execute(tx).await?.into())
+    Ok(lock.bind(it.id).bind(it.revision.id).bind(it.tenant_has_quota).execute(tx).await?.into())
 }
 
 /// Locks the environment exclusively, in whatever state.

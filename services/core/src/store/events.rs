@@ -8,6 +8,9 @@ use super::{BATCH, Store};
 use crate::error::Result;
 use crate::ids::{LeaseId, ResourceId};
 
+/// More than a [`BATCH`], since nobody but another reader of the log waits for these rows.
+const MOVED_AT_ONCE: i64 = 2000;
+
 #[derive(sqlx::FromRow)]
 pub(crate) struct Event {
     pub(crate) position: i64,
@@ -36,7 +39,7 @@ pub(super) struct NewEvent<'a> {
 impl NewEvent<'_> {
     pub(super) async fn record(self, transaction: impl PgExecutor<'_>) -> Result<()> {
         sqlx::query(
-            "INSERT INTO events (type, actor, reason, tenant, environment, subject)
+            "INSERT INTO new_events (type, actor, reason, tenant, environment, subject)
              VALUES ($1, $2, $3, $4, $5, $6)",
         )
         .bind(self.kind)
@@ -62,7 +65,7 @@ pub(crate) struct EventFilter {
 
 impl EventFilter {
     fn select(&self) -> Select {
-        Select::new("SELECT * FROM events WHERE position IS NOT NULL")
+        Select::new("SELECT * FROM events WHERE true")
             .filter("tenant =", self.tenant.as_ref())
             .filter("environment =", self.environment.as_ref())
             .filter("lease_id =", self.lease)
@@ -73,32 +76,38 @@ impl EventFilter {
 }
 
 impl Store {
-    /// Gives committed events their positions, and returns the last position given.
+    /// Moves committed events to the log, and returns its last position.
     ///
-    /// The lock on `event_head` is held until commit, so positions become visible in order. The
-    /// `coalesce` keeps the update off the index of unsequenced events, which always looks empty.
+    /// The lock on `event_head` is held until commit, so positions become visible in order. Of two who
+    /// do this at once, the later waits at the first event that the earlier has taken.
     pub(crate) async fn sequence_events(&self) -> Result<i64> {
+        let mut connection = self.pool.acquire().await?;
         // Bounded, so that a reader is not held up for as long as writers keep writing.
-        for _ in 0..100 {
-            let sequenced = sqlx::query_scalar::<_, i64>(
+        for _ in 0..50 {
+            let sequence = sqlx::query_scalar::<_, i64>(
                 "WITH batch AS (
-                    SELECT id, row_number() OVER (ORDER BY id) AS n
-                    FROM (SELECT id FROM events WHERE position IS NULL ORDER BY id LIMIT $1) oldest
+                    SELECT count(*), max(id) FROM (SELECT id FROM new_events ORDER BY id LIMIT $1) oldest
+                ), moved AS (
+                    DELETE FROM new_events WHERE id <= (SELECT max FROM batch) RETURNING *
                 ), head AS (
-                    UPDATE event_head SET position = position + (SELECT count(*) FROM batch)
-                    WHERE EXISTS (SELECT FROM batch)
-                    RETURNING position - (SELECT count(*) FROM batch) AS before
+                    UPDATE event_head SET position = position + (SELECT count(*) FROM moved)
+                    WHERE EXISTS (SELECT FROM moved)
+                    RETURNING position - (SELECT count(*) FROM moved) AS before
                 ), placed AS (
-                    UPDATE events SET position = head.before + batch.n FROM batch, head
-                    WHERE events.id = batch.id AND coalesce(events.position, 0) = 0
+                    INSERT INTO events
+                    SELECT (SELECT before FROM head) + row_number() OVER (ORDER BY id), created_at,
+                        type, actor, reason, tenant, environment, lease_id, resource_id, subject
+                    FROM moved
                 )
-                SELECT count(*) FROM batch",
+                SELECT count FROM batch",
             );
-            if sequenced.bind(BATCH).fetch_one(&self.pool).await? < BATCH {
+            if sequence.bind(MOVED_AT_ONCE).fetch_one(&mut *connection).await? < MOVED_AT_ONCE {
                 break;
             }
         }
-        Ok(sqlx::query_scalar("SELECT position FROM event_head").fetch_one(&self.pool).await?)
+        Ok(sqlx::query_scalar("SELECT position FROM event_head")
+            .fetch_one(&mut *connection)
+            .await?)
     }
 
     /// Why a template was sent to cleanup. Its row may have moved on, but the log remembers.
@@ -106,7 +115,7 @@ impl Store {
         self.sequence_events().await?;
         let select = sqlx::query_scalar(
             "SELECT reason FROM events
-             WHERE position IS NOT NULL AND resource_id = $1 AND type = 'template_pending_cleanup'
+             WHERE resource_id = $1 AND type = 'template_pending_cleanup'
              ORDER BY position LIMIT 1",
         );
         Ok(select.bind(template).fetch_optional(&self.pool).await?.unwrap_or_default())

@@ -174,7 +174,7 @@ impl Store {
                 ON CONFLICT (id) DO UPDATE SET revision_id = $3, handle = $4
                 RETURNING first_seen_at
             )
-            INSERT INTO events (type, actor, reason, resource_id, subject)
+            INSERT INTO new_events (type, actor, reason, resource_id, subject)
             SELECT 'orphan_found', 'system', 'the ledger has no such ' || $2::text, $1, $5
             FROM noted WHERE first_seen_at = now()",
         )

@@ -107,7 +107,7 @@ impl Store {
             "WITH revoked AS (
                 UPDATE keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = $2 RETURNING *
             ), recorded AS (
-                INSERT INTO events (type, actor, tenant, subject)
+                INSERT INTO new_events (type, actor, tenant, subject)
                 SELECT 'key_revoked', $1, tenant, id::text FROM revoked WHERE revoked_at = now()
             )
             SELECT * FROM revoked",

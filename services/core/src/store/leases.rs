@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sqlx::PgPool;
 use sqlx::types::Json;
+use sqlx::{PgConnection, PgPool};
 use time::OffsetDateTime;
 
-use super::batch::{Job, Mode, Outcomes, column};
+use super::batch::{Job, Mode, Outcomes};
 use super::ledger::Address;
 use super::paging::{Listing, Order, Page, Select};
 use super::{Interval, Store, Written};
 use crate::error::Result;
 use crate::ids::{LeaseId, ResourceId, RevisionId};
-use crate::states::{EndReason, LeaseState, Origin};
+use crate::states::{EndReason, KeepMode, LeaseState, Origin};
 
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub(crate) struct Lease {
@@ -30,6 +30,7 @@ pub(crate) struct Lease {
     pub(crate) request_id: Option<String>,
     pub(crate) request_sha256: Option<Vec<u8>>,
     pub(crate) reuse_key: Option<String>,
+    pub(crate) on_expiry: Option<KeepMode>,
     #[sqlx(try_from = "Interval")]
     pub(crate) ttl: Duration,
     pub(crate) state: LeaseState,
@@ -97,37 +98,21 @@ impl Job for LeaseId {
     }
 }
 
-pub(super) struct ByRequest {
-    tenant: String,
-    request_id: String,
-}
-
-impl Job for ByRequest {
-    type Kind = String;
-    type Id = Option<String>;
-    type Outcome = Lease;
-
-    fn kind(&self) -> String {
-        self.tenant.clone()
+/// Those of a tenant's request ids that have a lease.
+pub(super) async fn used_request_ids(
+    tx: &mut PgConnection,
+    tenant: &str,
+    ids: Vec<&str>,
+) -> Result<Vec<String>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
     }
-
-    fn id(&self) -> Option<String> {
-        Some(self.request_id.clone())
-    }
-
-    async fn run(pool: &PgPool, jobs: &[Self], _: Mode) -> Result<Outcomes<Self>> {
-        // As `= ANY`, a plan made while the table was small would read all of the tenant's.
-        let select = sqlx::query_as::<_, Lease>(select_leases!(
-            "l.id = ANY(ARRAY(SELECT (SELECT id FROM leases WHERE tenant = $1 AND request_id = wanted)
-                              FROM unnest($2) wanted))"
-        ));
-        let found = select
-            .bind(&jobs[0].tenant)
-            .bind(column(jobs, |it| &it.request_id))
-            .fetch_all(pool)
-            .await?;
-        Ok(found.into_iter().map(|lease| (lease.request_id.clone(), lease)).collect())
-    }
+    // As `= ANY`, a plan made while the table was small would read all of the tenant's.
+    let select = sqlx::query_scalar(
+        "SELECT wanted FROM unnest($2) wanted
+         WHERE (SELECT true FROM leases WHERE tenant = $1 AND request_id = wanted)",
+    );
+    Ok(select.bind(tenant).bind(ids).fetch_all(tx).await?)
 }
 
 impl Store {
@@ -136,10 +121,8 @@ impl Store {
     }
 
     pub(crate) async fn lease_for_request(&self, tenant: &str, id: &str) -> Result<Option<Lease>> {
-        self.batchers
-            .requests
-            .read(ByRequest { tenant: tenant.into(), request_id: id.into() })
-            .await
+        let select = sqlx::query_as(select_leases!("l.tenant = $1 AND l.request_id = $2"));
+        Ok(select.bind(tenant).bind(id).fetch_optional(&self.pool).await?)
     }
 
     pub(crate) async fn list_leases(
@@ -189,7 +172,7 @@ impl Store {
             "WITH l AS (
                 UPDATE leases SET recovered_at = now() WHERE id = $1 AND state <> 'ended' RETURNING *
             )
-            INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id)
+            INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id)
             SELECT 'sandbox_recovered', 'system', 'recent writes may have been lost',
                 tenant, environment, id, sandbox_id FROM l",
         );
@@ -203,7 +186,7 @@ impl Store {
         ttl: Duration,
     ) -> Result<Written> {
         let note = sqlx::query(
-            "INSERT INTO events (type, actor, reason, tenant, environment, lease_id, resource_id)
+            "INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id)
              SELECT 'access_granted', $1, 'by SSH, for ' || $3, tenant, environment, id, sandbox_id
              FROM leases WHERE id = $2 AND state = 'active'",
         );

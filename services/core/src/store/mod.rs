@@ -55,7 +55,7 @@ pub(crate) mod keys;
 pub(crate) mod leases;
 pub(crate) mod ledger;
 mod needs;
-mod outages;
+pub(crate) mod outages;
 pub(crate) mod paging;
 pub(crate) mod placement;
 mod pools;
@@ -90,11 +90,11 @@ pub(crate) const BATCH: i64 = 500;
 
 /// The second timeout ends the transaction of a replica that froze, and so frees its locks.
 ///
-/// The rest is about plans. Making or compiling one costs more than running any of our statements, so
-/// each is made once. It must then suit tables that grow a thousandfold before they are next analyzed,
+/// The rest is about plans. Making one, compiling it or starting helpers for it costs more than running
+/// any of our statements, so each is made once. It must then suit tables that grow a thousandfold before they are next analyzed,
 /// which only lookups by index do.
 const SESSION_SETTINGS: &str = "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s';
-    SET jit = off; SET plan_cache_mode = force_generic_plan;
+    SET jit = off; SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off";
 
 #[derive(Clone)]
@@ -111,7 +111,6 @@ pub(crate) struct Store {
 struct Batchers {
     callers: Batcher<keys::TokenHash>,
     environments: Batcher<environments::Named>,
-    requests: Batcher<leases::ByRequest>,
     placements: Batcher<placement::Order>,
     activations: Batcher<work::Activation>,
     leases: Batcher<LeaseId>,
@@ -145,7 +144,6 @@ impl Store {
         let batchers = Arc::new(Batchers {
             callers: Batcher::new(&reserve),
             environments: Batcher::new(&pool),
-            requests: Batcher::new(&pool),
             placements: Batcher::new(&pool),
             activations: Batcher::new(&reserve),
             leases: Batcher::new(&reserve),

@@ -12,7 +12,7 @@ use sqlx::{PgConnection, PgPool};
 
 use super::batch::{Job, Mode, Outcomes, column};
 use super::environments::{Hold, hold};
-use super::leases::{Lease, lease_columns};
+use super::leases::{Lease, lease_columns, used_request_ids};
 use super::quotas::{Quotas, Room, hold_quotas};
 pub(crate) use super::sourcing::Blueprint;
 use super::sourcing::{
@@ -41,7 +41,7 @@ pub(crate) enum Placed {
     Lease(Box<(Lease, Option<Work>)>),
     /// The sandbox kept under the reuse key is still being stopped.
     Parking(ResourceId),
-    /// The environment changed, or the request id was taken meanwhile. Look again.
+    /// The environment changed, or the request id is taken. Look again.
     Stale,
 }
 
@@ -85,14 +85,15 @@ impl Order {
 /// Orders wait for their environment's lock even together, since they all have the same one. An order
 /// with a reuse key runs alone.
 impl Job for Order {
-    type Kind = (RevisionId, Duration);
+    type Kind = (RevisionId, bool, Duration);
     type Id = LeaseId;
     /// A refusal is an outcome too, or a tenant at its quota would have every order run again alone.
     type Outcome = Result<Placed>;
     const GATHERS: bool = true;
 
     fn kind(&self) -> Self::Kind {
-        (self.blueprint.environment.revision.id, self.needed)
+        let environment = &self.blueprint.environment;
+        (environment.revision.id, environment.tenant_has_quota, self.needed)
     }
 
     fn id(&self) -> LeaseId {
@@ -100,11 +101,16 @@ impl Job for Order {
     }
 
     async fn run(pool: &PgPool, orders: &[Self], _: Mode) -> Result<Outcomes<Self>> {
-        let first @ Self { blueprint, needed, .. } = &orders[0];
+        let Self { blueprint, needed, .. } = &orders[0];
+        // An order stays stale unless something else is found for it.
+        let mut outcomes: Outcomes<Self> =
+            orders.iter().map(|it| (it.id, Ok(Placed::Stale))).collect();
         let mut tx = pool.begin().await?;
         if hold(&mut tx, &blueprint.environment, Hold::Shared).await? == Written::Stale {
-            return Ok(Outcomes::<Self>::new());
+            return Ok(outcomes);
         }
+        let orders = without_repeats(&mut tx, orders).await?;
+        let Some(first) = orders.first() else { return Ok(outcomes) };
         let quotas = hold_quotas(&mut tx, &blueprint.environment).await?;
 
         let kept = take_kept(&mut tx, &blueprint.environment, &first.tenancy(), *needed).await?;
@@ -114,11 +120,11 @@ impl Job for Order {
                 matches: vec![Match { order: first, sandbox, origin: Origin::Resumed }],
                 ..Found::default()
             },
-            Kept::Nothing | Kept::Spent => find_sandboxes(&mut tx, orders, quotas).await?,
+            Kept::Nothing | Kept::Spent => find_sandboxes(&mut tx, &orders, quotas).await?,
         };
         let refused =
             refusal.iter().flat_map(|it| orders.iter().map(|order| (order.id, Err(it.clone()))));
-        let mut outcomes: Outcomes<Self> = refused.collect();
+        outcomes.extend(refused);
         if matches.is_empty() {
             return Ok(outcomes);
         }
@@ -144,14 +150,23 @@ impl Job for Order {
     }
 }
 
+/// The orders whose request ids are unused.
+async fn without_repeats<'a>(tx: &mut PgConnection, orders: &'a [Order]) -> Result<Vec<&'a Order>> {
+    let tenant = &orders[0].blueprint.environment.revision.tenant;
+    let ids = orders.iter().filter_map(|it| it.new.request_id.as_deref()).collect();
+    let used = used_request_ids(tx, tenant, ids).await?;
+    let is_new = |it: &&Order| it.new.request_id.as_ref().is_none_or(|id| !used.contains(id));
+    Ok(orders.iter().filter(is_new).collect())
+}
+
 /// From the pool, and then new rows.
 async fn find_sandboxes<'a>(
     tx: &mut PgConnection,
-    orders: &'a [Order],
+    orders: &[&'a Order],
     quotas: Quotas,
 ) -> Result<Found<'a>> {
-    let Order { blueprint, needed, .. } = &orders[0];
-    let mut tenancies = column(orders, Order::tenancy);
+    let Order { blueprint, needed, .. } = orders[0];
+    let mut tenancies = column(orders, |it| it.tenancy());
     let pooled = take_pooled(tx, &blueprint.environment, &tenancies, *needed).await?;
     tenancies.retain(|it| it.lease.is_some_and(|lease| !pooled.contains_key(&lease)));
     let room =

@@ -26,8 +26,8 @@ const PRUNINGS: [&str; 4] = [
                         AND NOT EXISTS (SELECT FROM revisions WHERE account_id = a.id AND id > v.id)))
         LIMIT $2 FOR UPDATE SKIP LOCKED))",
     // Only the oldest are looked at, which spares the log an index on time.
-    "DELETE FROM events WHERE created_at < now() - $1 AND id = ANY(ARRAY(
-        SELECT id FROM events ORDER BY id LIMIT $2 FOR UPDATE SKIP LOCKED))",
+    "DELETE FROM events WHERE created_at < now() - $1 AND position = ANY(ARRAY(
+        SELECT position FROM events ORDER BY position LIMIT $2 FOR UPDATE SKIP LOCKED))",
 ];
 
 impl Store {

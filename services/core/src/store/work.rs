@@ -11,12 +11,13 @@ use sqlx::{PgConnection, PgPool, Postgres};
 use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
+use super::leases::{Lease, lease_columns};
 use super::ledger::Address;
 use super::{Interval, Store, Written};
 use crate::caller::SYSTEM;
 use crate::error::Result;
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
-use crate::states::{KeepMode, LeaseState, Origin, ResourceState};
+use crate::states::{KeepMode, LeaseState, ResourceState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, sqlx::FromRow)]
 pub(crate) struct Claim {
@@ -88,12 +89,12 @@ pub(crate) struct Created {
     pub(crate) usable_until: Option<OffsetDateTime>,
 }
 
-/// How a lease came to be active.
+/// A lease that has just turned active.
 #[derive(Clone, sqlx::FromRow)]
 pub(crate) struct Activated {
+    token: ClaimToken,
     #[sqlx(flatten)]
-    claim: Claim,
-    pub(crate) origin: Origin,
+    pub(crate) lease: Lease,
     #[sqlx(try_from = "Interval")]
     pub(crate) took: Duration,
 }
@@ -201,7 +202,7 @@ impl Job for Activation {
                             LATERAL (SELECT FROM leases l, resources r
                                 WHERE l.id = job.lease_id AND l.state < 'active' AND r.id = job.id AND r.claim = job.claim
                                 FOR NO KEY UPDATE OF l, r", $skip, ") held
-                    ), sandbox AS (
+                    ), r AS (
                         UPDATE resources r SET state = 'leased', actor = $1, reason = 'it is ready',
                             claim = NULL, tries = 0, last_error = NULL, due_at = now() + keep_alive_interval,
                             create_settles_at = job.settles_at, handle = coalesce(job.handle, r.handle),
@@ -209,12 +210,13 @@ impl Job for Activation {
                             hard_deadline = coalesce(job.hard_deadline, r.hard_deadline),
                             usable_until = coalesce(job.usable_until, r.usable_until)
                         FROM job WHERE r.id = job.id
-                        RETURNING job.id, job.claim, job.lease_id, r.usable_until
+                        RETURNING r.*, job.claim AS token
                     )
                     UPDATE leases l SET state = 'active', actor = $1, max_expires_at = usable_until,
                         expires_at = least(now() + ttl, usable_until)
-                    FROM sandbox WHERE l.id = sandbox.lease_id
-                    RETURNING sandbox.id, sandbox.claim, origin, now() - created_at AS took"
+                    FROM r WHERE l.id = r.lease_id
+                    RETURNING token, now() - l.created_at AS took,",
+                    lease_columns!()
                 )
             };
         }
@@ -230,7 +232,8 @@ impl Job for Activation {
             .bind(column(&created, |it| it.map(|it| &*it.shell)))
             .bind(column(&created, |it| it.and_then(|it| it.hard_deadline)))
             .bind(column(&created, |it| it.and_then(|it| it.usable_until)));
-        Ok(activate.fetch_all(pool).await?.into_iter().map(|it| (it.claim, it)).collect())
+        let keyed = |it: Activated| (Claim { id: it.lease.sandbox.id, token: it.token }, it);
+        Ok(activate.fetch_all(pool).await?.into_iter().map(keyed).collect())
     }
 }
 

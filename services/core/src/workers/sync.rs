@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::{self as pb, sync_in_request, sync_out_response};
 use leasehold_workspace::{Entry, RelPath, Rules};
 use tokio::sync::mpsc;
@@ -167,7 +168,9 @@ impl Upload {
         let done = async {
             // `ready`, and then `done`.
             for _ in 0..2 {
-                if answers.try_next().await?.is_some_and(|answer| answer.done) {
+                if let Some(Progress::Done(_)) =
+                    answers.try_next().await?.and_then(|it| it.progress)
+                {
                     return Ok(());
                 }
             }
