@@ -27,11 +27,18 @@ lh_kill() {
     done
 }
 
+# A signal can come as the shell is already leaving, before the first line here has run. Its trap
+# then takes the place of the earlier one, and so must do all the work itself.
+lh_leave() {
+    trap '' EXIT HUP PIPE TERM
+    [ ! -p "$lh_dir/job" ] || lh_kill
+    rm -rf "$lh_dir"
+    exit
+}
+
 # Only this holds the command's input open, so that input ends by a call or after the command has.
 lh_serve() {
-    trap 'trap "" HUP PIPE TERM; [ ! -p "$lh_dir/job" ] || lh_kill; rm -rf "$lh_dir"' EXIT
-    # A session's end can signal twice, and a second `exit` would cut the clearing up short.
-    trap 'trap "" HUP PIPE TERM; exit' HUP PIPE TERM
+    trap lh_leave EXIT HUP PIPE TERM
     [ "$lh_mode" = terminal ] || exec 8>"$lh_dir/in"
     lh_last=0
     while read -r lh_serial lh_call lh_argument; do
