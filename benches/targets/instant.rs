@@ -30,11 +30,9 @@ impl Provider for Instant {
     type Config = Config;
 
     fn describe(&self) -> Description {
-        Description {
-            name: INSTANT.into(),
-            capabilities: vec![Capability::IdempotentCreate],
-            ..Description::default()
-        }
+        let mut description = Description::new(INSTANT, env!("CARGO_PKG_VERSION"));
+        description.capabilities = vec![Capability::IdempotentCreate];
+        description
     }
 
     async fn validate_config(&self, _: &mut Config, _: &Secrets) -> sdk::Result<Validation> {
@@ -46,15 +44,10 @@ impl Provider for Instant {
     }
 
     async fn create(&self, _: Scope<Config>, Create { id, .. }: Create) -> sdk::Result<Sandbox> {
-        let (handle, work_dir, shell) = (id.to_string(), "/work".into(), "/bin/sh".into());
-        Ok(Sandbox {
-            id,
-            handle,
-            work_dir,
-            shell,
-            state: SandboxState::Running,
-            ..Sandbox::default()
-        })
+        let mut sandbox = Sandbox::new(id, SandboxState::Running);
+        sandbox.handle = id.to_string();
+        (sandbox.work_dir, sandbox.shell) = ("/work".into(), "/bin/sh".into());
+        Ok(sandbox)
     }
 
     async fn get(&self, _: Scope<Config>, _: Ref) -> sdk::Result<Sandbox> {

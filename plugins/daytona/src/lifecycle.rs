@@ -65,8 +65,9 @@ impl Sandboxes<'_> {
         if let (None, Some(deadline)) = (sandbox.deadline(), request.hard_deadline) {
             sandbox = self.insist_on_ttl(sandbox, deadline).await?;
         }
-        let (work_dir, shell) = self.prepare(&sandbox).await?;
-        Ok(sdk::Sandbox { work_dir, shell, ..describe(request.id, &sandbox) })
+        let mut created = describe(request.id, &sandbox);
+        (created.work_dir, created.shell) = self.prepare(&sandbox).await?;
+        Ok(created)
     }
 
     /// A server drops the fields of a create that it does not know.

@@ -58,23 +58,23 @@ impl Provider for Daytona {
         use Capability::*;
         let lifecycle = [IdempotentCreate, List, Start, Stop, KeepAlive, Templates];
         let access = [Exec, ExecBinarySafe, ExecPty, SyncIn, SyncOut, SshAccess];
-        Description {
-            name: "daytona".into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            capabilities: [lifecycle, access].concat(),
-            settle_window: Some(SETTLE_WINDOW),
-            max_lifetime: None,
-        }
+        let mut description = Description::new("daytona", env!("CARGO_PKG_VERSION"));
+        description.capabilities = [lifecycle, access].concat();
+        description.settle_window = Some(SETTLE_WINDOW);
+        description
     }
 
     async fn validate_config(&self, config: &mut Config, secrets: &Secrets) -> Result<Validation> {
-        let mut violations = config.violations();
+        let mut verdict = Validation::default();
+        verdict.violations = config.violations();
         match self.policy.api(config) {
             Ok(api) => config.api_url = Some(api.to_string()),
-            Err(description) => violations.push(Violation { field: "api_url".into(), description }),
+            Err(description) => {
+                verdict.violations.push(Violation { field: "api_url".into(), description })
+            }
         }
-        if !violations.is_empty() {
-            return Ok(Validation { violations, ..Validation::default() });
+        if !verdict.violations.is_empty() {
+            return Ok(verdict);
         }
 
         let account = self.account_of(config, secrets).await?;
@@ -94,11 +94,9 @@ impl Provider for Daytona {
             config.ephemeral.then_some(Capability::Stop),
             (!can_capture).then_some(Capability::Templates),
         ];
-        Ok(Validation {
-            violations,
-            withheld_capabilities: withheld.into_iter().flatten().collect(),
-            keep_alive_interval: Some(config.keep_alive_interval()),
-        })
+        verdict.withheld_capabilities = withheld.into_iter().flatten().collect();
+        verdict.keep_alive_interval = Some(config.keep_alive_interval());
+        Ok(verdict)
     }
 
     async fn account(&self, config: &Config, secrets: &Secrets) -> Result<Option<String>> {
@@ -145,8 +143,7 @@ impl Provider for Daytona {
         let sandboxes = self.of(&scope).await?;
         let sandbox = sandboxes.find_running(&sandbox.into()).await?;
         let login = sandboxes.api().grant_ssh(&sandbox.id, whole_minutes(ttl)).await?;
-        let (host, port) = (login.host, login.port);
-        Ok(SshAccess { host, port, user: login.token, expire_time: login.expires_at })
+        Ok(SshAccess::new(login.host, login.port, login.token, login.expires_at))
     }
 
     async fn exec(

@@ -173,10 +173,7 @@ impl Sandboxes<'_> {
         let labels = [(label::DEPLOYMENT.into(), self.deployment.to_string())].into();
         let page = self.api().sandboxes(&labels, page.size, page.token.as_deref()).await?;
         let items = page.items.iter().filter_map(|it| Some(describe(self.id_of(it)?, it)));
-        Ok(Page {
-            items: items.collect(),
-            next_token: page.next_cursor.filter(|it| !it.is_empty()),
-        })
+        Ok(Page::new(items.collect(), page.next_cursor.filter(|it| !it.is_empty())))
     }
 }
 
@@ -202,8 +199,11 @@ pub(crate) fn describe(id: Uuid, sandbox: &Sandbox) -> sdk::Sandbox {
         (_, Phase::Stopped | Phase::Paused) => (SandboxState::Stopped, String::new()),
         _ => (SandboxState::InTransition, String::new()),
     };
-    let (handle, hard_deadline) = (handle(sandbox), sandbox.deadline());
-    sdk::Sandbox { id, handle, state, reason, hard_deadline, ..sdk::Sandbox::default() }
+    let mut described = sdk::Sandbox::new(id, state);
+    described.handle = handle(sandbox);
+    described.reason = reason;
+    described.hard_deadline = sandbox.deadline();
+    described
 }
 
 /// Why a sandbox will never run again, if it will not.

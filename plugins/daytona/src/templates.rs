@@ -98,12 +98,9 @@ impl Sandboxes<'_> {
         }
         let (name, late) = (self.snapshot_name(id), Poll::within(grace));
         let failed = |reason: &str| {
-            Ok(Template {
-                id,
-                state: TemplateState::Failed,
-                reason: reason.into(),
-                handle: String::new(),
-            })
+            let mut template = Template::new(id, TemplateState::Failed);
+            template.reason = reason.into();
+            Ok(template)
         };
         loop {
             match self.api().snapshot(&name).await? {
@@ -142,9 +139,7 @@ impl Sandboxes<'_> {
     pub(crate) async fn get_template(&self, id: Uuid) -> Result<Template> {
         match self.find_template(id).await? {
             Trace::Snapshot(snapshot) => Ok(describe(id, &snapshot)),
-            Trace::Capture => {
-                Ok(Template { id, state: TemplateState::Capturing, ..Template::default() })
-            }
+            Trace::Capture => Ok(Template::new(id, TemplateState::Capturing)),
             Trace::Nothing => {
                 Err(Error::not_found(format!("Daytona has no snapshot of template {id}")))
             }
@@ -175,7 +170,7 @@ impl Sandboxes<'_> {
             Some(describe(Uuid::try_parse(it.name.strip_prefix(&prefix)?).ok()?, it))
         });
         let next_token = (number < found.total_pages).then(|| (number + 1).to_string());
-        Ok(Page { items: ours.collect(), next_token })
+        Ok(Page::new(ours.collect(), next_token))
     }
 
     /// The name of a template's snapshot, once sandboxes can be made from it.
@@ -215,5 +210,7 @@ fn describe(id: Uuid, snapshot: &Snapshot) -> Template {
         SnapshotPhase::Failed => (TemplateState::Failed, snapshot.reason()),
         SnapshotPhase::Deleting => (TemplateState::Failed, "Daytona is deleting it".into()),
     };
-    Template { id, handle: snapshot.id.clone(), state, reason }
+    let mut template = Template::new(id, state);
+    (template.handle, template.reason) = (snapshot.id.clone(), reason);
+    template
 }

@@ -57,27 +57,25 @@ impl Provider for Kubernetes {
 
     fn describe(&self) -> Description {
         use Capability::*;
-        Description {
-            name: "kubernetes".into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            capabilities: vec![
-                IdempotentCreate,
-                List,
-                Start,
-                Stop,
-                Exec,
-                ExecBinarySafe,
-                ExecPty,
-                SyncIn,
-                SyncOut,
-            ],
-            settle_window: Some(SETTLE_WINDOW),
-            max_lifetime: None,
-        }
+        let mut description = Description::new("kubernetes", env!("CARGO_PKG_VERSION"));
+        description.capabilities = vec![
+            IdempotentCreate,
+            List,
+            Start,
+            Stop,
+            Exec,
+            ExecBinarySafe,
+            ExecPty,
+            SyncIn,
+            SyncOut,
+        ];
+        description.settle_window = Some(SETTLE_WINDOW);
+        description
     }
 
     async fn validate_config(&self, config: &mut Config, _: &Secrets) -> Result<Validation> {
-        let violations = match self.policy.review(config) {
+        let mut verdict = Validation::default();
+        verdict.violations = match self.policy.review(config) {
             Err(violations) => violations,
             Ok(recipe) => {
                 *config = recipe.config.clone();
@@ -91,7 +89,7 @@ impl Provider for Kubernetes {
                 }
             }
         };
-        Ok(Validation { violations, ..Validation::default() })
+        Ok(verdict)
     }
 
     /// A namespace's UID is in no other cluster, and a Role within the namespace can read it.
@@ -113,14 +111,11 @@ impl Provider for Kubernetes {
         let recipe = self.policy.admit(&scope.config)?;
         let objects = self.objects(&scope.config, scope.deployment_id, request.id)?;
         let claim = objects.create(&recipe, request.hard_deadline, request.not_after).await?;
-        Ok(Sandbox {
-            id: request.id,
-            state: SandboxState::Running,
-            work_dir: WORK_DIR.into(),
-            shell: exec::find_shell(&objects).await?,
-            hard_deadline: manifests::deadline_of(&claim),
-            ..Sandbox::default()
-        })
+        let mut sandbox = Sandbox::new(request.id, SandboxState::Running);
+        sandbox.work_dir = WORK_DIR.into();
+        sandbox.shell = exec::find_shell(&objects).await?;
+        sandbox.hard_deadline = manifests::deadline_of(&claim);
+        Ok(sandbox)
     }
 
     async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
@@ -141,7 +136,7 @@ impl Provider for Kubernetes {
         let items: Vec<_> =
             rest.by_ref().take(page.size).map(|(id, it)| it.describe(*id)).collect();
         let next_token = rest.next().and(items.last()).map(|last| last.id.to_string());
-        Ok(Page { items, next_token })
+        Ok(Page::new(items, next_token))
     }
 
     async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {

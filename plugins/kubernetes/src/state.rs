@@ -124,15 +124,12 @@ impl Parts {
     }
 
     pub(crate) fn describe(&self, id: Uuid) -> Sandbox {
-        let ((state, reason), hard_deadline) = (self.state(), self.deadline());
-        Sandbox {
-            id,
-            state,
-            reason,
-            work_dir: WORK_DIR.into(),
-            hard_deadline,
-            ..Sandbox::default()
-        }
+        let (state, reason) = self.state();
+        let mut sandbox = Sandbox::new(id, state);
+        sandbox.reason = reason;
+        sandbox.work_dir = WORK_DIR.into();
+        sandbox.hard_deadline = self.deadline();
+        sandbox
     }
 }
 

@@ -69,25 +69,22 @@ impl Provider for Local {
 
     fn describe(&self) -> Description {
         use Capability::*;
-        Description {
-            name: "local".into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            capabilities: vec![
-                IdempotentCreate,
-                List,
-                Start,
-                Stop,
-                Exec,
-                ExecBinarySafe,
-                ExecPty,
-                Templates,
-                SyncIn,
-                SyncOut,
-                Scan,
-            ],
-            settle_window: Some(SETTLE_WINDOW),
-            max_lifetime: None,
-        }
+        let mut description = Description::new("local", env!("CARGO_PKG_VERSION"));
+        description.capabilities = vec![
+            IdempotentCreate,
+            List,
+            Start,
+            Stop,
+            Exec,
+            ExecBinarySafe,
+            ExecPty,
+            Templates,
+            SyncIn,
+            SyncOut,
+            Scan,
+        ];
+        description.settle_window = Some(SETTLE_WINDOW);
+        description
     }
 
     async fn validate_config(&self, _: &mut Config, _: &Secrets) -> Result<Validation> {

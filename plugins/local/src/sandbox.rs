@@ -86,21 +86,20 @@ pub(crate) fn inspect(entry: &Entry) -> Result<Option<Sandbox>> {
         Contents::Changing => (SandboxState::InTransition, ""),
         Contents::Abandoned => (SandboxState::Unrecoverable, HALF_DONE),
     };
-    Ok(Some(Sandbox { id: entry.id, state, reason: reason.into(), ..Sandbox::default() }))
+    let mut sandbox = Sandbox::new(entry.id, state);
+    sandbox.reason = reason.into();
+    Ok(Some(sandbox))
 }
 
 fn describe(entry: &Entry, record: &Record) -> Result<Sandbox> {
     let (state, reason) = state(entry, record)?;
     let [work_dir, ..] = own_paths(&entry.path, record.confined);
-    Ok(Sandbox {
-        id: entry.id,
-        handle: String::new(),
-        state,
-        reason: reason.into(),
-        work_dir,
-        shell: record.shell.clone(),
-        hard_deadline: record.hard_deadline,
-    })
+    let mut sandbox = Sandbox::new(entry.id, state);
+    sandbox.reason = reason.into();
+    sandbox.work_dir = work_dir;
+    sandbox.shell = record.shell.clone();
+    sandbox.hard_deadline = record.hard_deadline;
+    Ok(sandbox)
 }
 
 fn state(entry: &Entry, record: &Record) -> Result<(SandboxState, &'static str)> {

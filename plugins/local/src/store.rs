@@ -115,7 +115,7 @@ impl Store {
         let items = (ids.into_iter().take(page.size))
             .filter_map(|id| inspect(&self.entry(kind, deployment, id)).transpose())
             .collect::<Result<_>>()?;
-        Ok(Page { items, next_token })
+        Ok(Page::new(items, next_token))
     }
 }
 

@@ -43,7 +43,7 @@ pub(crate) fn capture(entry: &Entry, source: Entry, request: Capture) -> Result<
             }
         })
         .or_fail("begin the capture")?;
-    Ok(Template { id: entry.id, state: TemplateState::Capturing, ..Template::default() })
+    Ok(Template::new(entry.id, TemplateState::Capturing))
 }
 
 fn conclude(entry: &Entry, lock: &Lock, record: &Record) -> io::Result<()> {
@@ -76,7 +76,9 @@ pub(crate) fn inspect(entry: &Entry) -> Result<Option<Template>> {
         Contents::Complete(Record { failure: Some(why), .. }) => (TemplateState::Failed, why),
         Contents::Complete(Record { failure: None, .. }) => (TemplateState::Ready, String::new()),
     };
-    Ok(Some(Template { id: entry.id, handle: String::new(), state, reason }))
+    let mut template = Template::new(entry.id, state);
+    template.reason = reason;
+    Ok(Some(template))
 }
 
 /// Fails with `WouldBlock` if the template is being copied for longer than `patience`.

@@ -44,12 +44,10 @@ impl Provider for Directories {
     type Config = Config;
 
     fn describe(&self) -> Description {
-        Description {
-            name: "directories".into(),
-            capabilities: vec![Capability::IdempotentCreate],
-            settle_window: Some(Duration::from_secs(5)),
-            ..Description::default()
-        }
+        let mut description = Description::new("directories", env!("CARGO_PKG_VERSION"));
+        description.capabilities = vec![Capability::IdempotentCreate];
+        description.settle_window = Some(Duration::from_secs(5));
+        description
     }
 
     async fn validate_config(&self, _: &mut Config, _: &Secrets) -> Result<Validation> {
@@ -63,15 +61,17 @@ impl Provider for Directories {
     async fn create(&self, scope: Scope<Config>, Create { id, .. }: Create) -> Result<Sandbox> {
         let path = self.path(&scope, id);
         fs::create_dir_all(&path).await.map_err(transient)?;
-        let (work_dir, shell) = (path.display().to_string(), "/bin/sh".into());
-        Ok(Sandbox { id, state: SandboxState::Running, work_dir, shell, ..Sandbox::default() })
+        let mut sandbox = Sandbox::new(id, SandboxState::Running);
+        sandbox.work_dir = path.display().to_string();
+        sandbox.shell = "/bin/sh".into();
+        Ok(sandbox)
     }
 
     async fn get(&self, scope: Scope<Config>, Ref { id, .. }: Ref) -> Result<Sandbox> {
         if !fs::try_exists(self.path(&scope, id)).await.map_err(transient)? {
             return Err(Error::not_found(format!("there is no sandbox {id}")));
         }
-        Ok(Sandbox { id, state: SandboxState::Running, ..Sandbox::default() })
+        Ok(Sandbox::new(id, SandboxState::Running))
     }
 
     async fn destroy(&self, scope: Scope<Config>, Ref { id, .. }: Ref) -> Result<DestroyOutcome> {

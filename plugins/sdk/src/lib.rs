@@ -4,6 +4,7 @@
 //! backend: it checks the token, the ids, the account and `not_after`, decodes the config, orders
 //! the messages of an exec, and serves health and reflection.
 
+mod answer;
 mod auth;
 mod config;
 mod directory;
@@ -17,6 +18,9 @@ mod serve;
 mod service;
 mod sync;
 
+pub use answer::{
+    Description, DestroyOutcome, Page, Sandbox, SshAccess, Started, Template, Validation,
+};
 pub use directory::DirectorySync;
 pub use error::{Error, Result};
 pub use exec::{Command, Disconnected, ExecInput, ExecOutput, Exit, Input};
@@ -24,9 +28,7 @@ pub use leasehold_proto::provider::v1::{
     Capability, ErrorReason, SandboxState, Signal, TemplateState, TerminalSize, Violation,
 };
 pub use leasehold_workspace::{Hash, Node, RelPath, Rules, Skip, Tree};
-pub use provider::{
-    Description, DestroyOutcome, Page, Provider, Sandbox, SshAccess, Started, Template, Validation,
-};
+pub use provider::Provider;
 pub use request::{Capture, Create, NotAfter, PageRequest, Ref, Scope, Secrets};
 pub use serve::{ServeArgs, ServeError, serve};
 pub use sync::{ArchiveInput, ArchiveOutput, Part, Place};

@@ -1,23 +1,21 @@
-//! The trait that a plugin implements, and what its calls answer.
+//! The trait that a plugin implements. Its arguments are in `request`, its results in `answer`.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use schemars::JsonSchema;
-use secrecy::SecretString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use uuid::Uuid;
 
 use crate::{
-    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Error, ExecInput,
-    ExecOutput, Exit, Hash, NotAfter, PageRequest, Place, Ref, RelPath, Result, Rules,
-    SandboxState, Scope, Secrets, TemplateState, Tree, Violation,
+    ArchiveInput, ArchiveOutput, Capture, Command, Create, Description, DestroyOutcome, Error,
+    ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Ref, RelPath, Result,
+    Rules, Sandbox, Scope, Secrets, SshAccess, Started, Template, Tree, Validation,
 };
 
 /// One kind of backend. Write each method as an `async fn`; `provider.proto` has its rules.
 ///
-/// Implement the optional methods whose [`Capability`] you declare. When the caller goes away, the
-/// future of its call is dropped, except for that of [`exec`](Self::exec).
+/// Implement the optional methods whose [`Capability`](crate::Capability) you declare. When the
+/// caller goes away, the future of its call is dropped, except for that of [`exec`](Self::exec).
 #[allow(unused_variables)]
 pub trait Provider: Send + Sync + 'static {
     /// What a tenant writes in an environment. Use `#[serde(deny_unknown_fields)]`, and give
@@ -204,106 +202,4 @@ pub trait Provider: Send + Sync + 'static {
 
 async fn unsupported<T>(action: &str) -> Result<T> {
     Err(Error::unsupported(format!("this provider cannot {action}")))
-}
-
-/// What a provider can do.
-#[derive(Clone, Debug, Default)]
-pub struct Description {
-    /// The kind of backend, such as `local`.
-    pub name: String,
-    /// The worker's own version.
-    pub version: String,
-    /// What it can do beyond the required calls.
-    pub capabilities: Vec<Capability>,
-    /// How long after its `not_after` a request can still take effect unseen. None is 30 minutes.
-    pub settle_window: Option<Duration>,
-    /// The furthest hard deadline that a create accepts.
-    pub max_lifetime: Option<Duration>,
-}
-
-/// The verdict on a config. The default says that it is good.
-#[derive(Clone, Debug, Default)]
-pub struct Validation {
-    /// What is wrong with it.
-    pub violations: Vec<Violation>,
-    /// Declared capabilities that this config or account lacks.
-    pub withheld_capabilities: Vec<Capability>,
-    /// How often a running sandbox needs a keep-alive. None is every minute.
-    pub keep_alive_interval: Option<Duration>,
-}
-
-/// A sandbox as the backend has it.
-#[derive(Clone, Debug, Default)]
-pub struct Sandbox {
-    /// The id that it was created with.
-    pub id: Uuid,
-    /// Whatever helps to find it again. It is stored in clear, and may be empty.
-    pub handle: String,
-    /// Its state now.
-    pub state: SandboxState,
-    /// The backend's reason for a recoverable or unrecoverable state.
-    pub reason: String,
-    /// The directory in which commands start. A create must set it.
-    pub work_dir: String,
-    /// The path of bash, or else of sh. A create must set it.
-    pub shell: String,
-    /// When the backend will end it by itself.
-    pub hard_deadline: Option<SystemTime>,
-}
-
-/// A template as the backend has it.
-#[derive(Clone, Debug, Default)]
-pub struct Template {
-    /// The id that it was captured with.
-    pub id: Uuid,
-    /// As [`Sandbox::handle`].
-    pub handle: String,
-    /// Its state now.
-    pub state: TemplateState,
-    /// The backend's reason for a failed state.
-    pub reason: String,
-}
-
-/// What a destroy achieved.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DestroyOutcome {
-    /// The backend confirmed that nothing is left.
-    Gone,
-    /// The backend is removing it. The core asks again later.
-    InProgress,
-    /// The call had no handle, and there is one match. The core stores this handle, and asks again
-    /// with it at once.
-    Found(String),
-}
-
-/// What `ssh -p PORT USER@HOST` needs.
-#[derive(Clone, Debug)]
-pub struct SshAccess {
-    /// A host name or an IP address.
-    pub host: String,
-    /// Its port.
-    pub port: u16,
-    /// The user's name, which is the only credential.
-    pub user: SecretString,
-    /// When it stops letting new connections in.
-    pub expire_time: SystemTime,
-}
-
-/// One page of a listing.
-#[derive(Clone, Debug)]
-pub struct Page<T> {
-    /// What is on it.
-    pub items: Vec<T>,
-    /// What to ask for next, unless this page is the last.
-    pub next_token: Option<String>,
-}
-
-/// How a sandbox came to run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Started {
-    /// It was running or stopped, and has lost nothing.
-    Intact,
-    /// It had failed, so recent writes may have been lost.
-    Recovered,
 }

@@ -33,7 +33,8 @@ pub struct Place {
     pub directory: RelPath,
 }
 
-/// One thing that the caller sent in a transfer.
+/// One thing that the caller sent in a transfer. Refuse a kind that you do not know as unsupported.
+#[non_exhaustive]
 pub enum Part {
     /// The next bytes of the archive.
     Archive(Bytes),

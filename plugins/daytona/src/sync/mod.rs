@@ -83,6 +83,7 @@ impl Transfer {
                         return Ok(u64::MAX);
                     }
                 }
+                _ => return Err(Error::unsupported("the transfer has an unknown kind of part")),
             }
         };
         if digest.finalize()[..] != expected {

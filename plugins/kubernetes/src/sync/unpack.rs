@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use futures::SinkExt;
 use futures::channel::mpsc;
-use leasehold_sdk::{ArchiveInput, Input, Part, RelPath, Result};
+use leasehold_sdk::{ArchiveInput, Error, Input, Part, RelPath, Result};
 use leasehold_workspace::archive::{self, Kind, Member, Reader};
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
@@ -77,6 +77,7 @@ async fn feed(
             }
             Part::Sha256(expected) if digest.clone().finalize()[..] == expected => break,
             Part::Sha256(_) => return Err(leasehold_workspace::Error::Incomplete.into()),
+            _ => return Err(Error::unsupported("the transfer has an unknown kind of part")),
         };
         // If the script has ended, its exit says why.
         _ = stdin.send(Input::Stdin(bytes.into())).await;

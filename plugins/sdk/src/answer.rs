@@ -1,0 +1,159 @@
+//! What a provider's calls answer. Each constructor takes what is required; set the rest as fields.
+
+use std::time::{Duration, SystemTime};
+
+use secrecy::SecretString;
+use uuid::Uuid;
+
+use crate::{Capability, SandboxState, TemplateState, Violation};
+
+/// What a provider can do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Description {
+    /// The kind of backend, such as `local`.
+    pub name: String,
+    /// The worker's own version.
+    pub version: String,
+    /// What it can do beyond the required calls.
+    pub capabilities: Vec<Capability>,
+    /// How long after its `not_after` a request can still take effect unseen. None is 30 minutes.
+    pub settle_window: Option<Duration>,
+    /// The furthest hard deadline that a create accepts.
+    pub max_lifetime: Option<Duration>,
+}
+
+impl Description {
+    /// A provider that has only the required calls.
+    pub fn new(name: impl Into<String>, version: impl Into<String>) -> Self {
+        let (name, version) = (name.into(), version.into());
+        Self { name, version, capabilities: Vec::new(), settle_window: None, max_lifetime: None }
+    }
+}
+
+/// The verdict on a config. The default says that it is good.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Validation {
+    /// What is wrong with it.
+    pub violations: Vec<Violation>,
+    /// Declared capabilities that this config or account lacks.
+    pub withheld_capabilities: Vec<Capability>,
+    /// How often a running sandbox needs a keep-alive. None is every minute.
+    pub keep_alive_interval: Option<Duration>,
+}
+
+/// A sandbox as the backend has it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// The id that it was created with.
+    pub id: Uuid,
+    /// Whatever helps to find it again. It is stored in clear, and may be empty.
+    pub handle: String,
+    /// Its state now.
+    pub state: SandboxState,
+    /// The backend's reason for a recoverable or unrecoverable state.
+    pub reason: String,
+    /// The directory in which commands start. A create must set it.
+    pub work_dir: String,
+    /// The path of bash, or else of sh. A create must set it.
+    pub shell: String,
+    /// When the backend will end it by itself.
+    pub hard_deadline: Option<SystemTime>,
+}
+
+impl Sandbox {
+    /// A sandbox of which nothing more is known.
+    pub fn new(id: Uuid, state: SandboxState) -> Self {
+        let (handle, reason, work_dir, shell) = Default::default();
+        Self { id, handle, state, reason, work_dir, shell, hard_deadline: None }
+    }
+}
+
+/// A template as the backend has it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Template {
+    /// The id that it was captured with.
+    pub id: Uuid,
+    /// As [`Sandbox::handle`].
+    pub handle: String,
+    /// Its state now.
+    pub state: TemplateState,
+    /// The backend's reason for a failed state.
+    pub reason: String,
+}
+
+impl Template {
+    /// A template with no handle and no reason.
+    pub fn new(id: Uuid, state: TemplateState) -> Self {
+        Self { id, handle: String::new(), state, reason: String::new() }
+    }
+}
+
+/// What a destroy achieved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DestroyOutcome {
+    /// The backend confirmed that nothing is left.
+    Gone,
+    /// The backend is removing it. The core asks again later.
+    InProgress,
+    /// The call had no handle, and there is one match. The core stores this handle, and asks again
+    /// with it at once.
+    Found(String),
+}
+
+/// What `ssh -p PORT USER@HOST` needs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SshAccess {
+    /// A host name or an IP address.
+    pub host: String,
+    /// Its port.
+    pub port: u16,
+    /// The user's name, which is the only credential.
+    pub user: SecretString,
+    /// When it stops letting new connections in.
+    pub expire_time: SystemTime,
+}
+
+impl SshAccess {
+    /// Access for whoever knows `user`.
+    pub fn new(
+        host: impl Into<String>,
+        port: u16,
+        user: SecretString,
+        expire_time: SystemTime,
+    ) -> Self {
+        Self { host: host.into(), port, user, expire_time }
+    }
+}
+
+/// One page of a listing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Page<T> {
+    /// What is on it.
+    pub items: Vec<T>,
+    /// What to ask for next, unless this page is the last.
+    pub next_token: Option<String>,
+}
+
+impl<T> Page<T> {
+    /// A page, which is the last if it has no `next_token`.
+    pub fn new(items: Vec<T>, next_token: Option<String>) -> Self {
+        Self { items, next_token }
+    }
+}
+
+/// How a sandbox came to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Started {
+    /// It was running or stopped, and has lost nothing.
+    Intact,
+    /// It had failed, so recent writes may have been lost.
+    Recovered,
+}
