@@ -20,10 +20,12 @@ pub struct Line {
 /// Whether a worker met a requirement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "outcome", rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Outcome {
     /// It did.
     Passed,
     /// It did not.
+    #[non_exhaustive]
     Failed {
         /// What the rule called for.
         expected: String,
@@ -31,6 +33,7 @@ pub enum Outcome {
         happened: String,
     },
     /// The requirement does not apply to it.
+    #[non_exhaustive]
     Skipped {
         /// Why not.
         reason: String,

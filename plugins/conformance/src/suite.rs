@@ -20,6 +20,7 @@ use crate::{Line, Outcome};
 
 /// What to test, and how.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Options {
     /// Where the worker listens.
     pub endpoint: Dialer,
@@ -35,6 +36,21 @@ pub struct Options {
     pub patience: Duration,
     /// How many requirements run at once.
     pub jobs: NonZeroUsize,
+}
+
+impl Options {
+    /// Every requirement, four at once, with an empty config and two minutes' patience.
+    pub fn new(endpoint: Dialer) -> Self {
+        Self {
+            endpoint,
+            token: None,
+            config: Map::new(),
+            secrets: BTreeMap::new(),
+            only: Vec::new(),
+            patience: Duration::from_secs(120),
+            jobs: const { NonZeroUsize::new(4).unwrap() },
+        }
+    }
 }
 
 /// Why no requirement could be tested.

@@ -59,8 +59,8 @@ impl Conformance {
         let report = |line: Line| {
             match line.outcome {
                 Outcome::Passed => passed += 1,
-                Outcome::Failed { .. } => failed += 1,
                 Outcome::Skipped { .. } => skipped += 1,
+                _ => failed += 1,
             }
             let text = if json { serde_json::json!(line).to_string() } else { line.to_string() };
             // A closed pipe must not keep the suite from cleaning up.
@@ -87,14 +87,13 @@ impl Conformance {
             let unset = || format!("--secret {name}: its variable is unset; write NAME=VARIABLE");
             Ok((name.clone(), std::env::var(variable).ok().with_context(unset)?.into()))
         };
-        Ok(Options {
-            endpoint: self.security.dialer(&self.endpoint)?,
-            token: token.map(|token| token.trim().into()),
-            config: self.config.as_deref().map(config_file::read).transpose()?.unwrap_or_default(),
-            secrets: self.secret.iter().map(secret).collect::<Result<_>>()?,
-            only: self.only.clone(),
-            patience: self.patience,
-            jobs: self.jobs,
-        })
+        let mut options = Options::new(self.security.dialer(&self.endpoint)?);
+        options.token = token.map(|token| token.trim().into());
+        options.config =
+            self.config.as_deref().map(config_file::read).transpose()?.unwrap_or_default();
+        options.secrets = self.secret.iter().map(secret).collect::<Result<_>>()?;
+        options.only = self.only.clone();
+        (options.patience, options.jobs) = (self.patience, self.jobs);
+        Ok(options)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use leasehold_client::v1::Signal;
 use leasehold_client::workspace::{
-    Branch, Changes, ConflictKind, Pulled, Pushed, RelPath, Staged, SyncError, SyncOptions,
+    Branch, Changes, Pulled, Pushed, RelPath, Staged, SyncError, SyncOptions,
 };
 use serde_json::{Value, json};
 
@@ -179,11 +179,7 @@ fn changes_json(changes: &Changes) -> Value {
     let path = |path: &RelPath| String::from_utf8_lossy(path.as_bytes()).into_owned();
     let paths = |paths: &[RelPath]| Value::from_iter(paths.iter().map(path));
     let conflicts = changes.conflicts.iter().map(|conflict| {
-        let kind = match conflict.kind {
-            ConflictKind::BothChanged => "BOTH_CHANGED",
-            ConflictKind::DeletedOnHost => "DELETED_ON_HOST",
-            ConflictKind::DeletedInSandbox => "DELETED_IN_SANDBOX",
-        };
+        let kind = conflict.kind.name();
         json!({"path": path(&conflict.path), "kind": kind, "savedAs": conflict.saved_as.as_ref().map(path)})
     });
     json!({

@@ -44,8 +44,7 @@ async fn job() -> Result<ExitCode> {
     let lease = client.acquire(request).await?;
 
     let ran = async {
-        let push = Push { workspace: Some(repository.into()), ..Default::default() };
-        client.push(&lease.id, push, &options).await?;
+        client.push(&lease.id, Push::new(repository), &options).await?;
         run(&client, &lease.id, command).await
     };
     let code = match ran.await {

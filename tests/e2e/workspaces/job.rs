@@ -100,10 +100,8 @@ impl Job {
         let wire = Wire::between(&socket, deployment.path("core-0"));
         let client = Client::new(Address::Unix(socket), &deployment.token).unwrap();
         // Where the CLI keeps them too.
-        let options = SyncOptions {
-            baseline_dir: Some(deployment.path("leasehold/sync")),
-            ..Default::default()
-        };
+        let mut options = SyncOptions::default();
+        options.baseline_dir = Some(deployment.path("leasehold/sync"));
         let job = Self { site: site.clone(), route, busybox, dir, lease, client, wire, options };
         if busybox {
             job.in_sandbox("mkdir -p ~/.local/bin; busybox --install -s ~/.local/bin").await;
@@ -152,7 +150,7 @@ impl Job {
     }
 
     pub(super) fn workspace(&self) -> Push {
-        Push { workspace: Some(self.dir.clone()), ..Push::default() }
+        Push::new(&self.dir)
     }
 
     pub(super) async fn push(&self) -> Changes {

@@ -138,17 +138,13 @@ on_every_route! {
     async fn a_failed_source_stops_no_other_and_a_failed_command_stops_the_rest(job: Job) {
         job.on_host("mkdir -p work lib/.git lib/build lib/src; for f in work/w lib/.git/HEAD lib/build/o lib/src/s model; do echo $f >$f; done");
         let sh = |script| command(["sh", "-c", script]);
-        let source = |dir, commands| Source { dir: job.dir.join(dir), commands };
-        let mut push = Push {
-            workspace: Some(job.dir.join("work")),
-            assets: [("model".into(), job.dir.join("model"))].into(),
-            sources: [
-                ("../an id/1".into(), source("lib", vec![])),
-                ("missing".into(), source("nowhere", vec![])),
-                ("broken".into(), source("lib/src", vec![sh("test ! -e s")])),
-            ].into(),
-            commands: vec![sh("echo 1 >>log"), sh("echo 2 >>log")],
-        };
+        let source = |dir| Source::new(job.dir.join(dir));
+        let mut broken = source("lib/src");
+        broken.commands = vec![sh("test ! -e s")];
+        let mut push = Push::new(job.dir.join("work"));
+        push.assets = [("model".into(), job.dir.join("model"))].into();
+        push.sources = [("../an id/1".into(), source("lib")), ("missing".into(), source("nowhere")), ("broken".into(), broken)].into();
+        push.commands = vec![sh("echo 1 >>log"), sh("echo 2 >>log")];
         let pushed = job.client.push(&job.lease.id, push.clone(), &job.options).await.unwrap();
         assert!(pushed.sources["missing"].is_err() && pushed.sources["broken"].is_err());
         let (asset, lib) = (&pushed.assets["model"].directory, &pushed.sources["../an id/1"].as_ref().unwrap().directory);

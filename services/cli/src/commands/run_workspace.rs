@@ -51,8 +51,7 @@ impl Workspace {
         tty: bool,
         interrupts: &mut Interrupts,
     ) -> Result<u8> {
-        let push = Push { workspace: Some(self.dir.clone()), ..Push::default() };
-        let pushing = client.push(&lease.id, push, &self.options);
+        let pushing = client.push(&lease.id, Push::new(&self.dir), &self.options);
         let pushed = match transfer::watch("pushing", &self.options, interrupts, pushing).await? {
             Ok(pushed) => pushed,
             Err(signal) => return Ok(killed_by(signal.into())),

@@ -32,15 +32,13 @@ pub(crate) struct SyncFlags {
 
 impl SyncFlags {
     pub(super) fn options(self, dry_run: bool) -> SyncOptions {
-        let Self { excludes, no_default_excludes, no_git, baseline_dir } = self;
-        SyncOptions {
-            excludes,
-            no_default_excludes,
-            no_git,
-            dry_run,
-            baseline_dir,
-            ..Default::default()
-        }
+        let mut options = SyncOptions::default();
+        options.excludes = self.excludes;
+        options.no_default_excludes = self.no_default_excludes;
+        options.no_git = self.no_git;
+        options.baseline_dir = self.baseline_dir;
+        options.dry_run = dry_run;
+        options
     }
 }
 
@@ -72,15 +70,10 @@ pub(crate) struct Push {
 
 impl Action for Push {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let push = workspace::Push {
-            workspace: Some(self.dir),
-            assets: by_name("--asset", self.assets, PathBuf::from)?,
-            sources: by_name("--source", self.sources, |dir| Source {
-                dir: dir.into(),
-                commands: Vec::new(),
-            })?,
-            commands: self.commands.iter().map(|line| command(["sh", "-c", line])).collect(),
-        };
+        let mut push = workspace::Push::new(self.dir);
+        push.assets = by_name("--asset", self.assets, PathBuf::from)?;
+        push.sources = by_name("--source", self.sources, Source::new)?;
+        push.commands = self.commands.iter().map(|line| command(["sh", "-c", line])).collect();
         let options = self.sync.options(self.dry_run);
         let pushing = session.client.push(&self.lease, push, &options);
         let pushed =

@@ -43,6 +43,7 @@ type Result<T, E = SyncError> = std::result::Result<T, E>;
 
 /// What a push and a pull have in common.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct SyncOptions {
     /// Gitignore patterns to leave out of the workspace. A pull adds those of the last push.
     pub excludes: Vec<String>,
@@ -58,8 +59,9 @@ pub struct SyncOptions {
     pub progress: Progress,
 }
 
-/// What to stage in a sandbox.
+/// What to stage in a sandbox. The default is nothing.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Push {
     /// The directory to work in, which a pull brings back.
     pub workspace: Option<PathBuf>,
@@ -71,13 +73,28 @@ pub struct Push {
     pub commands: Vec<Command>,
 }
 
+impl Push {
+    /// A workspace, and nothing else so far.
+    pub fn new(workspace: impl Into<PathBuf>) -> Self {
+        Self { workspace: Some(workspace.into()), ..Self::default() }
+    }
+}
+
 /// A tree for reference, which goes in without its repository or build folders and never comes back.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Source {
     /// Where it is on the host.
     pub dir: PathBuf,
     /// What to run in it once it is staged. A failure is the source's alone.
     pub commands: Vec<Command>,
+}
+
+impl Source {
+    /// The tree at `dir`, with no commands.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into(), commands: Vec::new() }
+    }
 }
 
 /// Counts of bytes that clones share, for a progress bar to read.

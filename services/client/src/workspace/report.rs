@@ -81,6 +81,7 @@ pub struct Conflict {
 
 /// How the host and the sandbox disagree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ConflictKind {
     /// Each has put something else there.
     BothChanged,
@@ -88,6 +89,17 @@ pub enum ConflictKind {
     DeletedOnHost,
     /// The sandbox deleted what the host changed.
     DeletedInSandbox,
+}
+
+impl ConflictKind {
+    /// Its name for programs, such as `BOTH_CHANGED`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BothChanged => "BOTH_CHANGED",
+            Self::DeletedOnHost => "DELETED_ON_HOST",
+            Self::DeletedInSandbox => "DELETED_IN_SANDBOX",
+        }
+    }
 }
 
 /// Something that did not go the usual way.
