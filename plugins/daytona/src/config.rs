@@ -12,7 +12,7 @@ use uuid::Uuid;
 use crate::sandboxes::NAME_PREFIX;
 
 /// Daytona cuts a longer interval down to this, without a word.
-const MAX_ARCHIVE_MINUTES: u32 = 30 * 24 * 60;
+pub(crate) const MAX_ARCHIVE_MINUTES: u32 = 30 * 24 * 60;
 /// Daytona stores an interval in 32 bits, with a sign.
 pub(crate) const MAX_MINUTES: u32 = i32::MAX as u32;
 const LONGEST_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5 * 60);

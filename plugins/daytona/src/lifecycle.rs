@@ -9,7 +9,7 @@ use leasehold_sdk::{
     self as sdk, Create, DestroyOutcome, Error, ErrorReason, NotAfter, Result, Started,
 };
 
-use crate::config::{Config, MAX_MINUTES};
+use crate::config::{Config, MAX_ARCHIVE_MINUTES, MAX_MINUTES};
 use crate::sandboxes::{
     Match, Poll, Presence, Sandboxes, Wanted, cause_of_death, describe, handle, label, name,
 };
@@ -65,6 +65,9 @@ impl Sandboxes<'_> {
         if let (None, Some(deadline)) = (sandbox.deadline(), request.hard_deadline) {
             sandbox = self.insist_on_ttl(sandbox, deadline).await?;
         }
+        if sandbox.deadline().is_none() && is_archived_first(&new) {
+            self.put_off_archiving(&sandbox).await?;
+        }
         let mut created = describe(request.id, &sandbox);
         (created.work_dir, created.shell) = self.prepare(&sandbox).await?;
         Ok(created)
@@ -81,6 +84,18 @@ impl Sandboxes<'_> {
             tracing::warn!("Daytona has set no TTL, so the sandbox has no hard deadline");
         }
         Ok(sandbox)
+    }
+
+    /// Without a TTL only auto-delete ends an abandoned sandbox, and it passes over an archived one.
+    async fn put_off_archiving(&self, sandbox: &Sandbox) -> Result<()> {
+        match self.api().set_auto_archive(&sandbox.id, MAX_ARCHIVE_MINUTES).await {
+            Ok(()) => {
+                tracing::warn!("without a TTL, `auto_archive_minutes` gives way to auto-delete")
+            }
+            Err(failure) if failure.may_pass() => return Err(failure.into()),
+            Err(failure) => tracing::warn!(%failure, "Daytona will never delete it by itself"),
+        }
+        Ok(())
     }
 
     pub(crate) async fn make_run(&self, mut sandbox: Sandbox) -> Result<(Sandbox, Started)> {
@@ -204,6 +219,12 @@ impl Sandboxes<'_> {
 fn source(Config { snapshot, image, cpu, memory, disk, .. }: &Config) -> Option<Source> {
     let of_image = |image| Source::Image { image, cpu: *cpu, memory: *memory, disk: *disk };
     snapshot.clone().map(|snapshot| Source::Snapshot { snapshot }).or(image.clone().map(of_image))
+}
+
+/// Whether archiving would forestall auto-delete, and can be put off until after that.
+fn is_archived_first(new: &NewSandbox) -> bool {
+    let too_late = new.auto_archive_interval..MAX_ARCHIVE_MINUTES;
+    new.auto_delete_interval.is_some_and(|minutes| too_late.contains(&minutes))
 }
 
 /// For a create that failed and left no sandbox to be found.

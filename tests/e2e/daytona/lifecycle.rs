@@ -128,6 +128,21 @@ async fn a_ttl_that_is_ignored_is_not_reported_and_the_other_timers_stand_in() {
 }
 
 #[tokio::test]
+async fn early_archiving_gives_way_only_where_auto_delete_stands_in_for_a_ttl() {
+    let mut rig = Rig::start().await;
+    rig.configure(json!({"auto_archive_minutes": 60})).await.unwrap();
+    let with_ttl = rig.create().await;
+    assert_eq!(rig.fake.count("POST /api/sandbox/*/autoarchive/*"), 0);
+    rig.destroy(&with_ttl).await;
+
+    rig.fake.world().is_old = true;
+    let sandbox = rig.create().await;
+    rig.stop(&sandbox).await.unwrap();
+    rig.fake.world().pass_minutes(1441);
+    until("it is deleted", async || rig.fake.world().holds() == 0).await;
+}
+
+#[tokio::test]
 async fn keep_alive_holds_off_the_idle_timer_which_a_read_does_not() {
     let rig = Rig::start().await;
     let (kept, read) = (rig.create().await, rig.create().await);

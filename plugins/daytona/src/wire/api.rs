@@ -124,6 +124,11 @@ impl Api {
         self.post("set the sandbox's TTL", General, &path).repeatable().json().await
     }
 
+    pub(crate) async fn set_auto_archive(&self, id: &str, minutes: u32) -> Answer<()> {
+        let path = ["sandbox", id, "autoarchive", &minutes.to_string()];
+        self.post("set when the sandbox is archived", General, &path).repeatable().done().await
+    }
+
     pub(crate) async fn note_activity(&self, id: &str) -> Answer<()> {
         let request =
             self.post("keep the sandbox alive", General, &["sandbox", id, "last-activity"]);

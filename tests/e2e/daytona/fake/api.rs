@@ -180,6 +180,9 @@ impl World {
             ("DELETE", []) => return refuse(409, BUSY),
             ("PUT", ["labels"]) => sandbox.spec["labels"] = call.body["labels"].clone(),
             ("POST", ["ttl", _]) => sandbox.destroy_at = expiry,
+            ("POST", ["autoarchive", minutes]) => {
+                sandbox.spec["autoArchiveInterval"] = minutes.parse::<u32>().unwrap().into();
+            }
             ("POST", ["last-activity"]) => {
                 sandbox.active_at = now;
                 return Ok(Reply::Empty(201));
