@@ -17,7 +17,7 @@ use tonic::Status;
 use tower::ServiceExt;
 
 use crate::cleanup::LONG_COOLDOWN;
-use crate::harness::{Deployment, Simulated};
+use crate::harness::{Deployment, Simulated, dial};
 
 type Answer = fn() -> Response;
 
@@ -64,7 +64,7 @@ impl Babbler {
     async fn start(deployment: &Deployment) -> Self {
         let (sim, answer) =
             (deployment.simulated("bad").await, Arc::new(Mutex::new(None::<Answer>)));
-        let (upstream, chosen) = (sim.worker.address.channel(), answer.clone());
+        let (upstream, chosen) = (dial(&sim.worker.address), answer.clone());
         let routes = axum::Router::new().fallback(async move |request: axum::extract::Request| {
             let is_spared =
                 ["/Describe", "/Check"].iter().any(|it| request.uri().path().ends_with(it));

@@ -1,6 +1,6 @@
 //! The client's end of a connection.
 
-use std::{fmt, io};
+use std::fmt;
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
@@ -16,8 +16,8 @@ use super::*;
 pub struct ClientSecurity {
     /// The authorities to trust in place of the system's, in PEM.
     pub ca_cert: Option<String>,
-    /// A certificate chain and its private key, in PEM, for a server that asks for one.
-    pub identity: Option<(String, String)>,
+    /// What to show to a server that asks for a certificate.
+    pub identity: Option<ClientIdentity>,
     /// Allows an address without TLS although it is not on this machine.
     pub allow_plaintext: bool,
 }
@@ -37,11 +37,31 @@ impl ClientSecurity {
             }
             None => ClientTlsConfig::new().with_native_roots(),
         };
-        if let Some((cert, key)) = &self.identity {
+        if let Some(ClientIdentity { cert, key }) = &self.identity {
             tls::identity("the client", cert.as_bytes(), key.as_bytes())?;
             config = config.identity(Identity::from_pem(cert, key));
         }
         Ok(config.timeout(CONNECT_TIMEOUT))
+    }
+}
+
+/// A client's certificate chain and its private key.
+#[derive(Clone)]
+pub struct ClientIdentity {
+    cert: String,
+    key: String,
+}
+
+impl ClientIdentity {
+    /// Takes both as they are. [`Address::dialer`] checks them.
+    pub fn from_pem(cert: impl Into<String>, key: impl Into<String>) -> Self {
+        Self { cert: cert.into(), key: key.into() }
+    }
+}
+
+impl fmt::Debug for ClientIdentity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientIdentity").finish_non_exhaustive()
     }
 }
 
@@ -74,19 +94,6 @@ impl Address {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_frame_size(MAX_FRAME_SIZE);
         Ok(Dialer { address: self.clone(), endpoint })
-    }
-
-    /// [`Dialer::channel`] with the default security. If that refuses the address, every call fails.
-    pub fn channel(&self) -> Channel {
-        match self.dialer(&ClientSecurity::default()) {
-            Ok(dialer) => dialer.channel(),
-            Err(refusal) => Endpoint::from_static("http://localhost").connect_with_connector_lazy(
-                tower::service_fn(move |_| {
-                    let refusal = io::Error::other(refusal.to_string());
-                    async { Err::<TokioIo<UnixStream>, _>(refusal) }
-                }),
-            ),
-        }
     }
 }
 

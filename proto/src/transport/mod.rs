@@ -11,7 +11,7 @@ mod tls;
 use std::time::Duration;
 
 pub use self::address::{Address, InvalidAddress, is_loopback};
-pub use self::dial::{ClientSecurity, Dialer};
+pub use self::dial::{ClientIdentity, ClientSecurity, Dialer};
 pub use self::exclusive::{Exclusive, ExclusivePool};
 pub use self::listen::{BindError, Listener};
 pub use self::tls::{SecurityError, ServerSecurity};

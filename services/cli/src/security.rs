@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use leasehold_client::transport::{Address, ClientSecurity, Dialer, SecurityError};
+use leasehold_client::transport::{Address, ClientIdentity, ClientSecurity, Dialer, SecurityError};
 
 use crate::config_file::read_text;
 
@@ -30,7 +30,7 @@ impl Security {
         security.ca_cert = read(self.ca_cert.as_deref())?;
         security.identity =
             match (read(self.client_cert.as_deref())?, read(self.client_key.as_deref())?) {
-                (Some(cert), Some(key)) => Some((cert, key)),
+                (Some(cert), Some(key)) => Some(ClientIdentity::from_pem(cert, key)),
                 (None, None) => None,
                 _ => anyhow::bail!("--client-cert and --client-key go together; pass both"),
             };

@@ -9,7 +9,7 @@ use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::{Code, Status};
 
 use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
-use crate::harness::{Deployment, PATIENCE};
+use crate::harness::{Deployment, PATIENCE, dial};
 
 const ROLES: [&str; 3] = ["caller", "admin", "operator"];
 
@@ -85,7 +85,7 @@ async fn call(
         request.metadata_mut().insert("authorization", format!("Bearer {key}").parse().unwrap());
     }
     let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
-    let mut grpc = tonic::client::Grpc::new(deployment.core_address(0).channel());
+    let mut grpc = tonic::client::Grpc::new(dial(&deployment.core_address(0)));
     grpc.ready().await.unwrap();
     let mut answers = grpc.streaming(request, path.parse().unwrap(), Raw).await?.into_inner();
     let first = tokio::time::timeout(PATIENCE, answers.message()).await.unwrap()?;

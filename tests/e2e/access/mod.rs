@@ -6,12 +6,12 @@ use leasehold_client::Client;
 use leasehold_client::v1::*;
 
 use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
-use crate::harness::{Deployment, Outcome, PATIENCE, reason, request, until};
+use crate::harness::{Deployment, Outcome, PATIENCE, dial, reason, request, until};
 
 #[tokio::test]
 async fn health_needs_no_key_and_follows_postgres() {
     let deployment = Deployment::start().await;
-    let channel = deployment.core_address(0).channel();
+    let channel = dial(&deployment.core_address(0));
     let mut health = tonic_health::pb::health_client::HealthClient::new(channel);
     let mut is_serving = async || {
         let answer = health.check(tonic_health::pb::HealthCheckRequest::default()).await.unwrap();

@@ -21,7 +21,7 @@ use tower::{ServiceExt, service_fn};
 use uuid::Uuid;
 
 use self::Defect::*;
-use crate::harness::Local;
+use crate::harness::{Local, dial};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Defect {
@@ -48,7 +48,7 @@ const HANDLE: &str = "handle";
 /// Serves for as long as the test runs.
 pub(super) async fn serve(defect: Defect, local: &Local) -> Address {
     let address = Address::Unix(local.dir.path().join(format!("{defect:?}")));
-    let broken = Broken { defect, upstream: local.worker.address.channel() };
+    let broken = Broken { defect, upstream: dial(&local.worker.address) };
     let mut routes = Routes::default();
     let proxy = service_fn(move |request: http::Request<_>| {
         let answer = broken.clone().answer(request.map(Body::new)).boxed();

@@ -18,7 +18,7 @@ use tonic_types::StatusExt;
 use uuid::Uuid;
 
 use super::fake::{Fake, KEY};
-use crate::harness::{Process, Worker, leasehold, until};
+use crate::harness::{Process, Worker, dial, leasehold, until};
 
 pub(super) struct Rig {
     pub(super) worker: Worker,
@@ -76,7 +76,7 @@ impl Rig {
         command.args(["--listen", &address.to_string()]).args(flags.split_whitespace());
         command.env("DAYTONA_API_URL", fake.url()).env("DAYTONA_API_KEY", KEY);
         let process = Process::spawn(command, fake.dir.path().join("log"));
-        let (channel, mut worker) = (address.channel(), Worker { process, address });
+        let (channel, mut worker) = (dial(&address), Worker { process, address });
         worker.revive().await;
         let scope = Scope { deployment_id: new_id(), ..Scope::default() };
         let mut rig = Self { worker, fake, scope, channel };
@@ -88,7 +88,7 @@ impl Rig {
     pub(super) async fn restart(&mut self) {
         self.worker.process.kill();
         self.worker.revive().await;
-        self.channel = self.worker.address.channel();
+        self.channel = dial(&self.worker.address);
     }
 
     pub(super) fn client(&self) -> WorkerServiceClient<Channel> {

@@ -12,6 +12,9 @@ pub(crate) mod workers;
 
 use std::time::{Duration, Instant};
 
+use leasehold_proto::transport::{Address, ClientSecurity};
+use tonic::transport::Channel;
+
 pub(crate) use self::backend::{Backend, Behavior, Gate, Op};
 pub(crate) use self::deployment::Deployment;
 pub(crate) use self::process::{Outcome, Process, leasehold, scratch};
@@ -27,6 +30,11 @@ pub(crate) async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) 
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(15)).await;
     }
+}
+
+/// A channel to a server on this machine, which connects on first use.
+pub(crate) fn dial(address: &Address) -> Channel {
+    address.dialer(&ClientSecurity::default()).unwrap().channel()
 }
 
 pub(crate) fn request(environment: &str) -> leasehold_client::v1::AcquireLeaseRequest {

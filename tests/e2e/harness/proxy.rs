@@ -18,6 +18,8 @@ use tonic::service::Routes;
 use tonic::transport::Channel;
 use tower::{Service, ServiceExt};
 
+use super::dial;
+
 const PLAN: &str = "TEST_PROXY_PLAN";
 
 /// This test binary, told to run [`main`] alone.
@@ -40,7 +42,7 @@ async fn main() {
     let [listen, upstream] = [(); 2].map(|()| plan.next().unwrap().parse::<Address>().unwrap());
     let withheld = plan.map(|name| Capability::from_short_name(name).unwrap()).collect();
     let (_reporter, health) = tonic_health::server::health_reporter();
-    let routes = Routes::new(health).add_service(Proxy { upstream: upstream.channel(), withheld });
+    let routes = Routes::new(health).add_service(Proxy { upstream: dial(&upstream), withheld });
     listen
         .bind()
         .await

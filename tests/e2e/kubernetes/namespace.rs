@@ -13,7 +13,7 @@ use tonic::transport::Channel;
 use tonic_types::StatusExt;
 use uuid::Uuid;
 
-use crate::harness::{Deployment, Outcome, Process, Worker, leasehold, scratch, until};
+use crate::harness::{Deployment, Outcome, Process, Worker, dial, leasehold, scratch, until};
 
 pub(super) const KINDS: [&str; 3] = ["pod", "pvc", "networkpolicy"];
 
@@ -107,7 +107,7 @@ impl Namespace {
     }
 
     pub(super) fn client(&self) -> WorkerServiceClient<Channel> {
-        WorkerServiceClient::new(self.worker.address.channel())
+        WorkerServiceClient::new(dial(&self.worker.address))
     }
 
     pub(super) fn scope(&self, keys: Value) -> Option<Scope> {

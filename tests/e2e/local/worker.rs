@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use crate::harness::dial;
 use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
@@ -47,7 +48,7 @@ pub(super) fn worker_command(dir: &TempDir) -> Command {
 impl Worker {
     pub(super) async fn start(flags: &[&str]) -> Self {
         let dir = scratch();
-        let channel = Address::Unix(dir.path().join("socket")).channel();
+        let channel = dial(&Address::Unix(dir.path().join("socket")));
         let scope = Some(Scope { deployment_id: new_id(), ..Scope::default() });
         let flags = flags.iter().map(ToString::to_string).collect();
         let mut worker = Self { dir, scope, flags, process: None, channel };
@@ -65,7 +66,7 @@ impl Worker {
         until("the worker answers", async || {
             let exit = self.process.as_mut().unwrap().try_wait().unwrap();
             assert!(exit.is_none(), "{}", self.log());
-            self.channel = address.channel();
+            self.channel = dial(&address);
             let answer = self.client().describe(DescribeRequest {}).await;
             !answer.is_err_and(|status| status.get_details_error_info().is_none())
         })

@@ -6,7 +6,7 @@ use prost_reflect::{DescriptorPool, FileDescriptor, MethodDescriptor};
 use tonic::Code;
 
 use super::generated::{Page, table};
-use crate::harness::Deployment;
+use crate::harness::{Deployment, dial};
 
 /// The comment on a definition, on one line.
 fn comment(file: &FileDescriptor, path: &[i32]) -> String {
@@ -21,7 +21,7 @@ fn first_sentence(text: &str) -> String {
 
 /// Whether an empty request gets past the check of this key's role.
 async fn admits(core: &Address, key: &str, method: &MethodDescriptor) -> bool {
-    let mut grpc = tonic::client::Grpc::new(core.channel());
+    let mut grpc = tonic::client::Grpc::new(dial(core));
     grpc.ready().await.unwrap();
     let mut request = tonic::Request::new(tokio_stream::once(()));
     request.metadata_mut().insert("authorization", format!("Bearer {key}").parse().unwrap());

@@ -7,7 +7,7 @@ use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::ErrorReason as Refusal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{Behavior, Deployment, Op, Outcome, Simulated, until};
+use crate::harness::{Behavior, Deployment, Op, Outcome, Simulated, dial, until};
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/prometheus/alerts.yaml");
 
@@ -95,7 +95,7 @@ async fn the_metrics_show_what_is_wrong_and_no_caller_can_add_a_label() {
     })
     .await;
 
-    let mut grpc = tonic::client::Grpc::new(troubled.deployment.core_address(0).channel());
+    let mut grpc = tonic::client::Grpc::new(dial(&troubled.deployment.core_address(0)));
     grpc.ready().await.unwrap();
     let path = "/leasehold.v1.LeaseService/MadeUp".parse().unwrap();
     grpc.unary::<(), (), _>(tonic::Request::new(()), path, tonic_prost::ProstCodec::default())

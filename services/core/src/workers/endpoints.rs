@@ -7,7 +7,7 @@ use futures::FutureExt;
 use leasehold_proto::provider::v1::ErrorReason;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::transport::{
-    Address, ClientSecurity, Dialer, Exclusive, ExclusivePool, SecurityError,
+    Address, ClientIdentity, ClientSecurity, Dialer, Exclusive, ExclusivePool, SecurityError,
 };
 use secrecy::ExposeSecret;
 use time::OffsetDateTime;
@@ -178,7 +178,7 @@ fn dialer(keyring: &Keyring, provider: &str, reach: &Reach, address: &str) -> Re
     (security.ca_cert, security.allow_plaintext) = (reach.ca_cert.clone(), reach.allow_plaintext);
     if let (Some(cert), Some(sealed)) = (&reach.client_cert, &reach.sealed_client_key) {
         let key = keyring.open(&client_key_owner(provider), sealed)?;
-        security.identity = Some((cert.clone(), key.expose_secret().to_owned()));
+        security.identity = Some(ClientIdentity::from_pem(cert, key.expose_secret()));
     }
     let address: Address = address.parse().map_err(Error::internal)?;
     address.dialer(&security).map_err(|error| match error {
