@@ -1,9 +1,9 @@
 //! Which key may go to which address. The operator decides; neither a config nor Daytona can add to it.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::{env, fs, iter};
 
+use leasehold_proto::transport;
 use leasehold_sdk::{Error, Result, Secrets};
 use reqwest::Url;
 use secrecy::ExposeSecret;
@@ -168,11 +168,9 @@ fn parse_api(text: &str) -> Result<Url, &'static str> {
     Ok(url)
 }
 
+/// Also the subdomains of `localhost`, where a Daytona on this machine has its toolbox proxy.
 fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost"
-        || host.ends_with(".localhost")
-        || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    url.host_str().is_some_and(|host| transport::is_loopback(host) || host.ends_with(".localhost"))
 }
 
 /// Whether `url` is at `origin`, or at a subdomain of it with the same scheme and port.
