@@ -18,4 +18,4 @@ mod wire;
 mod work_dir;
 mod worker;
 
-pub use worker::{Args, StartError, run};
+pub use worker::{Args, run};

@@ -8,9 +8,9 @@ use leasehold_sdk::{Error, Result, Secrets};
 use reqwest::Url;
 use secrecy::ExposeSecret;
 
-use crate::StartError;
 use crate::config::Config;
 use crate::wire::{Key, printable};
+use crate::worker::StartError;
 
 /// The name under which an environment brings its own key.
 const KEY_SECRET: &str = "api_key";

@@ -1,5 +1,6 @@
 //! The worker as a whole: its flags, and what it needs to start.
 
+use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -40,8 +41,7 @@ fn wait(text: &str) -> Result<Duration, String> {
 
 /// Why the Daytona worker could not run.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StartError {
+pub(crate) enum StartError {
     /// It was not told where Daytona is.
     #[error(
         "pass --api-url or set DAYTONA_API_URL; that of Daytona's cloud is \
@@ -59,16 +59,16 @@ pub enum StartError {
     MalformedKey,
     /// TLS could not be set up.
     #[error("cannot make an HTTPS client; are this machine's CA certificates installed?")]
-    Client(#[source] Box<dyn std::error::Error + Send + Sync>),
+    Client(#[source] Box<dyn Error + Send + Sync>),
     /// The server failed.
     #[error(transparent)]
-    Serve(#[from] ServeError),
+    Serve(ServeError),
 }
 
 /// Runs the worker until SIGTERM or SIGINT. Its sandboxes go on without it.
 ///
 /// `DAYTONA_API_URL` and `DAYTONA_API_KEY` count where the flags give no URL and no key.
-pub async fn run(args: Args) -> Result<(), StartError> {
+pub async fn run(args: Args) -> Result<(), impl Error + Send + Sync + 'static> {
     let Args { serve, policy, limits, reconnect_window, capture_grace } = args;
     let policy = Policy::new(policy)?;
     tracing::info!(api = %policy.api_url(), has_key = policy.has_key(), "starting");
@@ -76,5 +76,5 @@ pub async fn run(args: Args) -> Result<(), StartError> {
     let client = wire::client(!policy.has_loopback_api());
     let accounts = Accounts::new(client.map_err(|e| StartError::Client(e.into()))?, limits);
     let provider = Daytona { policy, accounts, reconnect_window, capture_grace };
-    Ok(leasehold_sdk::serve(provider, &serve).await?)
+    leasehold_sdk::serve(provider, &serve).await.map_err(StartError::Serve)
 }

@@ -16,4 +16,4 @@ mod state;
 mod sync;
 mod worker;
 
-pub use worker::{Args, StartError, run};
+pub use worker::{Args, run};

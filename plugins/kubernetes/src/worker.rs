@@ -1,5 +1,7 @@
 //! The worker as a whole: its flags, and how it finds its cluster.
 
+use std::error::Error;
+
 use leasehold_sdk::{ServeArgs, ServeError};
 
 use crate::policy::Policy;
@@ -18,20 +20,21 @@ pub struct Args {
 
 /// Why the Kubernetes worker could not run.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StartError {
+enum StartError {
     /// There is no usable kubeconfig or service account.
     #[error("cannot find a cluster; set KUBECONFIG, or run in a pod with a service account")]
-    NoCluster(#[source] Box<dyn std::error::Error + Send + Sync>),
+    NoCluster(#[source] Box<dyn Error + Send + Sync>),
     /// The server failed.
     #[error(transparent)]
-    Serve(#[from] ServeError),
+    Serve(ServeError),
 }
 
 /// Runs the worker until SIGTERM or SIGINT. Its sandboxes go on without it.
 ///
 /// The cluster is that of `KUBECONFIG` or `~/.kube/config`, or else the one that it runs in.
-pub async fn run(Args { serve, mut policy }: Args) -> Result<(), StartError> {
+pub async fn run(
+    Args { serve, mut policy }: Args,
+) -> Result<(), impl Error + Send + Sync + 'static> {
     let mut cluster = kube::Config::infer().await.map_err(|e| StartError::NoCluster(e.into()))?;
     // A request that the client sent again by itself could land after its `not_after`.
     cluster.default_retry = false;
@@ -40,5 +43,5 @@ pub async fn run(Args { serve, mut policy }: Args) -> Result<(), StartError> {
     }
     tracing::info!(cluster = %cluster.cluster_url, namespaces = ?policy.namespaces, "starting");
     let client = cluster.try_into().map_err(|e: kube::Error| StartError::NoCluster(e.into()))?;
-    Ok(leasehold_sdk::serve(Kubernetes { client, policy }, &serve).await?)
+    leasehold_sdk::serve(Kubernetes { client, policy }, &serve).await.map_err(StartError::Serve)
 }

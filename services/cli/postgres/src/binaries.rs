@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::download::{self, Download};
-use crate::error::{Error, Result};
+use crate::error::{Fault, Result};
 
 const OLDEST_MAJOR: u32 = 14;
 
@@ -47,7 +47,7 @@ impl Sources {
             major_version(&dir).is_some_and(suits).then_some(dir)
         };
         if let Some(dir) = &self.chosen {
-            return usable(dir).ok_or(Error::BadOverride { dir: dir.clone(), wanted });
+            return usable(dir).ok_or(Fault::BadOverride { dir: dir.clone(), wanted });
         }
         if let Some(dir) = self.installed.iter().find_map(usable) {
             return Ok(dir);
@@ -67,7 +67,7 @@ impl Sources {
         };
         let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
         let install = install_command(&os_release, major);
-        Err(Error::NotInstalled { wanted, why_not_fetched, install })
+        Err(Fault::NotInstalled { wanted, why_not_fetched, install })
     }
 }
 
@@ -131,6 +131,6 @@ mod tests {
     async fn a_wrong_override_is_not_passed_over() {
         let chosen = Some("/nonexistent".into());
         let sources = Sources { chosen, download: None, ..Sources::from_env() };
-        assert!(matches!(sources.find(None).await, Err(Error::BadOverride { .. })));
+        assert!(matches!(sources.find(None).await, Err(Fault::BadOverride { .. })));
     }
 }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use crate::binaries::Sources;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Doing, Fault, Result};
 use crate::process::{INHERITED_DIR, POLL, Process};
 use crate::user::{User, hand_over};
 
@@ -198,7 +198,7 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn failure(&self, program: &'static str, outcome: String) -> Error {
+    pub(crate) fn failure(&self, program: &'static str, outcome: String) -> Fault {
         let log = fs::read(self.dir.join("postgres.log")).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
         let lines: Vec<_> = log.lines().collect();
@@ -210,7 +210,7 @@ impl Cluster {
                 user.uid, self.bin_dir
             );
         }
-        Error::Failed { program, outcome, log }
+        Fault::Failed { program, outcome, log }
     }
 }
 
@@ -229,7 +229,7 @@ async fn lock(dir: &Path, patience: Duration) -> Result<File> {
         match file.try_lock() {
             Ok(()) => return Ok(file),
             Err(fs::TryLockError::Error(cause)) => return Err(cause).doing("lock", dir),
-            Err(_) if Instant::now() > deadline => return Err(Error::InUse(dir.to_owned())),
+            Err(_) if Instant::now() > deadline => return Err(Fault::InUse(dir.to_owned())),
             Err(_) => tokio::time::sleep(POLL).await,
         }
     }

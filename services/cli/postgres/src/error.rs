@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 
 /// Why Postgres could not be started or stopped.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)] // Each variant's message says what it is.
-pub enum Error {
+#[error(transparent)]
+pub struct Error(#[from] Fault);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
     #[error(
         "{wanted} is not installed, and {why_not_fetched}. Install it with `{install}`, or set \
          LEASEHOLD_POSTGRES_BIN to the directory that holds `initdb`"
@@ -33,7 +35,7 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, cause: io::Error },
 }
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T> = std::result::Result<T, Fault>;
 
 /// Says what was being done to which path when an I/O call failed.
 pub(crate) trait Doing<T> {
@@ -42,6 +44,6 @@ pub(crate) trait Doing<T> {
 
 impl<T> Doing<T> for io::Result<T> {
     fn doing(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { action, path: path.to_owned(), cause })
+        self.map_err(|cause| Fault::Io { action, path: path.to_owned(), cause })
     }
 }

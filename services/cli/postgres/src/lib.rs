@@ -82,7 +82,7 @@ impl Postgres {
     /// [`start`](Self::start) can take it up.
     pub async fn persist(self, dir: &Path) -> Result<(), Error> {
         self.stop().await?;
-        std::fs::rename(&self.cluster.dir, dir).doing("move the database to", dir)
+        Ok(std::fs::rename(&self.cluster.dir, dir).doing("move the database to", dir)?)
     }
 
     /// Stops at once, so that the next start has to recover.
@@ -107,7 +107,10 @@ impl Postgres {
     pub async fn exited(&self) -> Error {
         loop {
             if let Some(status) = self.server().as_mut().and_then(Process::exit_status) {
-                return self.cluster.failure("Postgres", format!("ended unexpectedly ({status})"));
+                return self
+                    .cluster
+                    .failure("Postgres", format!("ended unexpectedly ({status})"))
+                    .into();
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
@@ -118,7 +121,7 @@ impl Postgres {
         server.signal(signal);
         match server.wait(PATIENCE).await {
             Some(_) => Ok(()),
-            None => Err(self.cluster.failure("Postgres", "did not stop in time".into())),
+            None => Err(self.cluster.failure("Postgres", "did not stop in time".into()).into()),
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
-use crate::error::{Error, Result};
+use crate::error::{Fault, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct User {
@@ -20,12 +20,12 @@ impl User {
             return Ok(None);
         }
         if !cfg!(target_os = "linux") {
-            return Err(Error::Root("Leasehold can switch users only on Linux"));
+            return Err(Fault::Root("Leasehold can switch users only on Linux"));
         }
         let owner = fs::metadata(dir).ok().map(|dir| Self { uid: dir.uid(), gid: dir.gid() });
         let user = owner.filter(|owner| owner.uid != 0);
         let user = user.or_else(|| ["postgres", "nobody"].into_iter().find_map(Self::named));
-        user.map(Some).ok_or(Error::Root("there is no user `postgres` or `nobody`"))
+        user.map(Some).ok_or(Fault::Root("there is no user `postgres` or `nobody`"))
     }
 
     fn named(name: &str) -> Option<Self> {

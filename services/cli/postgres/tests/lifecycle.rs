@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
-use leasehold_postgres::{Error, Postgres};
+use leasehold_postgres::Postgres;
 use rustix::process::{Pid, Signal};
 use sqlx::{Connection, PgConnection};
 
@@ -80,7 +80,7 @@ async fn state_persists_under_a_long_odd_private_path_after_an_interrupted_initd
     fs::create_dir_all(dir.join("cluster/data.new/base")).unwrap();
     let postgres = Postgres::start(&dir).await.unwrap();
     commit_a_row(&postgres).await;
-    assert!(matches!(Postgres::start(&dir).await, Err(Error::InUse(_))));
+    assert!(Postgres::start(&dir).await.unwrap_err().to_string().contains("another process"));
 
     let mut psql = Command::new(postgres.bin_dir().join("psql"));
     let output = psql.args([postgres.url(), "-XAtc", "SHOW fsync"]).output().unwrap();
