@@ -10,7 +10,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use leasehold_client::v1::{self, ErrorReason};
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use leasehold_proto::json::from_struct;
+use prost_reflect::{DescriptorPool, DynamicMessage, ReflectMessage};
 use serde_json::Value;
 
 /// As `docker run` and shells have them.
@@ -77,7 +78,14 @@ fn dynamic<T: Message>(message: &T) -> Result<DynamicMessage> {
 }
 
 pub(crate) fn json(message: &impl Message) -> Result<String> {
-    Ok(serde_json::to_string_pretty(&dynamic(message)?)?)
+    let text = serde_json::to_string_pretty(&dynamic(message)?)?;
+    Ok(text.split('\n').map(without_fraction).collect::<Vec<_>>().join("\n"))
+}
+
+/// A config's numbers all travel as doubles. In indented JSON, only a number ends a line like this.
+fn without_fraction(line: &str) -> String {
+    let (value, comma) = line.strip_suffix(',').map_or((line, ""), |value| (value, ","));
+    format!("{}{comma}", value.strip_suffix(".0").unwrap_or(value))
 }
 
 pub(crate) fn json_line(message: &impl Message) -> Result<String> {
@@ -100,6 +108,9 @@ fn add_fields(message: &DynamicMessage, rows: &mut Vec<[String; 2]>) {
             (Some(inner), ..) if field.name() == "spec" => {
                 add_fields(inner, rows);
                 continue;
+            }
+            (Some(inner), ..) if inner.descriptor().full_name() == "google.protobuf.Struct" => {
+                Value::from(from_struct(inner.transcode_to().unwrap_or_default())).to_string()
             }
             (_, Value::String(name), Some(of)) => without_prefix(name, of.default_value().name()),
             (_, Value::String(text), _) => text.clone(),
@@ -161,6 +172,16 @@ fn roughly(duration: Duration) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_configs_whole_numbers_are_shown_whole() {
+        let written = r#"{"cpu":0.5,"image":"app:1.0","ports":[80,443],"user":1000}"#;
+        let config = leasehold_proto::json::to_struct(serde_json::from_str(written).unwrap());
+        let spec = v1::EnvironmentSpec { config: Some(config), ..Default::default() };
+        let printed: Value = serde_json::from_str(&json(&spec).unwrap()).unwrap();
+        assert_eq!(printed["config"], serde_json::from_str::<Value>(written).unwrap());
+        assert_eq!(details(&Some(spec)), format!("config  {written}"));
+    }
 
     #[test]
     fn a_table_shows_control_characters_instead_of_obeying_them() {
