@@ -85,7 +85,7 @@ impl Rig {
         let key = async |role: Role| {
             let request = CreateKeyRequest { role: role.into(), ..Default::default() };
             let key = leasehold_core::create_key_in_database(&database, request).await;
-            anyhow::Ok(key.map_err(anyhow::Error::from_boxed)?.token)
+            anyhow::Ok(key?.token)
         };
         let caller_key = key(Role::Caller).await?;
         let caller = Client::new(address.parse()?, &caller_key)?;

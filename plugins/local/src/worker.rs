@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, env = "LEASEHOLD_ALLOW_READ", value_name = "PATH", value_delimiter = ':')]
     allow_read: Vec<PathBuf>,
 
-    /// Keep this path from sandboxes even if it lies in a readable one; repeatable
+    /// Keep this path from sandboxes even if it lies in a readable one; repeat it, or separate with `:`
     #[arg(long, env = "LEASEHOLD_HIDE", value_name = "PATH")]
     hide: Vec<PathBuf>,
 
@@ -95,7 +95,13 @@ fn confinement(args: &Args, store: &Store) -> Result<Confinement, StartError> {
     if !cfg!(target_os = "linux") {
         return Err(StartError::CannotConfine("this system is not Linux".into()));
     }
-    let hidden = args.hide.iter().cloned().chain([store.root().to_owned()]).collect();
+    // A `:` may as well be part of a name, and hiding too little is the worse mistake.
+    let parts =
+        args.hide.iter().flat_map(std::env::split_paths).filter(|it| !it.as_os_str().is_empty());
+    let mut hidden: Vec<_> =
+        parts.chain(args.hide.clone()).chain([store.root().to_owned()]).collect();
+    hidden.sort();
+    hidden.dedup();
     let confinement = Confinement::new(&args.allow_read, hidden)
         .map_err(|(path, why)| StartError::AllowRead(path, why))?;
     // Hiding the file alone would not do: it shows again whenever it is replaced.

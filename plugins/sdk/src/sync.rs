@@ -172,7 +172,7 @@ impl From<workspace::Error> for Error {
             workspace::Error::Limit(_) => ErrorReason::LimitExceeded,
             workspace::Error::NotFound(_) => ErrorReason::FileNotFound,
             workspace::Error::Incomplete => ErrorReason::DigestMismatch,
-            workspace::Error::Failed(_) => ErrorReason::FileError,
+            _ => ErrorReason::FileError,
         };
         Self::new(reason, error.to_string())
     }

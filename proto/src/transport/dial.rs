@@ -33,12 +33,14 @@ impl ClientSecurity {
         let mut config = match &self.ca_cert {
             Some(pem) => {
                 tls::authorities("the CA certificate", pem.as_bytes())?;
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem))
+                ClientTlsConfig::new()
+                    .ca_certificate(Certificate::from_pem(tls::without_bom(pem.as_bytes())))
             }
             None => ClientTlsConfig::new().with_native_roots(),
         };
         if let Some(ClientIdentity { cert, key }) = &self.identity {
             tls::identity("the client", cert.as_bytes(), key.as_bytes())?;
+            let [cert, key] = [cert, key].map(|pem| tls::without_bom(pem.as_bytes()));
             config = config.identity(Identity::from_pem(cert, key));
         }
         Ok(config.timeout(CONNECT_TIMEOUT))

@@ -89,7 +89,7 @@ pub(crate) fn summarize_pull(pulled: &Pulled, dry_run: bool) {
     match &received.branch {
         Branch::FastForwarded(commit) => note(format_args!("fast-forwarded to {commit:.12}")),
         Branch::Stayed(why) => note(format_args!("your branch stays where it is: {why}")),
-        Branch::Unchanged => {}
+        _ => {}
     }
     if !matches!(received.branch, Branch::FastForwarded(_)) || received.refs.len() > 1 {
         some_of(received.refs.iter().map(|name| format!("the sandbox's commits are at {name}")));
@@ -158,11 +158,11 @@ pub(crate) fn push_json(pushed: &Pushed) -> String {
 pub(crate) fn pull_json(pulled: &Pulled) -> String {
     let commits =
         pulled.commits.as_ref().map_or_else(error_json, |received| match &received.branch {
-            Branch::Unchanged => json!({"refs": received.refs}),
             Branch::FastForwarded(commit) => {
                 json!({"refs": received.refs, "fastForwardedTo": commit})
             }
             Branch::Stayed(why) => json!({"refs": received.refs, "branchStayed": why}),
+            _ => json!({"refs": received.refs}),
         });
     let changes = changes_json(&pulled.changes);
     format!(

@@ -146,7 +146,8 @@ impl From<sqlx::Error> for Error {
                  then try again"
             );
             Self::new(Reason::DatabaseUnavailable, message)
-        } else if state.starts_with("40") {
+        } else if state.starts_with("40") || state == "0A000" {
+            // The second is what a prepared statement meets once a newer replica has added a column.
             Self::conflict("the database")
         } else {
             Self::internal(error)

@@ -179,11 +179,24 @@ impl Replica {
     }
 }
 
+/// Why a key could not be made in the database.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CreateKeyError {
+    /// The database cannot be used.
+    #[error(transparent)]
+    Start(#[from] StartError),
+    /// The request is at fault, or the write failed.
+    #[error("{0}")]
+    Refused(String),
+}
+
 /// Creates a key straight in the database, which is migrated first. That is how the first is made.
 pub async fn create_key_in_database(
     database: &Database,
     request: v1::CreateKeyRequest,
-) -> Result<v1::CreateKeyResponse, Box<dyn std::error::Error + Send + Sync>> {
+) -> Result<v1::CreateKeyResponse, CreateKeyError> {
     let store = Store::open(database, 2).await?;
-    Ok(api::keys::create(&store, "database", request).await?)
+    let created = api::keys::create(&store, "database", request).await;
+    created.map_err(|error| CreateKeyError::Refused(error.message))
 }

@@ -9,6 +9,7 @@ use crate::dir::{self, PLAIN_DIR_MODE};
 use crate::error::Doing;
 use crate::path::is_git_name;
 use crate::scan::node_at;
+use crate::stage::staged;
 use crate::{Action, Baseline, Clash, Dir, Error, Node, RelPath, Result, Stage, Step};
 
 /// Leaves room for the suffix of a conflict's copy in a name of 255 bytes.
@@ -141,13 +142,11 @@ impl Host<'_> {
                 return Err(Error::Invalid(format!("refused `{path}`, a link out of the tree")));
             }
             Node::Symlink { target } => {
-                // No file of a sandbox can be staged under this name.
-                let staged = crate::STAGE_PREFIX.as_bytes();
-                let made = self.stage.dir.create_symlink(staged, target);
-                made.and_then(|()| self.stage.dir.rename(staged, parent, name))
+                let made = self.stage.dir.create_symlink(b"link", target);
+                made.and_then(|()| self.stage.dir.rename(b"link", parent, name))
             }
             Node::File { .. } => {
-                self.stage.dir.descend(&path.parent())?.rename(path.name(), parent, name)
+                self.stage.dir.rename(staged(path, path.as_bytes()).name(), parent, name)
             }
             Node::Dir { mode } => parent.create_dir(name, *mode).map(drop),
             Node::Skipped(_) => Ok(()),

@@ -6,6 +6,7 @@ use crate::RelPath;
 
 /// Why work on a tree failed.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// A path, pattern, listing or archive is malformed or unsafe.
     #[error("{0}")]

@@ -37,6 +37,8 @@ pub const RESERVED_FOLDERS: &[&str] = &["/.leasehold", "/lost+found"];
 pub const BUILD_FOLDERS: &[&str] = &["build/", "dist/", "target/"];
 
 /// What to leave out, strongest first. Patterns are lines of a `.gitignore` in the root.
+///
+/// It follows the APIs' `ExcludeRules`, so build it with `..Default::default()`.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
     /// Patterns that win over all the rest.

@@ -82,6 +82,12 @@ impl RelPath {
         slashes.map(|(at, _)| &self.0[..at])
     }
 
+    /// The same path, with the name `new` in place of `old`, which is itself or a directory above it.
+    /// The result may be longer than a parsed path can be.
+    pub(crate) fn rebased(&self, old: &[u8], new: &str) -> Self {
+        Self([new.as_bytes(), &self.0[old.len()..]].concat().into())
+    }
+
     pub(crate) fn names(&self) -> impl DoubleEndedIterator<Item = &[u8]> {
         self.0.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
     }

@@ -1,7 +1,10 @@
 //! Unpacks an archive into a hidden directory of its target, so that a transfer that is cut, or
 //! that fills the disk, changes nothing, and each file arrives by one rename.
+//!
+//! Directories are dear to make and remove, so a stage does not mirror its target. It holds *pieces*:
+//! a member whose directory the target has, or else the outermost directory that it lacks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Write;
 use std::mem;
@@ -26,6 +29,8 @@ pub struct Stage {
     reader: Reader,
     digest: Sha256,
     file: Option<Arriving>,
+    /// Where they go in the target. Each expected file is one too, and is not listed.
+    pieces: BTreeSet<RelPath>,
     dir_modes: BTreeMap<RelPath, u32>,
     /// The files that came while none was expected.
     unhashed: Vec<RelPath>,
@@ -60,7 +65,7 @@ impl Stage {
                 let _ = target.remove_tree(&other);
             }
         }
-        let (reader, digest, dir_modes, received) = Default::default();
+        let (reader, digest, pieces, dir_modes, received) = Default::default();
         let (target, cursor) = (target.clone(), Cursor::new(&dir));
         Ok(Self {
             target,
@@ -70,6 +75,7 @@ impl Stage {
             reader,
             digest,
             file: None,
+            pieces,
             dir_modes,
             unhashed: Vec::new(),
             expected: None,
@@ -121,7 +127,7 @@ impl Stage {
 
     /// Removes `deletions` from the target in order, and moves in all that arrived, over whatever is
     /// there. Neither removes a directory that is not empty.
-    pub fn commit(self, deletions: &[RelPath]) -> Result<()> {
+    pub fn commit(mut self, deletions: &[RelPath]) -> Result<()> {
         for path in deletions {
             match self.target.walk(&path.parent()) {
                 Err(errno) if dir::is_absent(errno) => {}
@@ -130,36 +136,63 @@ impl Stage {
                 }
             }
         }
-        let mut pending = vec![RelPath::default()];
-        while let Some(at) = pending.pop() {
-            let (from, to) = (self.dir.descend(&at)?, self.target.descend(&at)?);
-            let names = from.names().and_then(|names| {
-                names.take(crate::limits::MAX_ENTRIES as usize).collect::<Result<Vec<_>, _>>()
-            });
-            for name in names.doing("list", &at)? {
-                let path = at.join(&name)?;
-                let is_dir = |dir: &Dir| dir.stat(&name).map(|it| it.as_ref().map(dir::is_dir));
-                let kinds =
-                    (is_dir(&from).doing("move", &path)?, is_dir(&to).doing("move", &path)?);
-                if kinds == (Some(true), Some(true)) {
-                    pending.push(path);
-                    continue;
-                }
-                if kinds.0 != kinds.1 && !to.remove(&name).doing("replace", &path)? {
-                    return Err(Errno::NOTEMPTY).doing("replace", &path);
-                }
-                match from.rename(&name, &to, &name) {
-                    // Another transfer has just made this directory.
-                    Err(Errno::NOTEMPTY | Errno::EXIST) => pending.push(path),
-                    moved => moved.doing("replace", &path)?,
-                }
-            }
+        let mut target = Cursor::new(&self.target);
+        let expected = mem::take(&mut self.received).into_keys();
+        for piece in mem::take(&mut self.pieces).into_iter().chain(expected) {
+            self.move_in(&piece, &mut target)?;
         }
         // Innermost first, as a mode may shut us out.
         for (path, mode) in self.dir_modes.iter().rev() {
             self.target.descend(path)?.set_mode(*mode).doing("set the mode of", path)?;
         }
         Ok(())
+    }
+
+    /// Moves in a piece, and merges it with whatever directories are there.
+    fn move_in(&mut self, piece: &RelPath, target: &mut Cursor) -> Result<()> {
+        let mut pending = vec![piece.clone()];
+        while let Some(path) = pending.pop() {
+            let staged = staged(&path, piece.as_bytes());
+            let from = self.cursor.parent_of(&staged).doing("move", &path)?;
+            let to = target.created_parent_of(&path).doing("move", &path)?;
+            let is_dir = |dir: &Dir, name| {
+                dir.stat(name).map(|it| it.as_ref().map(dir::is_dir)).doing("move", &path)
+            };
+            let kinds = (is_dir(from, staged.name())?, is_dir(to, path.name())?);
+            if kinds != (Some(true), Some(true)) {
+                if kinds.0 != kinds.1 && !to.remove(path.name()).doing("replace", &path)? {
+                    return Err(Errno::NOTEMPTY).doing("replace", &path);
+                }
+                match from.rename(staged.name(), to, path.name()) {
+                    // Another transfer has just made this directory.
+                    Err(Errno::NOTEMPTY | Errno::EXIST) => {}
+                    moved => {
+                        moved.doing("replace", &path)?;
+                        continue;
+                    }
+                }
+            }
+            let names = from.child(staged.name()).and_then(|it| it.names()).doing("list", &path)?;
+            for name in names.take(crate::limits::MAX_ENTRIES as usize) {
+                pending.push(path.join(&name.doing("list", &path)?)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The piece that a member belongs to, which may be a new one.
+    fn piece_of<'a>(&mut self, path: &'a RelPath) -> Result<&'a [u8]> {
+        let known =
+            path.ancestors().chain([path.as_bytes()]).filter(|it| self.pieces.contains(*it));
+        if let Some(innermost) = known.last() {
+            return Ok(innermost);
+        }
+        let mut steps = path.ancestors().zip(path.names());
+        let lacking =
+            steps.try_fold(self.target.clone(), |dir, (at, name)| dir.child(name).or(Err(at)));
+        let piece = lacking.err().unwrap_or(path.as_bytes());
+        self.pieces.insert(RelPath::parse(piece)?);
+        Ok(piece)
     }
 
     fn begin(&mut self, Member { path, mut mode, kind }: Member) -> Result<()> {
@@ -170,8 +203,10 @@ impl Stage {
             };
             (mode, hasher) = (wanted, Some(Sha256::new()));
         }
+        let staged =
+            staged(&path, if hasher.is_some() { path.as_bytes() } else { self.piece_of(&path)? });
         let (parent, name) =
-            (self.cursor.created_parent_of(&path).doing("unpack", &path)?, path.name());
+            (self.cursor.created_parent_of(&staged).doing("unpack", &path)?, staged.name());
         match kind {
             Kind::Dir => {
                 parent.child_creating(name).doing("create", &path)?;
@@ -192,6 +227,11 @@ impl Stage {
         }
         Ok(())
     }
+}
+
+/// Where a path is in a stage, given its piece.
+pub(crate) fn staged(path: &RelPath, piece: &[u8]) -> RelPath {
+    path.rebased(piece, &hex::encode(&Sha256::digest(piece)[..16]))
 }
 
 impl Drop for Stage {

@@ -30,6 +30,7 @@ pub enum Node {
 
 /// Why a path is left alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Skip {
     /// The exclude rules say so.
     Excluded,

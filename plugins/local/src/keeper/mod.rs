@@ -12,6 +12,7 @@ mod processes;
 #[cfg(target_os = "linux")]
 mod rootfs;
 mod signals;
+mod spawn;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -130,7 +131,7 @@ impl Keeper {
                         _ = processes::close_in_child(self.listener.as_fd());
                         processes::exit(monitor::run(worker).is_err().into());
                     }
-                    Err(error) => _ = monitor::refuse(&worker, &monitor::failed(error)),
+                    Err(error) => _ = monitor::refuse(&worker, &spawn::failed(error)),
                 },
                 _ => {}
             }

@@ -6,17 +6,14 @@
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::time::Instant;
 
-use rustix::fs::{Mode, OFlags};
-use rustix::io::{Errno, FdFlags};
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
-use rustix::pty::{self, OpenptFlags};
 
 use super::processes;
 use super::signals::{self, Wakeups};
+use super::spawn::spawn;
 use crate::control::{self, Job, Outcome};
 
 pub(super) fn run(worker: UnixStream) -> io::Result<()> {
@@ -49,62 +46,6 @@ pub(super) fn run(worker: UnixStream) -> io::Result<()> {
 pub(super) fn refuse(worker: &UnixStream, outcome: &Outcome) -> io::Result<()> {
     control::send_streams(worker, &[])?;
     control::send(worker, outcome)
-}
-
-pub(super) fn failed(error: io::Error) -> Outcome {
-    Outcome::Failed(format!("cannot start the command: {error}"))
-}
-
-/// Starts the command in a session of its own, and returns the far ends of its streams.
-fn spawn(job: &Job) -> Result<(Pid, Vec<OwnedFd>), Outcome> {
-    std::env::set_current_dir(&job.cwd)
-        .map_err(|error| Outcome::BadRequest(format!("cannot start in {:?}: {error}", job.cwd)))?;
-    let mut command = Command::new(&job.program);
-    command.args(&job.args).env_clear().envs(&job.env);
-    let streams = match job.terminal {
-        Some(size) => attach_terminal(&mut command, size),
-        None => attach_pipes(&mut command),
-    };
-    let streams = streams.map_err(failed)?;
-    let has_terminal = job.terminal.is_some();
-    // SAFETY: a monitor has one thread, and the closure makes only system calls.
-    unsafe {
-        command.pre_exec(move || {
-            rustix::process::setsid()?;
-            if has_terminal {
-                rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-            }
-            signals::unblock_all();
-            Ok(())
-        });
-    }
-    let child = command.spawn().map_err(|error| match Errno::from_io_error(&error) {
-        Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE) => failed(error),
-        Some(Errno::TOOBIG) => Outcome::BadRequest("argv or env is too long".into()),
-        _ => Outcome::NoProgram(format!("cannot run {:?} in the sandbox: {error}", job.program)),
-    })?;
-    Ok((Pid::from_child(&child), streams))
-}
-
-fn attach_pipes(command: &mut Command) -> io::Result<Vec<OwnedFd>> {
-    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-    // A larger pipe means fewer wake-ups. A user who has used up their share keeps the small one.
-    #[cfg(target_os = "linux")]
-    let _ = rustix::pipe::fcntl_setpipe_size(&stdout.0, crate::output::CHUNK_BYTES);
-    command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
-    Ok(vec![stdin.1.into(), stdout.0.into(), stderr.0.into()])
-}
-
-fn attach_terminal(command: &mut Command, size: (u32, u32)) -> io::Result<Vec<OwnedFd>> {
-    let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
-    rustix::io::fcntl_setfd(&master, FdFlags::CLOEXEC)?;
-    pty::grantpt(&master)?;
-    pty::unlockpt(&master)?;
-    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let terminal = rustix::fs::open(pty::ptsname(&master, [])?, flags, Mode::empty())?;
-    control::resize(&master, size)?;
-    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
-    Ok(vec![master.try_clone()?, master])
 }
 
 /// Relays signals and reports the outcome. It succeeds once the worker has released the exec.

@@ -65,9 +65,7 @@ impl Create {
     async fn in_database(&self, url: &str, options: &Options) -> Result<ExitCode> {
         let request = self.request(options.tenant.clone().unwrap_or_default());
         let database = leasehold_core::Database::from_url(url, self.allow_plaintext_database)?;
-        let created = leasehold_core::create_key_in_database(&database, request)
-            .await
-            .map_err(anyhow::Error::from_boxed)?;
+        let created = leasehold_core::create_key_in_database(&database, request).await?;
         output::print(&if options.json { output::json(&created)? } else { created.token })?;
         Ok(ExitCode::SUCCESS)
     }

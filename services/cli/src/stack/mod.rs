@@ -146,9 +146,7 @@ async fn operator(state: &StateDir, database: &Database, address: &Address) -> R
         description: "dev".into(),
         tenant: String::new(),
     };
-    let created = leasehold_core::create_key_in_database(database, request)
-        .await
-        .map_err(anyhow::Error::from_boxed)?;
+    let created = leasehold_core::create_key_in_database(database, request).await?;
     state.write(TOKEN, &created.token)?;
     Ok(Client::with_dialer(dialer, &created.token)?)
 }

@@ -42,7 +42,8 @@ pub struct Pulled {
 
 impl Pulled {
     /// Whether all the sandbox's work is now on the host, in place or as a conflict's copy. If not,
-    /// releasing the lease would lose some.
+    /// releasing the lease would lose some. What no pull brings does not count: see
+    /// [`Notice::CommitsStay`] and [`Notice::OutwardLink`].
     pub fn is_complete(&self) -> bool {
         let unreadable = |notice: &Notice| matches!(notice, Notice::Unreadable(_));
         self.commits.is_ok() && !self.changes.notices.iter().any(unreadable)

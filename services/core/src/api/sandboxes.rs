@@ -197,10 +197,12 @@ impl Api {
         let (any_tenant, one_tenant) =
             (call.tenant_filter(&request.tenant)?, Some(call.tenant(&request.tenant)?));
         Ok(
-            match parse::required(
-                "one of resource_id, lease_id, holder, environment and provider",
-                request.scope,
-            )? {
+            match request.scope.ok_or_else(|| {
+                Error::invalid(
+                    "scope",
+                    "is required: one of resource_id, lease_id, holder, environment and provider",
+                )
+            })? {
                 Scope::ResourceId(id) => {
                     let row = self
                         .core

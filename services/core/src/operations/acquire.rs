@@ -24,6 +24,7 @@ use crate::workers::Description;
 
 /// How long an acquire waits for the sandbox under its key to finish stopping.
 const PARKING_PATIENCE: Duration = Duration::from_secs(10);
+const SLOW_CHECK: Duration = Duration::from_millis(50);
 /// How often it starts over because something changed under it.
 const MAX_ROUNDS: usize = 10;
 
@@ -35,6 +36,14 @@ pub(crate) struct Acquire {
     pub(crate) template_setup: bool,
     pub(crate) no_wait: bool,
     pub(crate) lease: NewLease,
+}
+
+/// A request that the environment and its provider can serve.
+struct Checked {
+    blueprint: Blueprint,
+    ttl: Duration,
+    /// Held until the provider has answered, so that one that never does can tie up only so many calls.
+    slots: [Slot; 2],
 }
 
 impl Core {
@@ -79,11 +88,21 @@ impl Core {
         };
         let mut environment = self.environments.get(name.clone(), read).await;
         for _ in 0..MAX_ROUNDS {
-            let outcome = match &environment {
-                Ok(environment) => self.try_to_place(actor, request, environment.clone()).await,
+            let checked = match &environment {
+                Ok(environment) => tokio::select! {
+                    biased;
+                    checked = self.check(request, environment.clone()) => checked,
+                    Some(answer) = self.earlier_answer_soon(request) => return Ok((answer?, None)),
+                },
                 Err(error) => Err(error.clone()),
             };
-            let setback = match outcome {
+            let outcome = async {
+                let Checked { blueprint, ttl, slots } = checked?;
+                let needed = ttl.max(request.min_lifetime);
+                let placed = self.store.place_lease(actor, blueprint, &request.lease, ttl, needed);
+                Result::<_>::Ok((placed.await?, slots))
+            };
+            let setback = match outcome.await {
                 Ok((Placed::Lease(placed), slots)) => {
                     return Ok(self.set_to_work(*placed, slots, began));
                 }
@@ -133,6 +152,12 @@ impl Core {
         (lease, step)
     }
 
+    /// So that a repeat need not wait for a worker that is slow to say how it is.
+    async fn earlier_answer_soon(&self, request: &Acquire) -> Option<Result<Lease>> {
+        tokio::time::sleep(SLOW_CHECK).await;
+        self.earlier_answer(request).await.transpose()
+    }
+
     async fn earlier_answer(&self, request: &Acquire) -> Result<Option<Lease>> {
         let Some(request_id) = &request.lease.request_id else { return Ok(None) };
         let Some(lease) = self.store.lease_for_request(&request.tenant, request_id).await? else {
@@ -149,19 +174,12 @@ impl Core {
         if lease.state == LeaseState::Ended { Err(ended_error(&lease)) } else { Ok(Some(lease)) }
     }
 
-    /// The slots are to be held until the provider has answered, so that one that never does can tie
-    /// up only so many calls.
-    async fn try_to_place(
-        &self,
-        actor: &str,
-        request: &Acquire,
-        environment: Arc<Environment>,
-    ) -> Result<(Placed, [Slot; 2])> {
+    async fn check(&self, request: &Acquire, environment: Arc<Environment>) -> Result<Checked> {
         environment.ensure_active()?;
         let spec = &environment.revision.spec;
         let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
         let [of_tenant, of_provider] = &self.acquires;
-        let slot = [
+        let slots = [
             of_tenant.take(&format!("{}/{}", request.tenant, spec.provider), &self.metrics)?,
             of_provider.take(&spec.provider, &self.metrics)?,
         ];
@@ -184,8 +202,7 @@ impl Core {
                 return Err(Error::invalid(field, problem));
             }
         }
-        let needed = ttl.max(request.min_lifetime);
-        Ok((self.store.place_lease(actor, blueprint, &request.lease, ttl, needed).await?, slot))
+        Ok(Checked { blueprint, ttl, slots })
     }
 
     /// How the environment's provider would make a sandbox now. Fails if no worker is ready.

@@ -3,7 +3,7 @@
 use sqlx::PgExecutor;
 use time::OffsetDateTime;
 
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use super::{BATCH, Store};
 use crate::error::Result;
 use crate::ids::{LeaseId, ResourceId};
@@ -127,7 +127,7 @@ impl Store {
         page: Page<i64>,
     ) -> Result<Listing<Event>> {
         self.sequence_events().await?;
-        let order = Order::Descending("position");
+        let order = SortBy::Descending("position");
         filter.select().page(&self.pool, order, page, |event: &Event| event.position).await
     }
 
@@ -140,7 +140,7 @@ impl Store {
         let head = self.sequence_events().await?;
         let page = Page { size: BATCH as usize, after: Some(*cursor) };
         let select = filter.select().filter("position <=", Some(head));
-        let order = Order::Ascending("position");
+        let order = SortBy::Ascending("position");
         let listing = select.page(&self.pool, order, page, |event: &Event| event.position).await?;
         *cursor = match listing.items.last() {
             Some(last) if !listing.next_page_token.is_empty() => last.position,

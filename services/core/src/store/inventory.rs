@@ -7,7 +7,7 @@ use time::OffsetDateTime;
 use super::Store;
 use super::events::NewEvent;
 use super::ledger::Address;
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, ResourceId, RevisionId};
 
@@ -206,7 +206,7 @@ impl Store {
         )
         .filter("v.provider =", provider)
         .filter("v.account_id =", account)
-        .page(&self.pool, Order::Descending("o.id"), page, |orphan: &Orphan| orphan.address.id)
+        .page(&self.pool, SortBy::Descending("o.id"), page, |orphan: &Orphan| orphan.address.id)
         .await
     }
 

@@ -6,7 +6,7 @@ use time::OffsetDateTime;
 use super::Store;
 use super::batch::{Job, Mode, Outcomes, column};
 use super::events::NewEvent;
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use super::tenants::ensure_tenant;
 use crate::caller::Caller;
 use crate::error::Result;
@@ -98,7 +98,7 @@ impl Store {
     ) -> Result<Listing<Key>> {
         Select::new("SELECT * FROM keys WHERE true")
             .filter("tenant =", tenant)
-            .page(&self.pool, Order::Descending("id"), page, |key: &Key| key.id)
+            .page(&self.pool, SortBy::Descending("id"), page, |key: &Key| key.id)
             .await
     }
 

@@ -9,8 +9,8 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
 use super::ledger::Address;
-use super::paging::{Listing, Order, Page, Select};
-use super::{Interval, Store, Written};
+use super::paging::{Listing, Page, Select, SortBy};
+use super::{Interval, Store, Written, promptly};
 use crate::error::Result;
 use crate::ids::{LeaseId, ResourceId, RevisionId};
 use crate::states::{EndReason, KeepMode, LeaseState, Origin};
@@ -122,7 +122,7 @@ impl Store {
 
     pub(crate) async fn lease_for_request(&self, tenant: &str, id: &str) -> Result<Option<Lease>> {
         let select = sqlx::query_as(select_leases!("l.tenant = $1 AND l.request_id = $2"));
-        Ok(select.bind(tenant).bind(id).fetch_optional(&self.pool).await?)
+        promptly(select.bind(tenant).bind(id).fetch_optional(&self.pool)).await
     }
 
     pub(crate) async fn list_leases(
@@ -136,7 +136,7 @@ impl Store {
             .filter("l.environment =", filter.environment)
             .filter("l.holder =", filter.holder)
             .filter("l.labels @>", Some(Json(filter.labels)).filter(|labels| !labels.is_empty()))
-            .page(&self.pool, Order::Descending("l.id"), page, |lease: &Lease| lease.id)
+            .page(&self.pool, SortBy::Descending("l.id"), page, |lease: &Lease| lease.id)
             .await
     }
 

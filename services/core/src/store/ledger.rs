@@ -5,7 +5,7 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
 use super::environments::environment_by_id;
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use super::{BATCH, Store, Written};
 use crate::caller::SYSTEM;
 use crate::error::{Error, Reason, Result};
@@ -153,7 +153,7 @@ impl Store {
             .filter("r.provider =", filter.provider.as_ref())
             .filter("r.account_id =", filter.account)
             .filter("r.reuse_key =", filter.reuse_key.as_ref())
-            .page(&self.pool, Order::Descending("r.id"), page, |it: &Resource| it.address.id)
+            .page(&self.pool, SortBy::Descending("r.id"), page, |it: &Resource| it.address.id)
             .await
     }
 

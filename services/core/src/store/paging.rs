@@ -44,7 +44,7 @@ impl<T> Listing<T> {
 }
 
 /// The key by which a list is ordered.
-pub(super) enum Order {
+pub(super) enum SortBy {
     Ascending(&'static str),
     Descending(&'static str),
 }
@@ -79,7 +79,7 @@ impl Select {
     pub(super) async fn page<K, T>(
         mut self,
         pool: &PgPool,
-        order: Order,
+        order: SortBy,
         page: Page<K>,
         key: fn(&T) -> K,
     ) -> Result<Listing<T>>
@@ -88,8 +88,8 @@ impl Select {
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin + 'static,
     {
         let (column, beyond, direction) = match order {
-            Order::Ascending(column) => (column, " > ", " ASC"),
-            Order::Descending(column) => (column, " < ", " DESC"),
+            SortBy::Ascending(column) => (column, " > ", " ASC"),
+            SortBy::Descending(column) => (column, " < ", " DESC"),
         };
         if let Some(after) = page.after {
             self.0.push(" AND ").push(column).push(beyond).push_bind(after);

@@ -7,7 +7,7 @@ use time::OffsetDateTime;
 
 use super::events::NewEvent;
 use super::needs::{Needed, first_need};
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use super::{Store, promptly, violates};
 use crate::error::{Error, Reason, Result};
 
@@ -61,7 +61,7 @@ impl Store {
 
     pub(crate) async fn list_providers(&self, page: Page<String>) -> Result<Listing<Provider>> {
         Select::new("SELECT * FROM providers WHERE true")
-            .page(&self.pool, Order::Ascending("name"), page, |it: &Provider| it.name.clone())
+            .page(&self.pool, SortBy::Ascending("name"), page, |it: &Provider| it.name.clone())
             .await
     }
 

@@ -4,7 +4,7 @@ use time::OffsetDateTime;
 
 use super::events::NewEvent;
 use super::needs::{Needed, first_need};
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use super::providers::Provider;
 use super::tenants::ensure_tenant;
 use super::{BATCH, Store};
@@ -104,7 +104,7 @@ impl Store {
     ) -> Result<Listing<Secret>> {
         Select::new("SELECT * FROM secrets WHERE true")
             .filter("tenant =", tenant)
-            .page(&self.pool, Order::Descending("id"), page, |secret: &Secret| secret.id)
+            .page(&self.pool, SortBy::Descending("id"), page, |secret: &Secret| secret.id)
             .await
     }
 

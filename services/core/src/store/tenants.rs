@@ -4,7 +4,7 @@ use sqlx::PgConnection;
 
 use super::Store;
 use super::events::NewEvent;
-use super::paging::{Listing, Order, Page, Select};
+use super::paging::{Listing, Page, Select, SortBy};
 use crate::error::Result;
 
 #[derive(sqlx::FromRow)]
@@ -41,7 +41,7 @@ impl Store {
     pub(crate) async fn list_tenants(&self, page: Page<String>) -> Result<Listing<Tenant>> {
         let key = |tenant: &Tenant| tenant.name.clone();
         Select::new(select_tenants!("true"))
-            .page(&self.pool, Order::Ascending("name"), page, key)
+            .page(&self.pool, SortBy::Ascending("name"), page, key)
             .await
     }
 

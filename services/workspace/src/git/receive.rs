@@ -31,6 +31,7 @@ pub struct Fetch {
 
 /// What became of a sandbox's commits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Received {
     /// The refs under `refs/leasehold/` that were made or moved.
     pub refs: Vec<String>,
@@ -40,6 +41,7 @@ pub struct Received {
 
 /// What became of the host's branch, or of its detached `HEAD`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Branch {
     /// The sandbox has nothing new on it.
     #[default]

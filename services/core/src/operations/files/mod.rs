@@ -199,7 +199,7 @@ impl From<workspace::Error> for Error {
             workspace::Error::Limit(_) => Reason::SyncLimitExceeded,
             workspace::Error::NotFound(_) => Reason::FileNotFound,
             workspace::Error::Incomplete => Reason::TransferIncomplete,
-            workspace::Error::Failed(_) => Reason::FileError,
+            _ => Reason::FileError,
         };
         Self::new(reason, error.to_string())
     }
