@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use sqlx::PgPool;
+use sqlx::pool::PoolConnection;
+use sqlx::{PgConnection, PgPool, Postgres};
 use tokio::sync::oneshot;
 
 use super::promptly;
@@ -39,7 +40,7 @@ pub(super) trait Job: Sized + Send + Sync + 'static {
 
     /// Runs at least one job, all or nothing. One that has no effect has no outcome.
     fn run(
-        pool: &PgPool,
+        connection: &mut PgConnection,
         jobs: &[Self],
         mode: Mode,
     ) -> impl Future<Output = Result<Outcomes<Self>>> + Send;
@@ -98,7 +99,10 @@ impl<J: Job> Batcher<J> {
     }
 
     pub(super) async fn alone(&self, job: J) -> Result<Option<J::Outcome>> {
-        Ok(J::run(&self.pool, &[job], Mode::Alone).await?.into_values().next())
+        Ok(J::run(&mut *self.pool.acquire().await?, &[job], Mode::Alone)
+            .await?
+            .into_values()
+            .next())
     }
 
     async fn together(&self, job: J) -> Result<Answer<J>> {
@@ -115,10 +119,11 @@ impl<J: Job> Batcher<J> {
 }
 
 async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
+    let mut kept = None;
     while let Some((jobs, answers)) = take(&queues, &kind) {
         let (began, had_company) = (Instant::now(), jobs.len() > 1);
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
-        let run = AssertUnwindSafe(promptly(J::run(&pool, &jobs, Mode::Together))).catch_unwind();
+        let run = AssertUnwindSafe(promptly(run(&pool, &mut kept, &jobs))).catch_unwind();
         let outcomes = run.await.unwrap_or_else(|_| Err(Error::internal("a statement panicked")));
         for (job, answer) in jobs.into_iter().zip(answers) {
             let outcome =
@@ -130,6 +135,23 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
             tokio::time::sleep(began.elapsed().min(LONGEST_GATHERING)).await;
         }
     }
+}
+
+/// Keeps the connection for the next batch while the pool can spare it. That saves two pings, and
+/// the statement finds its backend's caches warm.
+async fn run<J: Job>(
+    pool: &PgPool,
+    kept: &mut Option<PoolConnection<Postgres>>,
+    jobs: &[J],
+) -> Result<Outcomes<J>> {
+    let mut connection = match kept.take() {
+        Some(connection) => connection,
+        None => pool.acquire().await?,
+    };
+    let outcomes = J::run(&mut connection, jobs, Mode::Together).await?;
+    let can_spare = pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections();
+    *kept = can_spare.then_some(connection);
+    Ok(outcomes)
 }
 
 type Batch<J> = (Vec<J>, Vec<oneshot::Sender<Answer<J>>>);

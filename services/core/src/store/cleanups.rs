@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sqlx::PgPool;
+use sqlx::PgConnection;
 use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
@@ -61,7 +61,11 @@ impl Job for Gone {
         self.claim
     }
 
-    async fn run(pool: &PgPool, jobs: &[Self], mode: Mode) -> Result<Outcomes<Self>> {
+    async fn run(
+        connection: &mut PgConnection,
+        jobs: &[Self],
+        mode: Mode,
+    ) -> Result<Outcomes<Self>> {
         macro_rules! close {
             ($skip:literal) => {
                 concat!(
@@ -90,7 +94,7 @@ impl Job for Gone {
             .bind(column(jobs, |it| it.claim.token))
             .bind(column(jobs, |it| it.started_at))
             .bind(column(jobs, |it| it.check_in));
-        Ok(close.fetch_all(pool).await?.into_iter().map(|claim| (claim, ())).collect())
+        Ok(close.fetch_all(connection).await?.into_iter().map(|claim| (claim, ())).collect())
     }
 }
 

@@ -3,7 +3,7 @@
 use futures::TryStreamExt;
 use sqlx::postgres::PgArguments;
 use sqlx::query::QueryAs;
-use sqlx::{PgConnection, PgPool, Postgres};
+use sqlx::{PgConnection, Postgres};
 
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::leases::{Lease, lease_columns};
@@ -148,7 +148,11 @@ impl Job for Release {
         self.id
     }
 
-    async fn run(pool: &PgPool, jobs: &[Self], mode: Mode) -> Result<Outcomes<Self>> {
+    async fn run(
+        connection: &mut PgConnection,
+        jobs: &[Self],
+        mode: Mode,
+    ) -> Result<Outcomes<Self>> {
         macro_rules! end {
             ($skip:literal) => {
                 end_leases!(
@@ -159,7 +163,7 @@ impl Job for Release {
         }
         let (ending, tenant) = (Ending::new(&jobs[0].actor, EndReason::Released), &jobs[0].tenant);
         let end = ending.query(for_mode!(mode, end)).bind(column(jobs, |it| it.id)).bind(tenant);
-        Ok(end.fetch_all(pool).await?.into_iter().map(|it| (it.id, it)).collect())
+        Ok(end.fetch_all(connection).await?.into_iter().map(|it| (it.id, it)).collect())
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
-use sqlx::{PgConnection, PgPool};
+use sqlx::PgConnection;
 use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
@@ -188,10 +188,10 @@ impl Job for Named {
 
     fn id(&self) {}
 
-    async fn run(pool: &PgPool, jobs: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+    async fn run(connection: &mut PgConnection, jobs: &[Self], _: Mode) -> Result<Outcomes<Self>> {
         let Self(tenant, name) = &jobs[0];
         let select = sqlx::query_as(select_environments!("e.tenant = $1 AND e.name = $2"));
-        let found = select.bind(tenant).bind(name).fetch_optional(pool).await?;
+        let found = select.bind(tenant).bind(name).fetch_optional(connection).await?;
         Ok(found.into_iter().map(|it| ((), Arc::new(it))).collect())
     }
 }

@@ -1,6 +1,6 @@
 //! API keys. The store sees only their hashes.
 
-use sqlx::{FromRow, PgPool, Row};
+use sqlx::{FromRow, PgConnection, Row};
 use time::OffsetDateTime;
 
 use super::Store;
@@ -43,10 +43,14 @@ impl Job for TokenHash {
         self.to_vec()
     }
 
-    async fn run(pool: &PgPool, hashes: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+    async fn run(
+        connection: &mut PgConnection,
+        hashes: &[Self],
+        _: Mode,
+    ) -> Result<Outcomes<Self>> {
         let select =
             sqlx::query("SELECT * FROM keys WHERE token_sha256 = ANY($1) AND revoked_at IS NULL");
-        let rows = select.bind(column(hashes, |it| &it[..])).fetch_all(pool).await?;
+        let rows = select.bind(column(hashes, |it| &it[..])).fetch_all(connection).await?;
         rows.iter().map(|row| Ok((row.try_get("token_sha256")?, Caller::from_row(row)?))).collect()
     }
 }

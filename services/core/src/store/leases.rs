@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sqlx::PgConnection;
 use sqlx::types::Json;
-use sqlx::{PgConnection, PgPool};
 use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
@@ -92,9 +92,9 @@ impl Job for LeaseId {
         *self
     }
 
-    async fn run(pool: &PgPool, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+    async fn run(connection: &mut PgConnection, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
         let select = sqlx::query_as::<_, Lease>(select_leases!("l.id = ANY($1)")).bind(ids);
-        Ok(select.fetch_all(pool).await?.into_iter().map(|lease| (lease.id, lease)).collect())
+        Ok(select.fetch_all(connection).await?.into_iter().map(|lease| (lease.id, lease)).collect())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reading the ledger, and the changes to it that need no claim.
 
-use sqlx::PgPool;
+use sqlx::PgConnection;
 use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
@@ -111,9 +111,14 @@ impl Job for ResourceId {
         *self
     }
 
-    async fn run(pool: &PgPool, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+    async fn run(connection: &mut PgConnection, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
         let select = sqlx::query_as::<_, Resource>(select_resources!("r.id = ANY($1)")).bind(ids);
-        Ok(select.fetch_all(pool).await?.into_iter().map(|row| (row.address.id, row)).collect())
+        Ok(select
+            .fetch_all(connection)
+            .await?
+            .into_iter()
+            .map(|row| (row.address.id, row))
+            .collect())
     }
 }
 
@@ -126,7 +131,10 @@ impl Store {
     pub(crate) async fn resources(&self, ids: &[ResourceId]) -> Result<Vec<Resource>> {
         match ids {
             [id] => Ok(self.resource(*id).await?.into_iter().collect()),
-            _ => Ok(Job::run(&self.reserve, ids, Mode::Together).await?.into_values().collect()),
+            _ => Ok(Job::run(&mut *self.reserve.acquire().await?, ids, Mode::Together)
+                .await?
+                .into_values()
+                .collect()),
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use leasehold_telemetry::TraceParent;
 use sqlx::types::Json;
-use sqlx::{PgConnection, PgPool};
+use sqlx::{Connection, PgConnection};
 
 use super::batch::{Job, Mode, Outcomes, column};
 use super::environments::{Hold, hold};
@@ -100,12 +100,16 @@ impl Job for Order {
         self.id
     }
 
-    async fn run(pool: &PgPool, orders: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+    async fn run(
+        connection: &mut PgConnection,
+        orders: &[Self],
+        _: Mode,
+    ) -> Result<Outcomes<Self>> {
         let Self { blueprint, needed, .. } = &orders[0];
         // An order stays stale unless something else is found for it.
         let mut outcomes: Outcomes<Self> =
             orders.iter().map(|it| (it.id, Ok(Placed::Stale))).collect();
-        let mut tx = pool.begin().await?;
+        let mut tx = connection.begin().await?;
         if hold(&mut tx, &blueprint.environment, Hold::Shared).await? == Written::Stale {
             return Ok(outcomes);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sqlx::postgres::PgArguments;
 use sqlx::query::Query;
-use sqlx::{PgConnection, PgPool, Postgres};
+use sqlx::{PgConnection, Postgres};
 use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
@@ -192,7 +192,11 @@ impl Job for Activation {
         self.claim
     }
 
-    async fn run(pool: &PgPool, jobs: &[Self], mode: Mode) -> Result<Outcomes<Self>> {
+    async fn run(
+        connection: &mut PgConnection,
+        jobs: &[Self],
+        mode: Mode,
+    ) -> Result<Outcomes<Self>> {
         macro_rules! activate {
             ($skip:literal) => {
                 concat!(
@@ -233,7 +237,7 @@ impl Job for Activation {
             .bind(column(&created, |it| it.and_then(|it| it.hard_deadline)))
             .bind(column(&created, |it| it.and_then(|it| it.usable_until)));
         let keyed = |it: Activated| (Claim { id: it.lease.sandbox.id, token: it.token }, it);
-        Ok(activate.fetch_all(pool).await?.into_iter().map(keyed).collect())
+        Ok(activate.fetch_all(connection).await?.into_iter().map(keyed).collect())
     }
 }
 
