@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use futures::future::join_all;
 use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::{Capability, ErrorReason as Refusal};
+use rustix::process::Signal;
 use sqlx::Executor;
 
 use crate::harness::{Behavior, Deployment, Op, reason, request, time, until};
@@ -138,6 +139,43 @@ async fn a_request_id_gives_one_lease_on_any_replica_even_while_the_first_is_in_
         [ended.metadata("lease_id").unwrap(), ended.metadata("end_reason").unwrap()],
         [&ids[0], "RELEASED"]
     );
+}
+
+#[tokio::test]
+async fn a_repeat_is_answered_while_the_worker_is_frozen() {
+    let deployment = Deployment::start().await;
+    let mut sim = deployment.simulated("sim").await;
+    let first = deployment.acquire("sim --request-id r1").await;
+    sim.worker.process.signal(Signal::STOP);
+    until("the core notices", async || deployment.ok("provider list").await.contains("no worker"))
+        .await;
+    assert_eq!(deployment.acquire("sim --request-id r1").await.id, first.id);
+}
+
+#[tokio::test]
+async fn an_acquire_goes_by_what_another_replica_has_just_changed() {
+    let mut deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    let other = deployment.add_core().await;
+    let acquire = async |seconds| {
+        let ttl = Some(prost_types::Duration { seconds, nanos: 0 });
+        other.leases().acquire_lease(AcquireLeaseRequest { ttl, ..request("sim") }).await
+    };
+    acquire(7200).await.unwrap();
+    deployment.ok("env update sim --max-ttl 1h").await;
+    assert_eq!(reason(acquire(7200).await), ErrorReason::InvalidArgument);
+    acquire(60).await.unwrap();
+    deployment.ok("env update sim --max-ttl 2h").await;
+    acquire(7200).await.unwrap();
+
+    acquire(60).await.unwrap();
+    deployment.ok("tenant quota default 4").await;
+    assert_eq!(reason(acquire(60).await), ErrorReason::QuotaExceeded);
+
+    deployment.ok("env delete sim --revoke-leases --destroy-sandboxes").await;
+    assert_eq!(reason(acquire(60).await), ErrorReason::NotFound);
+    deployment.ok("env create sim --provider sim").await;
+    acquire(60).await.unwrap();
 }
 
 #[tokio::test]

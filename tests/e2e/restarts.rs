@@ -233,3 +233,26 @@ async fn replicas_that_start_together_migrate_once_and_a_newer_schema_is_refused
         .await
         .fails_with(&["migration 9999", "run a newer Leasehold"]);
 }
+
+#[tokio::test]
+async fn a_replica_works_on_when_a_newer_one_adds_columns() {
+    let deployment = Deployment::start().await;
+    let sim = deployment.simulated("sim").await;
+    let live = async || {
+        let lease = deployment.acquire("sim").await;
+        deployment.ok(&format!("lease renew {}", lease.id)).await;
+        deployment.ok(&format!("lease release {} --wait", lease.id)).await;
+    };
+    // Often enough for each connection to have prepared its statements.
+    for _ in 0..10 {
+        live().await;
+    }
+    let mut database = deployment.database().await;
+    for migration in ["ALTER TABLE leases ADD later text", "ALTER TABLE resources ADD later text"] {
+        sqlx::raw_sql(migration).execute(&mut database).await.unwrap();
+    }
+    for _ in 0..10 {
+        live().await;
+    }
+    assert!(sim.ids().is_empty());
+}

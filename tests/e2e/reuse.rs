@@ -88,7 +88,9 @@ async fn a_sandbox_is_kept_on_expiry_and_ends_after_its_keep_duration_or_by_its_
     let expiring = deployment
         .ok("lease acquire sim --reuse-key expiring --on-expiry stopped --ttl 200ms")
         .await;
-    let id = deployment.lease(&expiring).await.sandbox_id;
+    let expiring = deployment.lease(&expiring).await;
+    assert_eq!(expiring.on_expiry(), KeepMode::Stopped);
+    let id = expiring.sandbox_id;
     deployment.until_row(&id, ResourceState::Idle).await;
     assert_eq!(sim.thing(&id).unwrap().shape, Shape::Sandbox(SandboxState::Stopped));
 

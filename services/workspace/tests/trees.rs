@@ -305,6 +305,42 @@ fn links_planted_in_the_target_are_never_followed() {
 }
 
 #[test]
+fn members_may_come_in_any_order_and_the_last_of_a_name_wins() {
+    let target = TempDir::new().unwrap();
+    write(target.path(), "old/kept", "kept");
+    let mut archive = tar::Builder::new(Vec::new());
+    let members = [
+        ("old/twice", Some("first")),
+        ("old/new/deep/one", Some("one")),
+        ("old", None),
+        ("old/twice", Some("last")),
+        ("old/new/two", Some("two")),
+        ("old/three", Some("three")),
+    ];
+    for (name, content) in members {
+        let mut header = tar::Header::new_gnu();
+        header
+            .set_entry_type(content.map_or(tar::EntryType::Directory, |_| tar::EntryType::Regular));
+        header.set_mode(0o755);
+        header.set_size(content.map_or(0, str::len) as u64);
+        archive.append_data(&mut header, name, content.unwrap_or_default().as_bytes()).unwrap();
+    }
+    let mut stage = Stage::new(&open(target.path())).unwrap();
+    stage.write(&archive.into_inner().unwrap()).unwrap();
+    stage.commit(&[]).unwrap();
+
+    let expected = [
+        ("kept", "kept"),
+        ("new/deep/one", "one"),
+        ("new/two", "two"),
+        ("three", "three"),
+        ("twice", "last"),
+    ];
+    let expected = expected.map(|(name, text)| (target.path().join("old").join(name), text.into()));
+    assert_eq!(versions(target.path()), expected.into());
+}
+
+#[test]
 fn an_archive_cut_anywhere_fails_its_check_and_leaves_nothing() {
     let pair = Pair::new();
     write(pair.host.path(), "a/b/c/one", "1");

@@ -90,6 +90,24 @@ async fn the_state_directory_is_hidden_even_inside_a_readable_one() {
     assert_eq!(worker.sh(&worker.create().await, &listing).await, ".\n./state\n");
 }
 
+#[tokio::test]
+async fn a_colon_in_what_to_hide_may_part_two_paths_or_be_in_a_name() {
+    let shown = scratch();
+    let [a, b, odd, _] = ["a", "b", "c:d", "open"].map(|name| {
+        let dir = shown.path().join(name);
+        fs::create_dir(&dir).unwrap();
+        fs::write(dir.join("file"), "").unwrap();
+        dir.display().to_string()
+    });
+    open_to_all(shown.path());
+    let root = shown.path().display();
+    let flags =
+        [format!("--allow-read={root}"), format!("--hide={a}:{b}"), format!("--hide={odd}")];
+    let worker = Worker::start(&flags.each_ref().map(String::as_str)).await;
+    let listing = format!("cd {root} && find . -type f");
+    assert_eq!(worker.sh(&worker.create().await, &listing).await, "./open/file\n");
+}
+
 #[test]
 fn a_worker_that_cannot_confine_refuses_to_start_and_says_why() {
     let dir = scratch();

@@ -163,6 +163,26 @@ async fn a_signal_reaches_the_process_group_past_input_that_is_not_read() {
 }
 
 #[tokio::test]
+async fn a_command_leads_a_session_with_default_signals_and_is_found_in_its_own_path() {
+    let (worker, id) = sandbox().await;
+    let report =
+        r#"grep -E "^Sig(Blk|Ign)" /proc/self/status; [ $(cut -d" " -f6 /proc/$$/stat) = $$ ]"#;
+    let write = format!(
+        "mkdir bin; cd bin; echo '{report}' > bare; {{ echo '#!/bin/sh'; cat bare; }} > marked; chmod +x *"
+    );
+    worker.sh(&id, &write).await;
+    for program in ["marked", "bare"] {
+        let env = [("PATH".into(), "/workspace/bin:/usr/bin:/bin".into())].into();
+        let start = ExecStart { argv: vec![program.into()], env, ..worker.shell(&id, "") };
+        let mut exec = worker.exec(start).await.unwrap();
+        assert_eq!(exec.finish().await.unwrap().status, exited(0), "{program}");
+        // The C library keeps signals 32 and 33 for itself.
+        let standard = |line: &str| u64::from_str_radix(&line[8..], 16).unwrap() & 0x7fff_ffff;
+        assert_eq!(Vec::from_iter(exec.text().lines().map(standard)), [0, 0], "{program}");
+    }
+}
+
+#[tokio::test]
 async fn commands_run_side_by_side() {
     let (worker, id) = sandbox().await;
     let meet = "mktemp -p .; until [ $(ls | wc -l) = 8 ]; do sleep 0.05; done";

@@ -108,6 +108,7 @@ impl Core {
                 }
                 Ok((Placed::Parking(sandbox), _)) => Ok(Some(sandbox)),
                 Ok((Placed::Stale, _)) => Ok(None),
+                Err(error) if error.reason == Reason::Conflict => Ok(None),
                 Err(error) if error.reason == Reason::DatabaseUnavailable => return Err(error),
                 Err(refusal) => Err(refusal),
             };
