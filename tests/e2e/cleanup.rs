@@ -56,7 +56,7 @@ async fn no_error_or_timeout_of_a_destroy_counts_as_gone() {
         );
         assert!(time(row.next_try_time) > SystemTime::now() + Duration::from_secs(150));
         let listing = deployment.ok("cleanup list").await;
-        let line = listing.lines().find(|line| line.starts_with(&row.id)).unwrap();
+        let line = listing.lines().find(|line| line.starts_with(&row.resource_id)).unwrap();
         assert!([" 1 ", "COOLDOWN", "in ", error].iter().all(|part| line.contains(part)), "{line}");
     }
     assert_eq!(sim.ids().len(), 7);
@@ -95,13 +95,13 @@ async fn a_worker_that_is_down_or_hung_costs_no_attempt_however_long() {
             (row.attempts, &*row.last_error, row.stuck, row.waiting_for()),
             (0, "", false, WaitingFor::Worker)
         );
-        let retry = deployment.cli(&format!("cleanup retry {}", row.id)).await;
+        let retry = deployment.cli(&format!("cleanup retry {}", row.resource_id)).await;
         assert!(retry.code == Some(1) && retry.stdout.contains("WORKER_NOT_READY"), "{retry:?}");
 
         sim.worker.process.signal(Signal::CONT);
         sim.worker.revive().await;
-        deployment.until_row(&row.id, ResourceState::Destroyed).await;
-        assert_eq!(deployment.row(&row.id).await.attempts, 1);
+        deployment.until_row(&row.resource_id, ResourceState::Destroyed).await;
+        assert_eq!(deployment.row(&row.resource_id).await.attempts, 1);
     }
 }
 
@@ -243,7 +243,11 @@ async fn a_destroy_that_never_finishes_is_polled_under_one_attempt_and_keeps_its
     assert_eq!((row.state(), row.attempts), (ResourceState::PendingCleanup, 1));
     deployment.cli("lease acquire sim").await.fails_with(&["QUOTA_EXCEEDED", "1 of its 1"]);
     assert!(
-        deployment.cli(&format!("cleanup retry {}", row.id)).await.stdout.contains("IN_PROGRESS")
+        deployment
+            .cli(&format!("cleanup retry {}", row.resource_id))
+            .await
+            .stdout
+            .contains("IN_PROGRESS")
     );
 }
 

@@ -1,18 +1,5 @@
 //! Words for a sandbox's shell, which may be zsh, bash or any sh.
 
-/// Any bytes but NUL, as one word.
-pub(crate) fn quote_bytes(text: &[u8]) -> Vec<u8> {
-    let mut word = vec![b'\''];
-    for &byte in text {
-        match byte {
-            b'\'' => word.extend(br"'\''"),
-            _ => word.push(byte),
-        }
-    }
-    word.push(b'\'');
-    word
-}
-
 pub(crate) fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

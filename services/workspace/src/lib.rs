@@ -9,6 +9,7 @@
 mod apply;
 pub mod archive;
 mod baseline;
+pub mod by_script;
 mod dir;
 mod error;
 mod exclude;

@@ -63,7 +63,7 @@ impl Job {
 }
 
 /// Any bytes but NUL, as one word of a shell.
-pub(crate) fn quote(text: impl AsRef<[u8]>) -> Vec<u8> {
+pub(super) fn quote(text: impl AsRef<[u8]>) -> Vec<u8> {
     let pieces: Vec<_> = text.as_ref().split(|&byte| byte == b'\'').collect();
     [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
 }

@@ -26,7 +26,8 @@ use k8s_openapi::api::core::v1::Pod;
 use leasehold_sdk::{Error, ExecOutput, Exit, Input, Result};
 use tokio::time::timeout;
 
-pub(crate) use self::job::{Job, quote};
+pub(crate) use self::job::Job;
+use self::job::quote;
 use self::running::{Cut, Events, Running};
 pub(crate) use self::socket::Chunk;
 use self::socket::Reader;

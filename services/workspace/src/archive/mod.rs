@@ -4,10 +4,13 @@
 //! `tar` crate codes the headers; its own reader would buffer a long name of any size.
 
 mod read;
+mod rewrite;
 mod write;
 
 pub use read::{Event, Reader};
-pub use write::{END, write_header, write_padding};
+pub use rewrite::Joiner;
+pub use write::{END, write_file};
+pub(crate) use write::{write_header, write_padding};
 
 use crate::RelPath;
 

@@ -5,14 +5,23 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use tar::{EntryType, Header};
 
 use super::{BLOCK, Kind, Member, padding};
+use crate::RelPath;
 
 /// What ends an archive.
 pub const END: [u8; 2 * BLOCK] = [0; 2 * BLOCK];
 
 const NAME_FIELD: usize = 100;
 
+/// Appends a whole file.
+pub fn write_file(out: &mut Vec<u8>, path: RelPath, mode: u32, content: &[u8]) {
+    let size = content.len() as u64;
+    write_header(out, &Member { path, mode, kind: Kind::File(size) });
+    out.extend_from_slice(content);
+    write_padding(out, size);
+}
+
 /// Appends a member's header. Its owner is root and its time is now.
-pub fn write_header(out: &mut Vec<u8>, member: &Member) {
+pub(crate) fn write_header(out: &mut Vec<u8>, member: &Member) {
     let (kind, size, target) = match &member.kind {
         Kind::File(size) => (EntryType::Regular, *size, &[][..]),
         Kind::Dir => (EntryType::Directory, 0, &[][..]),
@@ -32,7 +41,7 @@ pub fn write_header(out: &mut Vec<u8>, member: &Member) {
 }
 
 /// Appends what must follow a file's `size` bytes.
-pub fn write_padding(out: &mut Vec<u8>, size: u64) {
+pub(crate) fn write_padding(out: &mut Vec<u8>, size: u64) {
     out.extend_from_slice(&END[..padding(size)]);
 }
 

@@ -60,12 +60,9 @@ impl Core {
         content: &[u8],
         mode: u32,
     ) -> Result<()> {
-        let (mut out, size) = (Vec::new(), content.len() as u64);
-        check_size(size, "SyncIn")?;
-        let name = RelPath::parse_entry(path.name())?;
-        archive::write_header(&mut out, &Member { path: name, mode, kind: Kind::File(size) });
-        out.extend_from_slice(content);
-        archive::write_padding(&mut out, size);
+        check_size(content.len() as u64, "SyncIn")?;
+        let mut out = Vec::new();
+        archive::write_file(&mut out, RelPath::parse_entry(path.name())?, mode, content);
         out.extend(archive::END);
         let chunks = out.chunks(CHUNK_BYTES).map(|it| Inbound::Archive(Bytes::copy_from_slice(it)));
         let parts: Vec<_> =

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use async_stream::try_stream;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use leasehold_workspace::archive::{self, Event, Kind, Member, Reader};
+use leasehold_workspace::archive::{self, Joiner, Kind, Reader};
 use leasehold_workspace::{self as workspace, RelPath};
 use sha2::{Digest, Sha256};
 
@@ -23,26 +23,26 @@ pub(crate) async fn sync_in(
     mut parts: Flow<Inbound>,
 ) -> Result<()> {
     let archive = try_stream! {
-        let (mut copier, mut digest) = (Copier::default(), Sha256::new());
+        let (mut reader, mut digest) = (Reader::default(), Sha256::new());
         let (mut deletions, mut dir_modes) = (Vec::new(), BTreeMap::new());
         let files = RelPath::parse(b"files")?;
         let expected = loop {
             match parts.try_next().await?.ok_or(workspace::Error::Incomplete)? {
                 Inbound::Archive(bytes) => {
                     digest.update(&bytes);
-                    yield copier.copy(&bytes, |member| {
+                    yield Bytes::from(reader.rewrite(&bytes, |member| {
                         if member.kind == Kind::Dir {
                             dir_modes.insert(member.path.clone(), member.mode);
                             member.mode = 0o755;
                         }
                         files.join(member.path.as_bytes()).map(|path| member.path = path)
-                    })?;
+                    })?);
                 }
                 Inbound::Deletions(paths) => deletions.extend(paths),
                 Inbound::Sha256(expected) => break expected,
             }
         };
-        copier.reader.finish()?;
+        reader.finish()?;
         if digest.finalize()[..] != expected {
             Err(workspace::Error::Incomplete)?;
         }
@@ -69,11 +69,8 @@ fn commit(directory: &RelPath, deletions: &[RelPath], dir_modes: &BTreeMap<RelPa
 }
 
 fn last_member(Calls(calls): Calls) -> Result<Bytes> {
-    let (mut out, size) = (Vec::new(), calls.len() as u64);
-    let member = Member { path: RelPath::parse(b"calls")?, mode: 0o600, kind: Kind::File(size) };
-    archive::write_header(&mut out, &member);
-    out.extend(calls);
-    archive::write_padding(&mut out, size);
+    let mut out = Vec::new();
+    archive::write_file(&mut out, RelPath::parse(b"calls")?, 0o600, &calls);
     out.extend(archive::END);
     Ok(out.into())
 }
@@ -83,42 +80,12 @@ pub(crate) fn sync_out(shell: Shell, directory: &RelPath, paths: &[RelPath]) -> 
     calls.add("enter", [directory]);
     calls.add("pack", paths);
     Box::pin(try_stream! {
-        let (mut copier, mut digest) = (Copier::default(), Sha256::new());
+        let mut joiner = Joiner::default();
         for await bytes in shell.stream(calls) {
-            let copied = copier.copy(&bytes?, |_| Ok(()))?;
-            digest.update(&copied);
-            yield Outbound::Archive(copied);
+            yield Outbound::Archive(joiner.write(&bytes?)?.into());
         }
-        copier.reader.finish()?;
-        digest.update(archive::END);
-        yield Outbound::Archive(Bytes::from_static(&archive::END));
-        yield Outbound::Sha256(digest.finalize().to_vec().into());
+        let (end, digest) = joiner.finish()?;
+        yield Outbound::Archive(end.into());
+        yield Outbound::Sha256(digest.to_vec().into());
     })
-}
-
-#[derive(Default)]
-struct Copier {
-    reader: Reader,
-}
-
-impl Copier {
-    /// Rewrites the next bytes of an archive, without its end.
-    fn copy(
-        &mut self,
-        mut bytes: &[u8],
-        mut edit: impl FnMut(&mut Member) -> workspace::Result<()>,
-    ) -> workspace::Result<Bytes> {
-        let mut out = Vec::with_capacity(bytes.len());
-        while let Some(event) = self.reader.next(&mut bytes)? {
-            match event {
-                Event::Member(mut member) => {
-                    edit(&mut member)?;
-                    archive::write_header(&mut out, &member);
-                }
-                Event::Data(data) => out.extend_from_slice(data),
-                Event::EndOfFile(size) => archive::write_padding(&mut out, size),
-            }
-        }
-        Ok(out.into())
-    }
 }

@@ -1,26 +1,21 @@
 //! Native sync: one archive is uploaded or downloaded, and the image's `tar` does the rest.
 //!
 //! Daytona's file routes carry no modes or links, follow symlinks and overwrite in place, so they
-//! move only the archive, through a directory in `/tmp`. `transfer.sh` is the Kubernetes provider's
-//! script. The worker writes every archive anew, so neither side meets a path that is not checked.
-
-mod plan;
+//! move only the archive, through a directory in `/tmp`.
 
 use std::time::Duration;
 
 use futures::channel::mpsc;
 use futures::{SinkExt, stream};
 use leasehold_sdk::{ArchiveInput, ArchiveOutput, Error, ErrorReason, Hash, Part, RelPath, Result};
-use leasehold_workspace::archive::{self, Event, Member, Reader};
-use sha2::{Digest, Sha256};
+use leasehold_workspace::archive::Joiner;
+use leasehold_workspace::by_script::{EXIT_MISSING, SCRIPT, Unpacking, packing};
 use uuid::Uuid;
 
-use self::plan::Plan;
 use crate::shell::script_line;
 use crate::wire::{Failure, Kind, Toolbox, printable};
 
-const TRANSFER: &str = include_str!("transfer.sh");
-/// Runs that script from the file `in` to the file `out`, and prints the size of that. It also
+/// Runs [`SCRIPT`] from the file `in` to the file `out`, and prints the size of that. It also
 /// removes what a worker that died has left.
 const WRAPPER: &str = r#"script=$1 direction=$2 work_dir=$3 files=$4 size=$5
 find /tmp -maxdepth 1 -name '.leasehold-transfer-*' -mmin +1440 -exec rm -rf {} + 2>/dev/null
@@ -29,7 +24,6 @@ cd "$work_dir" && sh -c "$script" leasehold "$direction" <"$files/in" >"$files/o
 status=$?
 [ $status = 0 ] || { head -c 2000 "$files/said"; exit $status; }
 wc -c <"$files/out""#;
-const EXIT_MISSING: i32 = 66;
 const EXIT_INCOMPLETE: i32 = 75;
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(6 * 60 * 60);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -67,16 +61,13 @@ impl Transfer {
         mut input: ArchiveInput,
         mut pieces: mpsc::Sender<Vec<u8>>,
     ) -> Result<u64> {
-        let (mut copier, mut digest, mut plan) =
-            (Copier::default(), Sha256::new(), Plan::default());
-        let mut size = 0;
+        let (mut unpacking, mut size) = (Unpacking::default(), 0);
         let expected = loop {
             match input.next().await? {
                 Part::Sha256(expected) => break expected,
-                Part::Deletions(paths) => plan.delete(paths),
+                Part::Deletions(paths) => unpacking.delete(paths),
                 Part::Archive(bytes) => {
-                    digest.update(&bytes);
-                    let piece = copier.copy(&bytes, |member| plan.stage(member))?;
+                    let piece = unpacking.write(&bytes)?;
                     size += piece.len() as u64;
                     // The upload says why it has ended, or else the size will not match.
                     if pieces.send(piece).await.is_err() {
@@ -86,18 +77,14 @@ impl Transfer {
                 _ => return Err(Error::unsupported("the transfer has an unknown kind of part")),
             }
         };
-        if digest.finalize()[..] != expected {
-            return Err(leasehold_workspace::Error::Incomplete.into());
-        }
-        copier.0.finish()?;
-        let seal = plan.seal(&self.directory)?;
+        let seal = unpacking.seal(&expected, &self.directory)?;
         size += seal.len() as u64;
         _ = pieces.send(seal).await;
         Ok(size)
     }
 
     pub(crate) async fn pack(self, paths: Vec<RelPath>, output: ArchiveOutput) -> Result<Hash> {
-        let calls = plan::packing(&self.directory, paths);
+        let calls = packing(&self.directory, paths);
         let (path, size) = (format!("{}/in", self.files), calls.len() as u64);
         self.toolbox
             .upload(&path, stream::iter([calls]), UPLOAD_TIMEOUT)
@@ -111,27 +98,24 @@ impl Transfer {
             Kind::Denied => failure.means(ErrorReason::FileError),
             _ => failure.into(),
         })?;
-        let (mut copier, mut digest) = (Copier::default(), Sha256::new());
+        let mut joiner = Joiner::default();
         let damaged = || Error::transient("the download does not have the archive's size");
         while let Some(bytes) = download.next().await? {
             missing = missing.checked_sub(bytes.len() as u64).ok_or_else(damaged)?;
-            let piece = copier.copy(&bytes, Ok)?;
-            digest.update(&piece);
-            output.send(piece.into()).await?;
+            output.send(joiner.write(&bytes)?.into()).await?;
         }
         // The file is several archives in a row, so a cut could pass for its end.
         if missing > 0 {
             return Err(damaged());
         }
-        copier.0.finish()?;
-        digest.update(archive::END);
-        output.send(archive::END.to_vec().into()).await?;
-        Ok(digest.finalize().into())
+        let (end, digest) = joiner.finish()?;
+        output.send(end.into()).await?;
+        Ok(digest)
     }
 
     /// Runs the script on an upload of `size` bytes, and returns the size of what it wrote.
     async fn run(&self, direction: &str, size: u64) -> Result<u64> {
-        let arguments = [TRANSFER, direction, &self.work_dir, &self.files, &size.to_string()];
+        let arguments = [SCRIPT, direction, &self.work_dir, &self.files, &size.to_string()];
         let finished =
             self.toolbox.execute(&script_line(WRAPPER, &arguments), SCRIPT_TIMEOUT).await?;
         let said = printable(&finished.output);
@@ -169,27 +153,5 @@ fn file_error(failure: Failure) -> Error {
         failure.means(ErrorReason::FileError)
     } else {
         failure.into()
-    }
-}
-
-/// Writes an archive anew as it comes, without its end.
-#[derive(Default)]
-struct Copier(Reader);
-
-impl Copier {
-    fn copy(
-        &mut self,
-        mut bytes: &[u8],
-        mut edit: impl FnMut(Member) -> Result<Member>,
-    ) -> Result<Vec<u8>> {
-        let mut copy = Vec::new();
-        loop {
-            match self.0.next(&mut bytes)? {
-                None => return Ok(copy),
-                Some(Event::Data(data)) => copy.extend_from_slice(data),
-                Some(Event::Member(member)) => archive::write_header(&mut copy, &edit(member)?),
-                Some(Event::EndOfFile(size)) => archive::write_padding(&mut copy, size),
-            }
-        }
     }
 }

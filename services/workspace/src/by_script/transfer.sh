@@ -1,4 +1,4 @@
-# The sandbox's half of a transfer. POSIX sh; busybox is enough. The Daytona provider links to it.
+# The sandbox's half of a transfer. POSIX sh; busybox is enough.
 #
 # The argument is `pack` or `unpack`. Every path is `.` or begins with `./`, and the worker has
 # checked it. The exit code 66 means that the path on standard error is missing.

@@ -1,1 +1,0 @@
-../../../kubernetes/src/sync/transfer.sh
