@@ -34,7 +34,7 @@ pub struct Baseline {
     pub hashes: HashCache,
     /// Where the workspace is, from the sandbox's work directory.
     pub directory: RelPath,
-    /// The exclude patterns of the last push.
+    /// The exclude patterns of the pushes so far.
     pub excludes: Vec<String>,
     /// Whether the last push turned the default excludes off.
     pub no_default_excludes: bool,

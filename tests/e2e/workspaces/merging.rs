@@ -35,6 +35,19 @@ on_every_route! {
         assert_eq!(job.on_host(stamps), before);
     }
 
+    async fn what_a_push_excluded_stays_out_until_it_is_taken_back(job: Job) {
+        job.on_host("echo 1 >key; echo 2 >code");
+        job.cli(&["push", "--exclude", "key"]).await.ok();
+        job.push().await;
+        assert_eq!(job.in_sandbox("ls").await, "code\n");
+        job.cli(&["push", "--exclude", "!key"]).await.ok();
+        assert_eq!(job.in_sandbox("ls").await, "code\nkey\n");
+        job.cli(&["push", "--exclude", "key"]).await.ok();
+        job.on_host("echo changed >key");
+        job.push().await;
+        assert_eq!(job.in_sandbox("cat key").await, "1\n");
+    }
+
     async fn any_name_mode_link_and_empty_directory_survives_both_ways(job: Job) {
         job.on_host(&format!("set -- in; {AWKWARD_TREE}"));
         job.push().await;

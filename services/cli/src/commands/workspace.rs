@@ -16,7 +16,7 @@ use crate::{flags, output, transfer};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Workspace")]
 pub(crate) struct SyncFlags {
-    /// Leave this out, in gitignore syntax. A pull also applies the last push's patterns
+    /// Leave this out, in gitignore syntax. A push's patterns also hold for later pushes and pulls
     #[arg(long = "exclude", value_name = "PATTERN")]
     excludes: Vec<String>,
     /// Also move dependency and cache folders, such as node_modules

@@ -45,7 +45,8 @@ type Result<T, E = SyncError> = std::result::Result<T, E>;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SyncOptions {
-    /// Gitignore patterns to leave out of the workspace. A pull adds those of the last push.
+    /// Gitignore patterns to leave out of the workspace. Those of a push go on to hold for this sandbox,
+    /// until a later `!PATTERN` takes one back.
     pub excludes: Vec<String>,
     /// Also moves dependency and cache folders. A pull does so anyway if the last push did.
     pub no_default_excludes: bool,

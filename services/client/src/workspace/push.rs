@@ -45,14 +45,21 @@ fn workspace(
     let root = Dir::open(&dir)?;
     let file = sides::lock_baseline(&lease.sandbox_id, &dir, options)?;
     let repo = sides::repository(&dir, options)?;
-    let folders = sides::default_folders(options.no_default_excludes);
-    let rules = sides::rules(repo.as_ref(), folders, &options.excludes)?;
-    let matcher = Matcher::new(&rules)?;
-    let repo = repo.filter(|_| !options.no_git);
+    let committed = repo.clone().filter(|_| !options.no_git);
     // A part of a repository keeps its place in it, so that its commits are the same on both sides.
-    let directory = repo.as_ref().map(|repo| repo.prefix().clone()).unwrap_or_default();
+    let directory = committed.as_ref().map(|repo| repo.prefix().clone()).unwrap_or_default();
 
-    let saved = file.load()?.filter(|saved| saved.directory == directory);
+    let mut saved = file.load()?;
+    // What was once kept out may be a secret, so forgetting a flag must not let it in.
+    let mut excludes =
+        saved.as_mut().map(|it| std::mem::take(&mut it.excludes)).unwrap_or_default();
+    excludes.retain(|pattern| !options.excludes.contains(pattern));
+    excludes.extend(options.excludes.iter().cloned());
+    let folders = sides::default_folders(options.no_default_excludes);
+    let rules = sides::rules(repo.as_ref(), folders, &excludes)?;
+    let matcher = Matcher::new(&rules)?;
+
+    let saved = saved.filter(|saved| saved.directory == directory);
     let (is_first, mut baseline) = (saved.is_none(), saved.unwrap_or_default());
     let Sides { host, sandbox } =
         Sides::scan(remote, &directory, &root, &mut baseline.hashes, rules, Direction::Push)?;
@@ -66,7 +73,7 @@ fn workspace(
         baseline.start_from(&sandbox);
     }
     baseline.directory = directory.clone();
-    baseline.excludes = options.excludes.clone();
+    baseline.excludes = excludes;
     baseline.no_default_excludes = options.no_default_excludes;
     let mut steps = baseline.plan_push(&host, &sandbox);
     drop((host, sandbox));
@@ -82,7 +89,7 @@ fn workspace(
         }
         steps.into_iter().for_each(|step| baseline.settle(&step.path, step.source));
     }
-    let sent = repo.map(|repo| commits(remote, &repo, &matcher, &mut baseline, options));
+    let sent = committed.map(|repo| commits(remote, &repo, &matcher, &mut baseline, options));
     if !options.dry_run {
         file.save(&baseline)?;
     }
