@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::{fs, io};
 
 use futures::{Stream, StreamExt};
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::mpsc;
@@ -144,15 +145,19 @@ impl Listener {
                 });
                 serve(secured, routes, shutdown, grace).await
             }
-            Socket::Unix(listener) => {
-                serve(accepted(UnixListenerStream::new(listener)), routes, shutdown, grace).await
-            }
+            Socket::Unix(listener) => serve(accept_unix(listener), routes, shutdown, grace).await,
         }
     }
 }
 
 fn accept_tcp(listener: TcpListener) -> impl Stream<Item = TcpStream> {
     accepted(TcpListenerStream::new(listener)).inspect(|stream| drop(stream.set_nodelay(true)))
+}
+
+/// Unlike TCP's, a Unix socket's buffer does not grow, and holds less than one chunk of output.
+fn accept_unix(listener: UnixListener) -> impl Stream<Item = UnixStream> {
+    accepted(UnixListenerStream::new(listener))
+        .inspect(|stream| _ = set_socket_send_buffer_size(stream, STREAM_WINDOW as usize))
 }
 
 fn accepted<T>(attempts: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = T> {
