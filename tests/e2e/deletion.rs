@@ -125,7 +125,7 @@ async fn an_acquire_cannot_commit_between_a_deletes_check_and_its_change() {
     let (acquire, delete) = ("lease acquire sim", "env delete sim");
     for (first, second) in [(acquire, delete), (delete, acquire)] {
         // Each writes an event last, so with the log locked the first stops just short of its commit.
-        database.execute("BEGIN; LOCK events IN SHARE MODE").await.unwrap();
+        database.execute("BEGIN; LOCK new_events IN SHARE MODE").await.unwrap();
         let (first_outcome, second_outcome, ()) = tokio::join!(
             deployment.cli(first),
             async {

@@ -60,7 +60,7 @@ pub(crate) enum Command {
         #[arg(long)]
         after_restore: bool,
     },
-    /// Give up the inventory of an account that can no longer be listed
+    /// Give up the inventory of an account that is closed or no longer used
     AbandonAccount {
         /// Its provider
         provider: String,

@@ -52,8 +52,12 @@ impl Serve {
         let listener = self.listen.bind_with(&self.security).await?;
         let mut interrupts = Interrupts::catch()?;
         tracing::info!("the core listens on {}", listener.address());
-        let shutdown =
-            async { tracing::info!("stopping on {}", interrupts.next().await.as_str_name()) };
+        let shutdown = async {
+            tracing::info!(
+                "stopping on {}",
+                interrupts.next().await.as_str_name().replace("SIGNAL_", "SIG")
+            )
+        };
         Ok(replica.serve(listener, shutdown).await?)
     }
 }

@@ -75,7 +75,7 @@ fn findings(it: &ProviderStatus) -> impl Iterator<Item = String> {
         (
             is_held_up(it),
             format!(
-                "teardowns are owed, the oldest from {oldest}; see `leasehold cleanup list --provider {name}` ({cause})"
+                "teardowns are owed, and the oldest fell due {oldest}; see `leasehold cleanup list --provider {name}` ({cause})"
             ),
         ),
         (

@@ -22,6 +22,9 @@ pub(crate) struct Confinement {
     /// Let sandboxes read this path as well as the system's directories; repeat it, or separate with `:`
     #[arg(long, env = "LEASEHOLD_ALLOW_READ", value_name = "PATH", value_delimiter = ':')]
     allow_read: Vec<PathBuf>,
+    /// Keep this path from sandboxes even if it lies in a readable one; repeat it, or separate with `:`
+    #[arg(long, env = "LEASEHOLD_HIDE", value_name = "PATH")]
+    hide: Vec<PathBuf>,
     /// Do not confine sandboxes: their commands can do all that you can
     #[arg(long, env = "LEASEHOLD_UNCONFINED", value_parser = clap::builder::BoolishValueParser::new())]
     unconfined: bool,
@@ -47,7 +50,7 @@ impl LocalWorker {
         let mut arguments = ["worker", "local", "--listen", &listen].map(OsString::from).to_vec();
         let mut add = |flag: &str, path: &Path| arguments.extend([flag.into(), path.into()]);
         add("--state-dir", state_dir);
-        hidden.iter().for_each(|path| add("--hide", path));
+        hidden.iter().chain(&confinement.hide).for_each(|path| add("--hide", path));
         confinement.allow_read.iter().for_each(|path| add("--allow-read", path));
         arguments.extend(confinement.unconfined.then(|| "--unconfined".into()));
 

@@ -33,25 +33,25 @@ pub(crate) fn blockers(holdings: &Holdings, consent: Consent) -> Vec<Blocker> {
             ActiveLeases,
             &holdings.leases,
             consent.revoke_leases,
-            "release them, or consent with revoke_leases",
+            "release them, or consent with revoke_leases (--revoke-leases)",
         ),
         (
             ReusableSandboxes,
             &holdings.kept,
             consent.destroy_sandboxes,
-            "consent with destroy_sandboxes",
+            "consent with destroy_sandboxes (--destroy-sandboxes)",
         ),
         (
             PendingSandboxCleanup,
             &holdings.owed,
             consent.destroy_sandboxes,
-            "consent with destroy_sandboxes, which tries their teardowns now",
+            "consent with destroy_sandboxes (--destroy-sandboxes), which tries their teardowns now",
         ),
         (
             Templates,
             &holdings.templates,
             consent.destroy_templates,
-            "consent with destroy_templates",
+            "consent with destroy_templates (--destroy-templates)",
         ),
     ];
     (table.into_iter().filter(|(_, group, is_lifted, _)| group.count > 0 && !is_lifted))

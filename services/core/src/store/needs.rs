@@ -39,8 +39,8 @@ pub(super) async fn first_need(
             WHERE r.state NOT IN ('destroyed', 'abandoned') AND u.for_teardown
             UNION ALL
             SELECT 3, format('the inventory of the account %s, until the hard deadline of its last '
-                'sandbox has passed and a listing is clean; `leasehold sandbox reconcile` lists it '
-                'now, and `leasehold sandbox abandon-account` gives it up',
+                'sandbox has passed and a listing is clean; wait for that, or give it up with '
+                '`leasehold sandbox abandon-account`',
                 coalesce(a.name, a.id::text))
             FROM users u JOIN accounts a ON a.id = u.account_id
             WHERE u.for_teardown AND a.inventory_due_at IS NOT NULL

@@ -133,7 +133,7 @@ impl From<Fault> for Error {
         let (reason, remedy) = match reason {
             Unspecified | Transient | NotRunning => (Reason::ProviderUnavailable, "try again"),
             TooLate => (Reason::ProviderUnavailable, "if this recurs, check the worker's clock"),
-            Quota => (Reason::ProviderQuota, "free some of its quota, or raise it"),
+            Quota => (Reason::ProviderQuota, "make room at the provider, or ask for less"),
             Credentials => (
                 Reason::ProviderCredentials,
                 "check the environment's secrets and the provider's token",

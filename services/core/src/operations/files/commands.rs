@@ -41,11 +41,10 @@ impl Core {
             Some(Status::ExitCode(code)) => format!("exited with {code}"),
             _ => "was killed".to_owned(),
         };
+        let (number, tail) = (index + 1, quote(tail, &secrets));
+        let said = if tail.is_empty() { "It printed nothing" } else { "Its output ends: " };
         let message = format!(
-            "the files are in place, but command {} {how}, and no later one was run. Its output \
-             ends: {}",
-            index + 1,
-            quote(tail, &secrets)
+            "the files are in place, but command {number} {how}, and no later one was run. {said}{tail}"
         );
         Err(Error::new(Reason::CommandFailed, message).with("index", index))
     }
