@@ -19,7 +19,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
-from leasehold.v1 import exec_pb2, exec_pb2_grpc, file_pb2, file_pb2_grpc, lease_pb2, lease_pb2_grpc
+from leasehold.v1 import (
+    exec_pb2,
+    exec_pb2_grpc,
+    file_pb2,
+    file_pb2_grpc,
+    lease_pb2,
+    lease_pb2_grpc,
+    sandbox_pb2,
+    sandbox_pb2_grpc,
+)
 
 KEY = [("authorization", f"Bearer {os.environ['LEASEHOLD_TOKEN']}")]
 
@@ -82,11 +91,17 @@ def stage(channel: grpc.Channel, lease_id: str, repository: str, scratch: Path) 
     file_pb2_grpc.FileServiceStub(channel).SyncIn(parts(), 600, KEY)
 
 
-def run(channel: grpc.Channel, lease_id: str, command: exec_pb2.Command) -> int:
-    """Starts the command detached, and prints each byte of its output once, through any cut."""
+def start(channel: grpc.Channel, lease: lease_pb2.Lease, command: exec_pb2.Command) -> None:
+    """Starts the command detached, with a timeout that leaves time to fetch its work."""
+    left = lease.max_expire_time.ToSeconds() - time.time()
+    command.timeout.FromSeconds(max(1, int(left - min(600, left / 4))))
+    request = exec_pb2.StartExecRequest(lease_id=lease.id, exec_id="job", command=command)
+    exec_pb2_grpc.ExecServiceStub(channel).StartExec(request, 60, KEY)
+
+
+def follow(channel: grpc.Channel, lease_id: str) -> int:
+    """Prints each byte of the command's output once, through any cut."""
     execs = exec_pb2_grpc.ExecServiceStub(channel)
-    start = exec_pb2.StartExecRequest(lease_id=lease_id, exec_id="job", command=command)
-    execs.StartExec(start, 60, KEY)
     position = exec_pb2.AttachExecRequest(lease_id=lease_id, exec_id="job")
     while True:
         try:
@@ -138,6 +153,35 @@ def fetch(channel: grpc.Channel, lease_id: str, repository: str, base: str, scra
     print(f"the commits are at {ref}", file=sys.stderr)
 
 
+def check_nothing_is_left(channel: grpc.Channel, lease_id: str) -> None:
+    """Only the history of HEAD is fetched. Any other work is a reason to keep the sandbox."""
+    script = "git status --short && git log --oneline --all --not HEAD"
+    command = exec_pb2.Command(argv=["sh", "-c", script], cwd="repo")
+    request = exec_pb2.RunRequest(lease_id=lease_id, command=command)
+    left = exec_pb2_grpc.ExecServiceStub(channel).Run(request, 600, KEY)
+    if left.stdout or left.result != exec_pb2.ExecResult(exit_code=0):
+        sys.exit(f"this work is not in the commits:\n{left.stdout}{left.stderr}")
+
+
+def keep(channel: grpc.Channel, lease: lease_pb2.Lease) -> None:
+    """Ends the lease but keeps its sandbox, and says how to get back in."""
+    key = f"unpulled-{lease.id}"
+    # Every provider can keep a sandbox running. KEEP_MODE_STOPPED costs less, where it is offered.
+    release = lease_pb2.ReleaseLeaseRequest(
+        lease_id=lease.id, keep=lease_pb2.KEEP_MODE_RUNNING, reuse_key=key
+    )
+    lease_pb2_grpc.LeaseServiceStub(channel).ReleaseLease(release, 60, KEY)
+    request = sandbox_pb2.GetSandboxRequest(sandbox_id=lease.sandbox_id)
+    sandbox = sandbox_pb2_grpc.SandboxServiceStub(channel).GetSandbox(request, 60, KEY).sandbox
+    # A sandbox is resumed only if it can cover the new lease's TTL.
+    until = min(sandbox.idle_expire_time.ToSeconds(), lease.max_expire_time.ToSeconds() - 60)
+    print(
+        f"The sandbox is kept until {time.strftime('%FT%TZ', time.gmtime(until))}. To get in:\n"
+        f"  leasehold lease acquire {lease.environment} --reuse-key {key} --ttl 1m",
+        file=sys.stderr,
+    )
+
+
 def main(environment: str, repository: str, secret: str, *argv: str) -> int:
     variable, _, name = secret.partition("=")
     command = exec_pb2.Command(argv=argv, cwd="repo", secret_env={variable: name})
@@ -150,15 +194,23 @@ def main(environment: str, repository: str, secret: str, *argv: str) -> int:
     lease = leases.AcquireLease(request, 600, KEY).lease
     done = threading.Event()
     threading.Thread(target=renew, args=(channel, lease, done), daemon=True).start()
+    holds_work = False
     try:
         with tempfile.TemporaryDirectory() as scratch:
             stage(channel, lease.id, repository, Path(scratch))
-            code = run(channel, lease.id, command)
+            start(channel, lease, command)
+            holds_work = True
+            code = follow(channel, lease.id)
             fetch(channel, lease.id, repository, base, Path(scratch))
+            check_nothing_is_left(channel, lease.id)
+            holds_work = False
             return code
     finally:
         done.set()
-        leases.ReleaseLease(lease_pb2.ReleaseLeaseRequest(lease_id=lease.id), 60, KEY)
+        if holds_work:
+            keep(channel, lease)
+        else:
+            leases.ReleaseLease(lease_pb2.ReleaseLeaseRequest(lease_id=lease.id), 60, KEY)
 
 
 if __name__ == "__main__":

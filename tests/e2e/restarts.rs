@@ -72,7 +72,7 @@ async fn live_twice(client: &leasehold_client::Client) {
             !lease_id.is_empty()
         })
         .await;
-        let request = ReleaseLeaseRequest { lease_id, keep: keep.into(), wait: false };
+        let request = ReleaseLeaseRequest { lease_id, keep: keep.into(), ..Default::default() };
         until("it is released", async || leases.release_lease(request.clone()).await.is_ok()).await;
     }
 }

@@ -108,7 +108,7 @@ async fn a_sandbox_is_kept_on_expiry_and_ends_after_its_keep_duration_or_by_its_
 }
 
 #[tokio::test]
-async fn a_new_config_retires_kept_sandboxes_and_a_rotated_secret_or_a_new_limit_does_not() {
+async fn a_kept_sandbox_outlasts_every_change_to_its_environment_unless_that_retires_it() {
     let deployment = Deployment::start().await;
     let keys = ["k1", "k2"].map(|key| (key.into(), "main".into()));
     let sim = deployment.simulated_with("sim", |world| world.keys = keys.into()).await;
@@ -116,15 +116,50 @@ async fn a_new_config_retires_kept_sandboxes_and_a_rotated_secret_or_a_new_limit
     deployment.ok("env update sim --secret key=cloud").await;
     let id = kept(&deployment, "k").await;
     deployment.set_secret("cloud", "k2").await;
-    deployment.ok("env update sim --max-ttl 2h --secret key=cloud").await;
+    deployment.ok("env update sim --max-ttl 2h --secret key=cloud --retire-kept").await;
     assert_eq!(kept(&deployment, "k").await, id);
 
     let in_use = deployment.acquire("sim --reuse-key j").await;
     std::fs::write(deployment.path("new.yaml"), "size: 2").unwrap();
-    deployment.ok("env update sim --config new.yaml").await;
-    until("the kept one is gone", async || sim.ids() == [&*in_use.sandbox_id]).await;
+    assert_eq!(
+        deployment.json("env update sim --config new.yaml").await["outdatedKeptSandboxes"],
+        "2"
+    );
     deployment.ok(&format!("lease release {} --keep --wait", in_use.id)).await;
-    assert!(sim.ids().is_empty());
+    assert_eq!(kept(&deployment, "k").await, id);
+
+    let in_use = deployment.acquire("sim --reuse-key j").await;
+    assert_eq!(in_use.origin(), Origin::Resumed);
+    let retired = deployment.json("env update sim --config new.yaml --retire-kept").await;
+    assert_eq!(
+        (&retired["retiredKeptSandboxes"], &retired["outdatedKeptSandboxes"]),
+        (&"1".into(), &"1".into())
+    );
+    until("the kept one is gone", async || sim.ids() == [&*in_use.sandbox_id]).await;
+}
+
+#[tokio::test]
+async fn a_release_can_keep_a_sandbox_under_a_new_key_that_is_free() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    let taken = kept(&deployment, "taken").await;
+    let lease = deployment.acquire("sim").await;
+    let keep = |key| format!("lease release {} --keep --reuse-key {key} --wait", lease.id);
+    deployment.cli(&keep("taken")).await.fails_with(&["REUSE_KEY_BUSY", "lives on"]);
+    assert_eq!(deployment.lease(&lease.id).await.state(), LeaseState::Active);
+
+    for _ in 0..2 {
+        deployment.ok(&keep("new")).await;
+    }
+    assert_eq!(deployment.acquire("sim --reuse-key new").await.sandbox_id, lease.sandbox_id);
+    assert_eq!(kept(&deployment, "taken").await, taken);
+
+    let gone = deployment.acquire("sim").await;
+    deployment.release(&gone).await;
+    deployment
+        .cli(&format!("lease release {} --keep --reuse-key late", gone.id))
+        .await
+        .fails_with(&["not kept"]);
 }
 
 #[tokio::test]

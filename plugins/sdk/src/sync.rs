@@ -132,7 +132,8 @@ impl<P: Provider> Service<P> {
         let wire::ExcludeRules { excludes, includes, use_ignore_files, default_excludes } =
             request.rules.unwrap_or_default();
         let includes = parse_paths(&includes, RelPath::parse_entry)?;
-        let rules = Rules { excludes, includes, use_ignore_files, default_excludes };
+        let rules =
+            Rules { excludes, includes, use_ignore_files, default_excludes, ..Rules::default() };
         let entries = self.0.scan(scope, place, rules).await?.into_iter().map(|(path, node)| {
             let Entry { path, kind, mode, size, sha256, target } = Entry::new(&path, &node);
             let (path, sha256, target) = (path.into(), sha256.into(), target.into());

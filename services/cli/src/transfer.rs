@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use leasehold_client::v1::Signal;
 use leasehold_client::workspace::{
-    Branch, Changes, Pulled, Pushed, RelPath, Staged, SyncError, SyncOptions,
+    Branch, Changes, Pulled, Pushed, Received, RelPath, Staged, SyncError, SyncOptions,
 };
 use serde_json::{Value, json};
 
@@ -82,17 +82,30 @@ pub(crate) fn summarize_push(pushed: &Pushed, dry_run: bool) -> bool {
 
 pub(crate) fn summarize_pull(pulled: &Pulled, dry_run: bool) {
     summarize(if dry_run { "would pull" } else { "pulled" }, &pulled.changes);
-    let received = match &pulled.commits {
+    for (dir, commits) in &pulled.nested {
+        summarize_commits(&format!("in {dir}: "), commits);
+    }
+    summarize_commits("", &pulled.commits);
+}
+
+fn summarize_commits(place: &str, commits: &Result<Received, SyncError>) {
+    let received = match commits {
         Ok(received) => received,
-        Err(error) => return note(format_args!("the commits could not be brought back: {error}")),
+        Err(error) => {
+            return note(format_args!("{place}the commits could not be brought back: {error}"));
+        }
     };
     match &received.branch {
-        Branch::FastForwarded(commit) => note(format_args!("fast-forwarded to {commit:.12}")),
-        Branch::Stayed(why) => note(format_args!("your branch stays where it is: {why}")),
+        Branch::FastForwarded(commit) => {
+            note(format_args!("{place}fast-forwarded to {commit:.12}"))
+        }
+        Branch::Stayed(why) => note(format_args!("{place}your branch stays where it is: {why}")),
         _ => {}
     }
     if !matches!(received.branch, Branch::FastForwarded(_)) || received.refs.len() > 1 {
-        some_of(received.refs.iter().map(|name| format!("the sandbox's commits are at {name}")));
+        some_of(
+            received.refs.iter().map(|name| format!("{place}the sandbox's commits are at {name}")),
+        );
     }
 }
 
@@ -156,19 +169,26 @@ pub(crate) fn push_json(pushed: &Pushed) -> String {
 }
 
 pub(crate) fn pull_json(pulled: &Pulled) -> String {
-    let commits =
-        pulled.commits.as_ref().map_or_else(error_json, |received| match &received.branch {
-            Branch::FastForwarded(commit) => {
-                json!({"refs": received.refs, "fastForwardedTo": commit})
-            }
-            Branch::Stayed(why) => json!({"refs": received.refs, "branchStayed": why}),
-            _ => json!({"refs": received.refs}),
-        });
-    let changes = changes_json(&pulled.changes);
-    format!(
-        "{:#}",
-        json!({"complete": pulled.is_complete(), "changes": changes, "commits": commits})
-    )
+    let nested = pulled.nested.iter().map(|(dir, commits)| (lossy(dir), commits_json(commits)));
+    let report = json!({
+        "complete": pulled.is_complete(),
+        "changes": changes_json(&pulled.changes),
+        "commits": commits_json(&pulled.commits),
+        "nested": Value::from_iter(nested),
+    });
+    format!("{report:#}")
+}
+
+fn commits_json(commits: &Result<Received, SyncError>) -> Value {
+    commits.as_ref().map_or_else(error_json, |Received { refs, branch, .. }| match branch {
+        Branch::FastForwarded(commit) => json!({"refs": refs, "fastForwardedTo": commit}),
+        Branch::Stayed(why) => json!({"refs": refs, "branchStayed": why}),
+        _ => json!({"refs": refs}),
+    })
+}
+
+fn lossy(path: &RelPath) -> String {
+    String::from_utf8_lossy(path.as_bytes()).into_owned()
 }
 
 fn error_json(error: &SyncError) -> Value {
@@ -176,11 +196,10 @@ fn error_json(error: &SyncError) -> Value {
 }
 
 fn changes_json(changes: &Changes) -> Value {
-    let path = |path: &RelPath| String::from_utf8_lossy(path.as_bytes()).into_owned();
-    let paths = |paths: &[RelPath]| Value::from_iter(paths.iter().map(path));
+    let paths = |paths: &[RelPath]| Value::from_iter(paths.iter().map(lossy));
     let conflicts = changes.conflicts.iter().map(|conflict| {
         let kind = conflict.kind.name();
-        json!({"path": path(&conflict.path), "kind": kind, "savedAs": conflict.saved_as.as_ref().map(path)})
+        json!({"path": lossy(&conflict.path), "kind": kind, "savedAs": conflict.saved_as.as_ref().map(lossy)})
     });
     json!({
         "written": paths(&changes.written),

@@ -19,6 +19,7 @@ use leasehold_client::{Client, Output};
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const USAGE: &str = "usage: job ENVIRONMENT REPOSITORY VARIABLE=SECRET COMMAND...";
+const EXEC_ID: &str = "job";
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -43,32 +44,39 @@ async fn job() -> Result<ExitCode> {
     let request = AcquireLeaseRequest { environment: environment.clone(), ..Default::default() };
     let lease = client.acquire(request).await?;
 
-    let ran = async {
-        client.push(&lease.id, Push::new(repository), &options).await?;
-        run(&client, &lease.id, command).await
+    let started = async {
+        let pushed = client.push(&lease.id, Push::new(repository), &options).await?;
+        command.cwd = pushed.workspace.map(|staged| staged.directory).unwrap_or_default();
+        lease.leave_time_to_pull(&mut command);
+        start(&client, &lease.id, command).await
     };
-    let code = match ran.await {
-        Ok(code) => code,
-        Err(error) => {
-            // A dropped guard can only start the release, and this process is about to end.
-            lease.release().await.ok();
-            return Err(error);
-        }
+    if let Err(error) = started.await {
+        // A dropped guard can only start the release, and this process is about to end.
+        lease.release().await.ok();
+        return Err(error);
+    }
+    // From here on the sandbox may hold work, so the pull follows however the command ends.
+    let code = tokio::select! {
+        code = follow(&client, &lease.id) => code,
+        _ = tokio::signal::ctrl_c() => Err("interrupted".into()),
     };
 
-    match client.pull(&lease.id, repository, &options).await {
-        Ok(pulled) if pulled.is_complete() => {
-            pulled.commits?.refs.iter().for_each(|name| eprintln!("the commits are at {name}"));
-            for conflict in pulled.changes.conflicts {
-                eprintln!("{} was {}", conflict.path, conflict.kind);
-            }
+    let pulled = match client.pull(&lease.id, repository, &options).await {
+        Ok(pulled) if pulled.is_complete() => pulled,
+        // A release would destroy the only copy.
+        failed => {
+            let how = lease.rescue().await.instructions(&[&repository.to_string_lossy()]);
+            return Err(format!("not all the work came back: {failed:?}\n{how}").into());
         }
-        // A release would destroy the only copy. `leasehold pull` can try again until it expires.
-        failed => return Err(format!("work is left in {}: {failed:?}", lease.detach().id).into()),
-    }
+    };
     let ended = lease.release().await?;
     forget_baseline(&ended.sandbox_id, repository, &options)?;
-    Ok(code)
+
+    pulled.commits?.refs.iter().for_each(|name| eprintln!("the commits are at {name}"));
+    for conflict in &pulled.changes.conflicts {
+        eprintln!("{} was {}", conflict.path, conflict.kind);
+    }
+    if pulled.changes.conflicts.is_empty() { code } else { Err("there were conflicts".into()) }
 }
 
 fn connect() -> Result<Client> {
@@ -79,15 +87,16 @@ fn connect() -> Result<Client> {
     Ok(Client::with_dialer(address.parse::<Address>()?.dialer(&security)?, &key)?)
 }
 
-/// Starts the command detached, and prints each byte of its output once, through any cut.
-async fn run(client: &Client, lease_id: &str, command: Command) -> Result<ExitCode> {
-    let (lease_id, exec_id) = (lease_id.to_owned(), "job".to_owned());
-    let start = StartExecRequest {
-        lease_id: lease_id.clone(),
-        exec_id: exec_id.clone(),
-        command: Some(command),
-    };
+async fn start(client: &Client, lease_id: &str, command: Command) -> Result<()> {
+    let (lease_id, exec_id) = (lease_id.to_owned(), EXEC_ID.to_owned());
+    let start = StartExecRequest { lease_id, exec_id, command: Some(command) };
     client.execs().start_exec(start).await.map_err(leasehold_client::Error::from)?;
+    Ok(())
+}
+
+/// Prints each byte of the detached command's output once, through any cut.
+async fn follow(client: &Client, lease_id: &str) -> Result<ExitCode> {
+    let (lease_id, exec_id) = (lease_id.to_owned(), EXEC_ID.to_owned());
     let mut output =
         client.attach(AttachExecRequest { lease_id, exec_id, ..Default::default() }).await?;
     loop {

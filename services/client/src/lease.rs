@@ -24,7 +24,7 @@ const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(1);
 /// failing both, the lease expires.
 #[derive(Debug)]
 pub struct LeaseGuard {
-    client: Client,
+    pub(crate) client: Client,
     lease: Lease,
     renewal: Renewal,
     is_ours: bool,
@@ -119,7 +119,7 @@ impl Client {
         }
     }
 
-    async fn release(&self, request: ReleaseLeaseRequest) -> Result<Lease> {
+    pub(crate) async fn release(&self, request: ReleaseLeaseRequest) -> Result<Lease> {
         let release = || async {
             self.leases().release_lease(within(RELEASE_TIMEOUT, request.clone())).await
         };
@@ -166,7 +166,12 @@ impl LeaseGuard {
     async fn end(self, keep: KeepMode, wait: bool) -> Result<Lease> {
         let client = self.client.clone();
         client
-            .release(ReleaseLeaseRequest { lease_id: self.detach().id, keep: keep.into(), wait })
+            .release(ReleaseLeaseRequest {
+                lease_id: self.detach().id,
+                keep: keep.into(),
+                wait,
+                ..Default::default()
+            })
             .await
     }
 }
@@ -192,7 +197,7 @@ impl Drop for LeaseGuard {
     }
 }
 
-fn within<T>(timeout: Duration, message: T) -> tonic::Request<T> {
+pub(crate) fn within<T>(timeout: Duration, message: T) -> tonic::Request<T> {
     let mut request = tonic::Request::new(message);
     request.set_timeout(timeout);
     request

@@ -21,6 +21,7 @@ mod attach;
 mod error;
 mod exec;
 mod lease;
+mod rescue;
 pub mod workspace;
 
 use leasehold_proto::transport::{Address, ClientSecurity, Dialer, Exclusive, ExclusivePool};
@@ -35,6 +36,7 @@ pub use crate::attach::Attachment;
 pub use crate::error::{Error, Result};
 pub use crate::exec::{ExecInput, ExecOutput, Output, command};
 pub use crate::lease::{LeaseGuard, Renewal};
+pub use crate::rescue::Rescue;
 
 /// A connection that sends the key with every call.
 pub type Connection = InterceptedService<Channel, Bearer>;

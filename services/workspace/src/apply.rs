@@ -1,8 +1,9 @@
 //! Takes the steps of a pull on the host.
 //!
-//! The host may have changed since its scan, so each path is looked at again just before it is
-//! touched, and a step whose ground has moved becomes a conflict.
+//! The host may have changed since its scan. A step whose path is no longer as it was scanned
+//! becomes a conflict.
 
+use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
 use crate::dir::{self, PLAIN_DIR_MODE};
@@ -10,6 +11,7 @@ use crate::error::Doing;
 use crate::path::is_git_name;
 use crate::scan::node_at;
 use crate::stage::staged;
+use crate::swap::Swapper;
 use crate::{Action, Baseline, Clash, Dir, Error, Node, RelPath, Result, Stage, Step};
 
 /// Leaves room for the suffix of a conflict's copy in a name of 255 bytes.
@@ -20,8 +22,8 @@ const MAX_STEM_BYTES: usize = 220;
 pub struct Applied {
     /// The step, with the action that was taken.
     pub step: Step,
-    /// Where the sandbox's version of a conflict is.
-    pub saved_as: Option<RelPath>,
+    /// Where the sandbox's version of a conflict is, or why the step could not be taken.
+    pub outcome: Result<Option<RelPath>>,
 }
 
 /// Whether a link at `path` could lead out of its tree, or into a repository's own files.
@@ -48,57 +50,50 @@ impl Step {
 }
 
 /// Takes `steps` in `root`, with the [downloads](Step::download) in `stage`. Each step that is done
-/// is in `baseline`, also if a later one fails.
+/// is in `baseline`. One that fails is not, and stops no other.
 pub fn apply(
     root: &Dir,
     steps: Vec<Step>,
     stage: Stage,
     baseline: &mut Baseline,
 ) -> Result<Vec<Applied>> {
-    let mut host = Host { root, stage, baseline, dir_modes: Vec::new() };
-    let applied: Result<Vec<_>> = steps.into_iter().map(|step| host.take(step)).collect();
+    let mut host = Host { root, swapper: Swapper::new(stage), baseline, dir_modes: Vec::new() };
+    let take = |mut step| Applied { outcome: host.take(&mut step), step };
+    let applied = steps.into_iter().map(take).collect();
+    drop(host.swapper);
     for (path, mode) in host.dir_modes.iter().rev() {
         root.descend(path)?.set_mode(*mode).doing("set the mode of", path)?;
     }
-    applied
+    Ok(applied)
 }
 
 struct Host<'a> {
     root: &'a Dir,
-    stage: Stage,
+    swapper: Swapper,
     baseline: &'a mut Baseline,
     /// Set last, as a mode may shut us out.
     dir_modes: Vec<(RelPath, u32)>,
 }
 
 impl Host<'_> {
-    fn take(&mut self, mut step: Step) -> Result<Applied> {
+    fn take(&mut self, step: &mut Step) -> Result<Option<RelPath>> {
         // The file may have changed in the sandbox between its scan and its download.
-        if let Some(received) = self.stage.received.get(&step.path) {
+        if let Some(received) = self.swapper.stage.received.get(&step.path) {
             step.source =
-                Some(received.clone().with_mode(step.source.and_then(|node| node.mode())));
+                Some(received.clone().with_mode(step.source.as_ref().and_then(Node::mode)));
         }
-        let path = &step.path;
-        let moved = match step.action {
-            Action::Keep | Action::Conflict(_) => false,
-            _ => self.current(path)? != step.dest,
-        };
-        step.action = match step.action {
-            Action::SetMode(_) if moved => Action::Keep,
-            Action::SetMode(mode) if step.dest.as_ref().is_some_and(Node::is_dir) => {
-                self.dir_modes.push((path.clone(), mode));
-                step.action
-            }
+        let (path, old) = (&step.path, step.dest.as_ref());
+        step.action = match step.action.clone() {
+            Action::SetMode(_) if self.current(path)?.as_ref() != old => Action::Keep,
             Action::SetMode(mode) => {
-                let parent = self.root.descend(&path.parent())?;
-                parent.set_file_mode(path.name(), mode).doing("set the mode of", path)?;
-                step.action
+                self.set_mode(path, old.is_some_and(Node::is_dir), mode)?;
+                Action::SetMode(mode)
             }
-            Action::Delete if moved && self.current(path)?.is_none() => Action::Keep,
-            Action::Delete if moved || !self.remove(path)? => {
-                Action::Conflict(Clash::DeletedInSource)
-            }
-            Action::Put(node) if moved || !self.put(path, step.dest.as_ref(), &node)? => {
+            Action::Delete if !self.remove(path, old)? => match self.current(path)? {
+                None => Action::Keep,
+                Some(_) => Action::Conflict(Clash::DeletedInSource),
+            },
+            Action::Put(node) if !self.put(path, old, &node)? => {
                 Action::Conflict(Clash::BothChanged)
             }
             other => other,
@@ -108,55 +103,79 @@ impl Host<'_> {
             _ => None,
         };
         self.baseline.settle(path, step.source.clone());
-        Ok(Applied { step, saved_as })
+        Ok(saved_as)
     }
 
     fn current(&self, path: &RelPath) -> Result<Option<Node>> {
         node_at(self.root, path, &self.baseline.hashes)
     }
 
-    fn remove(&self, path: &RelPath) -> Result<bool> {
-        self.root.descend(&path.parent())?.remove(path.name()).doing("remove", path)
+    fn set_mode(&mut self, path: &RelPath, is_dir: bool, mode: u32) -> Result<()> {
+        if is_dir {
+            self.dir_modes.push((path.clone(), mode));
+            return Ok(());
+        }
+        let parent = self.root.descend(&path.parent())?;
+        parent.set_file_mode(path.name(), mode).doing("set the mode of", path)
     }
 
-    /// False if something is in the way.
-    fn put(&mut self, path: &RelPath, old: Option<&Node>, new: &Node) -> Result<bool> {
+    /// False if `path` is not `old`.
+    fn remove(&mut self, path: &RelPath, old: Option<&Node>) -> Result<bool> {
+        match (self.root.walk(&path.parent()), old) {
+            (Err(errno), _) if dir::is_absent(errno) => Ok(false),
+            (parent, Some(old)) => self.swapper.remove(&parent.doing("remove", path)?, path, old),
+            (_, None) => Ok(false),
+        }
+    }
+
+    /// False if `path` is not `old`, or something else is in the way.
+    fn put(&mut self, path: &RelPath, mut old: Option<&Node>, new: &Node) -> Result<bool> {
         let parent = match self.root.walk_creating(&path.parent()) {
             Err(errno) if dir::is_absent(errno) => return Ok(false),
             opened => opened.doing("create", path)?,
         };
-        if old.is_some_and(|old| old.is_dir() != new.is_dir()) && !self.remove(path)? {
+        if old.is_some_and(|old| old.is_dir() != new.is_dir()) && !self.remove(path, old.take())? {
             return Ok(false);
         }
-        self.write(path, new, &parent, path.name())?;
-        if let Node::Dir { mode } = new {
+        let is_written = self.write(path, new, &parent, path, old)?;
+        if let (true, Node::Dir { mode }) = (is_written, new) {
             self.dir_modes.push((path.clone(), *mode));
         }
-        Ok(true)
+        Ok(is_written)
     }
 
-    /// Puts the sandbox's version of `path` in `parent`, in one atomic step.
-    fn write(&self, path: &RelPath, node: &Node, parent: &Dir, name: &[u8]) -> Result<()> {
-        let written = match node {
+    /// Puts the sandbox's version of `path` at `to`, which is in `parent`, if that is still `old`.
+    fn write(
+        &mut self,
+        path: &RelPath,
+        node: &Node,
+        parent: &Dir,
+        to: &RelPath,
+        old: Option<&Node>,
+    ) -> Result<bool> {
+        let staged = staged(path, path.as_bytes());
+        match node {
             Node::Symlink { target } if leads_outside(path, target) => {
-                return Err(Error::Invalid(format!("refused `{path}`, a link out of the tree")));
+                Err(Error::Invalid(format!("refused `{path}`, a link out of the tree")))
             }
             Node::Symlink { target } => {
-                let made = self.stage.dir.create_symlink(b"link", target);
-                made.and_then(|()| self.stage.dir.rename(b"link", parent, name))
+                match self.swapper.stage.dir.create_symlink(staged.name(), target) {
+                    Ok(()) | Err(Errno::EXIST) => self.swapper.put(staged.name(), parent, to, old),
+                    Err(errno) => Err(errno).doing("write", path),
+                }
             }
-            Node::File { .. } => {
-                self.stage.dir.rename(staged(path, path.as_bytes()).name(), parent, name)
-            }
-            Node::Dir { mode } => parent.create_dir(name, *mode).map(drop),
-            Node::Skipped(_) => Ok(()),
-        };
-        written.doing("write", path)
+            Node::File { .. } => self.swapper.put(staged.name(), parent, to, old),
+            Node::Dir { mode } => match parent.create_dir(to.name(), *mode) {
+                Err(Errno::EXIST) => Ok(false),
+                created => created.map(|_| true).doing("write", path),
+            },
+            Node::Skipped(_) => Ok(true),
+        }
     }
 
     /// Saves the sandbox's version under a name that its content decides, so that a pull that is
     /// run again makes no second copy. It replaces nothing.
-    fn save_beside(&self, path: &RelPath, theirs: &Node) -> Result<RelPath> {
+    fn save_beside(&mut self, path: &RelPath, theirs: &Node) -> Result<RelPath> {
         let mut at = RelPath::default();
         for name in path.parent().names() {
             let plain = at.join(name)?;
@@ -166,8 +185,8 @@ impl Host<'_> {
             };
         }
         let (copy, exists) = self.free_name(&at, path.name(), theirs)?;
-        if !exists {
-            self.write(path, theirs, &self.root.create_all(&at)?, copy.name())?;
+        if !exists && !self.write(path, theirs, &self.root.create_all(&at)?, &copy, None)? {
+            return Err(Errno::EXIST).doing("write", &copy);
         }
         Ok(copy)
     }

@@ -3,6 +3,7 @@
 //! Without its baseline a pull deletes nothing and overwrites nothing, so losing one is safe.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -11,9 +12,10 @@ use std::time::{Duration, Instant};
 
 use prost::Message;
 use sha2::{Digest, Sha256};
+use tempfile::TempDir;
 
 use crate::error::Doing;
-use crate::git::Position;
+use crate::git::{Agreement, StoredAgreement};
 use crate::hashes::Stamp;
 use crate::{Entry, Error, HashCache, Node, RelPath, Result, Step, Tree, merge};
 
@@ -30,6 +32,12 @@ pub struct Baseline {
     /// What the sandbox held before the first push and the host never had, as from a template. It
     /// does not come back unless it changes, and no push deletes it.
     found: Tree,
+    /// What the sandbox held outside the workspace before the first push.
+    pub found_outside: Tree,
+    /// A digest of the refs of each repository that it held then, by its top in the sandbox.
+    pub(crate) found_repositories: BTreeMap<String, Vec<u8>>,
+    /// True if this holds only the excludes of a first push that has not got further.
+    pub is_unpushed: bool,
     /// The hashes of the host's files.
     pub hashes: HashCache,
     /// Where the workspace is, from the sandbox's work directory.
@@ -38,18 +46,34 @@ pub struct Baseline {
     pub excludes: Vec<String>,
     /// Whether the last push turned the default excludes off.
     pub no_default_excludes: bool,
-    /// Where both repositories last stood, if one was pushed.
-    pub git: Option<Position>,
+    /// The repositories that both sides have, by their tops in the sandbox.
+    pub(crate) git: BTreeMap<RelPath, Agreement>,
     /// When the sandbox was last recovered from a failure, in nanoseconds since 1970.
     recovered: u64,
 }
 
 impl Baseline {
+    /// The baseline of a directory and a sandbox that have not met.
+    pub fn unpushed() -> Self {
+        Self { is_unpushed: true, ..Self::default() }
+    }
+
+    /// Starts over at another place in the sandbox. The excludes still hold.
+    pub fn moved_to(self, directory: RelPath) -> Self {
+        Self { directory, excludes: self.excludes, ..Self::unpushed() }
+    }
+
     /// The baseline before a first push, which may then replace what the sandbox holds.
     pub fn start_from(&mut self, sandbox: &Tree) {
         let held = sandbox.iter().filter(|(_, node)| !node.is_skipped());
         self.found = held.map(|(path, node)| (path.clone(), node.clone())).collect();
         self.files.clear();
+        self.is_unpushed = false;
+    }
+
+    /// What both sides had. After a pull, that is all that the sandbox has.
+    pub fn files(&self) -> &Tree {
+        &self.files
     }
 
     /// Notes when the sandbox was last recovered. If that is news, it may have lost writes, which a
@@ -71,6 +95,8 @@ impl Baseline {
     /// The steps of a pull.
     pub fn plan_pull(&mut self, host: &Tree, sandbox: &Tree) -> Vec<Step> {
         self.found.retain(|path, node| sandbox.get(path) == Some(node));
+        // The next push must not take what this brings, or what follows, for a template's.
+        self.is_unpushed = false;
         let mut base = Cow::Borrowed(&self.files);
         if !self.found.is_empty() {
             base.to_mut().extend(self.found.clone());
@@ -147,6 +173,14 @@ impl BaselineFile {
         write().doing("write", path.display())
     }
 
+    /// A directory for what a push prepares. `TMPDIR` is often too small for a repository.
+    pub(crate) fn scratch(&self) -> Result<TempDir> {
+        // A process that was killed may have left it.
+        let _ = fs::remove_dir_all(self.dir.join("scratch"));
+        let made = tempfile::Builder::new().prefix("scratch").rand_bytes(0).tempdir_in(&self.dir);
+        made.doing("create a directory in", self.dir.display())
+    }
+
     /// Removes the baseline, once its sandbox is gone.
     pub fn remove(self) -> Result<()> {
         fs::remove_dir_all(&self.dir).doing("remove", self.dir.display())
@@ -187,10 +221,16 @@ struct Stored {
     excludes: Vec<String>,
     #[prost(bool, tag = 7)]
     no_default_excludes: bool,
-    #[prost(message, optional, tag = 8)]
-    git: Option<Position>,
+    #[prost(message, repeated, tag = 8)]
+    git: Vec<StoredAgreement>,
     #[prost(uint64, tag = 9)]
     recovered: u64,
+    #[prost(message, repeated, tag = 10)]
+    found_outside: Vec<Entry>,
+    #[prost(btree_map = "string, bytes", tag = 11)]
+    found_repositories: BTreeMap<String, Vec<u8>>,
+    #[prost(bool, tag = 12)]
+    is_unpushed: bool,
     /// Written last, so that a file that was cut short lacks it.
     #[prost(bool, tag = 1000)]
     whole: bool,
@@ -209,7 +249,10 @@ impl Stored {
             directory: baseline.directory.as_bytes().into(),
             excludes: baseline.excludes.clone(),
             no_default_excludes: baseline.no_default_excludes,
-            git: baseline.git.clone(),
+            git: baseline.git.iter().map(|(top, agreement)| agreement.store(top)).collect(),
+            found_outside: batches(&baseline.found_outside).flatten().collect(),
+            found_repositories: baseline.found_repositories.clone(),
+            is_unpushed: baseline.is_unpushed,
             recovered: baseline.recovered,
             whole: true,
             ..Self::default()
@@ -228,7 +271,10 @@ impl Stored {
             directory: RelPath::parse(&self.directory).ok()?,
             excludes: self.excludes,
             no_default_excludes: self.no_default_excludes,
-            git: self.git,
+            git: self.git.into_iter().map(StoredAgreement::load).collect::<Option<_>>()?,
+            found_outside: tree(self.found_outside)?,
+            found_repositories: self.found_repositories,
+            is_unpushed: self.is_unpushed,
             recovered: self.recovered,
         })
     }

@@ -8,7 +8,9 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, FileType, FlockOperation, Gid, Mode, OFlags, RawMode, Stat, Uid};
+use rustix::fs::{
+    self, AtFlags, FileType, FlockOperation, Gid, Mode, OFlags, RawMode, RenameFlags, Stat, Uid,
+};
 use rustix::io::{Errno, Result as Sys};
 
 use crate::error::Doing;
@@ -136,13 +138,54 @@ impl Dir {
         to.change(|| fs::renameat(&self.fd, name, &to.fd, new_name))
     }
 
+    /// A rename that fails with `EXIST` if the new name is taken.
+    pub(crate) fn rename_new(&self, name: &[u8], to: &Self, new_name: &[u8]) -> Sys<()> {
+        let rename = || {
+            match fs::renameat_with(&self.fd, name, &to.fd, new_name, RenameFlags::NOREPLACE) {
+                // As on NFS, where a look just before is the best that can be had.
+                Err(errno) if is_unsupported(errno) => match to.stat(new_name)? {
+                    Some(_) => Err(Errno::EXIST),
+                    None => fs::renameat(&self.fd, name, &to.fd, new_name),
+                },
+                renamed => renamed,
+            }
+        };
+        to.change(|| self.change(rename))
+    }
+
+    /// Makes two entries trade places: in one step, if the file system can.
+    pub(crate) fn exchange(&self, name: &[u8], other: &Self, other_name: &[u8]) -> Sys<()> {
+        let swap =
+            || fs::renameat_with(&self.fd, name, &other.fd, other_name, RenameFlags::EXCHANGE);
+        match other.change(swap) {
+            Err(errno) if is_unsupported(errno) => {
+                let aside = [name, b".aside"].concat();
+                other.rename_new(other_name, self, &aside)?;
+                let placed = self.rename_new(name, other, other_name);
+                match placed {
+                    Ok(()) => self.rename(&aside, self, name),
+                    Err(_) => self.rename_new(&aside, other, other_name).and(placed),
+                }
+            }
+            swapped => swapped,
+        }
+    }
+
     /// Removes a file, a link or an empty directory. Says whether the name is now free.
     pub(crate) fn remove(&self, name: &[u8]) -> Sys<bool> {
         let Some(stat) = self.stat(name)? else { return Ok(true) };
-        let flags = if is_dir(&stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        self.unlink(name, if is_dir(&stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() })
+    }
+
+    /// Removes an empty directory and nothing else. Says whether the name is now free.
+    pub(crate) fn remove_dir(&self, name: &[u8]) -> Sys<bool> {
+        self.unlink(name, AtFlags::REMOVEDIR)
+    }
+
+    fn unlink(&self, name: &[u8], flags: AtFlags) -> Sys<bool> {
         match self.change(|| fs::unlinkat(&self.fd, name, flags)) {
             Ok(()) | Err(Errno::NOENT) => Ok(true),
-            Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(false),
+            Err(Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR | Errno::BUSY) => Ok(false),
             Err(errno) => Err(errno),
         }
     }
@@ -225,6 +268,10 @@ impl Cursor {
 /// Whether a walk failed because a directory on its way is missing or is something else.
 pub(crate) fn is_absent(errno: Errno) -> bool {
     matches!(errno, Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+}
+
+fn is_unsupported(errno: Errno) -> bool {
+    [Errno::INVAL, Errno::NOSYS, Errno::NOTSUP].contains(&errno)
 }
 
 pub(crate) fn not_found_or_failed(errno: Errno, path: &RelPath) -> Error {

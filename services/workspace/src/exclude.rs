@@ -43,6 +43,8 @@ pub const BUILD_FOLDERS: &[&str] = &["build/", "dist/", "target/"];
 pub struct Rules {
     /// Patterns that win over all the rest.
     pub excludes: Vec<String>,
+    /// Paths that git says it ignores. Only the host knows any, so the APIs lack this field.
+    pub ignored: Vec<RelPath>,
     /// Paths that are kept, with all below them, whatever the two fields below say.
     pub includes: Vec<RelPath>,
     /// Whether the tree's `.gitignore` files count.
@@ -51,9 +53,18 @@ pub struct Rules {
     pub default_excludes: Vec<String>,
 }
 
+impl Rules {
+    /// Keeps a path. If it is a directory, that says nothing of what it holds.
+    pub fn include(&mut self, path: &RelPath, is_dir: bool) {
+        // A scan enters every directory above an included path, and never keeps a `.git`.
+        self.includes.extend(if is_dir { path.join(b".git").ok() } else { Some(path.clone()) });
+    }
+}
+
 /// [`Rules`], compiled for one walk of a tree.
 pub struct Matcher {
     excludes: Gitignore,
+    ignored: HashSet<RelPath>,
     includes: HashSet<RelPath>,
     above_includes: HashSet<Box<[u8]>>,
     use_ignore_files: bool,
@@ -83,6 +94,7 @@ impl Matcher {
         let above_includes = rules.includes.iter().flat_map(RelPath::ancestors);
         Ok(Self {
             excludes: compile(rules.excludes.iter().map(String::as_str), true, &patterns)?,
+            ignored: rules.ignored.iter().cloned().collect(),
             includes: rules.includes.iter().cloned().collect(),
             above_includes: above_includes.map(Into::into).collect(),
             use_ignore_files: rules.use_ignore_files,
@@ -102,6 +114,9 @@ impl Matcher {
 
     /// Adds the ignore file of `dir` to that directory's scope.
     pub fn add_ignore_file(&self, scope: &mut Scope, dir: &RelPath, text: &[u8]) -> Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
         let text = String::from_utf8_lossy(text);
         let patterns = compile(text.trim_start_matches('\u{feff}').lines(), false, &self.patterns)?;
         if !patterns.is_empty() {
@@ -115,7 +130,7 @@ impl Matcher {
     /// its directory.
     pub fn admit(&self, scope: &Scope, path: &RelPath, is_dir: bool) -> Option<Scope> {
         let stated = self.excludes.matched(path.as_path(), is_dir);
-        if is_reserved(path) || stated.is_ignore() {
+        if is_reserved(path) || stated.is_ignore() || self.git_ignores(path, is_dir) {
             return None;
         }
         let kept = match scope.kept {
@@ -126,6 +141,12 @@ impl Matcher {
             _ => return None,
         };
         Some(Scope { ignore_files: scope.ignore_files.clone(), kept })
+    }
+
+    fn git_ignores(&self, path: &RelPath, is_dir: bool) -> bool {
+        self.ignored.contains(path)
+            && !self.above_includes.contains(path.as_bytes())
+            && !self.excludes.matched_path_or_any_parents(path.as_path(), is_dir).is_whitelist()
     }
 
     fn is_ignored(&self, scope: &Scope, path: &RelPath, is_dir: bool) -> bool {
@@ -139,9 +160,11 @@ impl Matcher {
     }
 
     /// Whether `path`, or a directory above it, is out whatever any ignore file says.
-    pub fn forbids(&self, path: &RelPath) -> bool {
+    pub fn forbids(&self, path: &RelPath, is_dir: bool) -> bool {
+        let mut dirs = path.as_path().ancestors().skip(1).filter(|dir| dir.file_name().is_some());
         is_reserved(path)
-            || self.excludes.matched_path_or_any_parents(path.as_path(), false).is_ignore()
+            || self.excludes.matched(path.as_path(), is_dir).is_ignore()
+            || dirs.any(|dir| self.excludes.matched(dir, true).is_ignore())
     }
 
     /// Makes a tree of an untrusted listing. Whatever the lister did with the rules, nothing that
@@ -181,7 +204,7 @@ fn is_reserved(path: &RelPath) -> bool {
     is_git_name(path.name()) || path.name().starts_with(STAGE_PREFIX.as_bytes())
 }
 
-fn compile<'a>(
+pub(crate) fn compile<'a>(
     lines: impl Iterator<Item = &'a str>,
     strict: bool,
     count: &AtomicUsize,
@@ -201,43 +224,9 @@ fn compile<'a>(
     builder.build().map_err(|fault| Error::Limit(format!("the patterns are too complex: {fault}")))
 }
 
-/// Rewrites a directory's `pattern` so that it means the same in the subdirectory `name`.
-pub(crate) fn descend(pattern: &str, name: &[u8]) -> Vec<String> {
-    let (negation, glob) = pattern.strip_prefix('!').map_or(("", pattern), |glob| ("!", glob));
-    if !glob.trim_end().trim_end_matches('/').contains('/') {
-        return vec![pattern.to_owned()];
-    }
-    let Some((first, rest)) = glob.trim_start_matches('/').split_once('/') else { return vec![] };
-    let matches = || {
-        let first = compile([format!("/{first}").as_str()].into_iter(), false, &0.into()).ok()?;
-        Some(first.matched(RelPath::parse(name).ok()?.as_path(), true).is_ignore())
-    };
-    match first {
-        "**" => [vec![pattern.to_owned()], descend(&format!("{negation}/{rest}"), name)].concat(),
-        _ if rest.trim_end().is_empty() || matches() != Some(true) => vec![],
-        _ => vec![format!("{negation}/{rest}")],
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_parents_patterns_keep_their_meaning_in_a_subdirectory() {
-        for (pattern, expected) in [
-            ("*.log", &["*.log"][..]),
-            ("out/", &["out/"]),
-            ("/out", &[]),
-            ("/app/", &[]),
-            ("app/out/", &["/out/"]),
-            ("!/a*/x/y", &["!/x/y"]),
-            ("lib/out", &[]),
-            ("**/app/out", &["**/app/out", "/out"]),
-        ] {
-            assert_eq!(descend(pattern, b"app"), expected, "{pattern}");
-        }
-    }
 
     #[test]
     fn a_listing_cannot_smuggle_in_git_or_excluded_paths_or_paths_through_a_link() {

@@ -36,6 +36,11 @@ impl Stamp {
         self.0[2]
     }
 
+    /// Whether the two differ in no more than a rename changes.
+    pub(crate) fn is_renamed(self, other: Self) -> bool {
+        self.0[..4] == other.0[..4]
+    }
+
     /// Whether that tick is over, so that any write from now on will show.
     pub(crate) fn has_settled(self) -> bool {
         let ctime = self.0[4];

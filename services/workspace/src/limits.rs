@@ -11,10 +11,12 @@ pub(crate) const MAX_BYTES: u64 = 20 << 30;
 pub const MAX_NAME_BYTES: u64 = 128 << 20;
 /// The length of one path or link target.
 pub(crate) const MAX_PATH_BYTES: usize = 4000;
-/// The length of one ignore file. A longer one is not read.
+/// The length of one ignore file.
 pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 /// The patterns of all ignore files and rules.
 pub(crate) const MAX_PATTERNS: usize = 50_000;
+/// The repositories in one workspace.
+pub(crate) const MAX_REPOSITORIES: usize = 1000;
 
 /// Counts entries against the limits.
 #[derive(Debug, Default)]

@@ -47,6 +47,10 @@ pub enum Clash {
     DeletedInSource,
     /// The destination deleted what the source changed.
     DeletedInDest,
+    /// The change would let a push send what the host ignores.
+    Exposes,
+    /// The change is to a file from which git on the host takes settings, or that it runs.
+    GitSettings,
 }
 
 /// The steps that bring the source's changes to the destination, in the order in which to take

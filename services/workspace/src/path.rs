@@ -82,6 +82,22 @@ impl RelPath {
         slashes.map(|(at, _)| &self.0[..at])
     }
 
+    /// The directories above it and then itself, outermost first.
+    pub(crate) fn lineage(&self) -> impl Iterator<Item = Self> {
+        self.ancestors().chain([self.as_bytes()]).map(|path| Self(path.into()))
+    }
+
+    /// The rest of it, if it is `dir` or lies below that.
+    pub(crate) fn strip_prefix(&self, dir: &Self) -> Option<Self> {
+        let rest = self.as_path().strip_prefix(dir.as_path()).ok()?;
+        Some(Self(rest.as_os_str().as_bytes().into()))
+    }
+
+    /// Whether it is `dir` or lies below that.
+    pub(crate) fn starts_with(&self, dir: &Self) -> bool {
+        self.as_path().starts_with(dir.as_path())
+    }
+
     /// The same path, with the name `new` in place of `old`, which is itself or a directory above it.
     /// The result may be longer than a parsed path can be.
     pub(crate) fn rebased(&self, old: &[u8], new: &str) -> Self {

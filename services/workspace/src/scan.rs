@@ -2,6 +2,8 @@
 //!
 //! All of it is listed before any of it is hashed, so that a tree past a limit is refused quickly.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::Read;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -15,28 +17,17 @@ use crate::error::Doing;
 use crate::hashes::{Stamp, TICK, hash_file};
 use crate::limits::{Budget, MAX_IGNORE_FILE_BYTES};
 use crate::{
-    Dir, HashCache, IGNORE_FILE, Matcher, Node, RelPath, Result, Rules, Scope, Skip, Tree,
+    Dir, Error, HashCache, IGNORE_FILE, Matcher, Node, RelPath, Result, Rules, Scope, Skip, Tree,
 };
 
 const MAX_THREADS: usize = 8;
 
+/// The text of ignore files by their directories, to be read in place of those on disk.
+pub(crate) type Overlay = BTreeMap<RelPath, Vec<u8>>;
+
 /// Lists and hashes all below `root`, and leaves in `cache` what will speed up the next scan.
 pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
-    let lister = Lister { matcher: Matcher::new(rules)?, budget: Mutex::default() };
-    let (mut nodes, mut files) = (Vec::new(), Vec::new());
-    let mut level = vec![(RelPath::default(), 0, Scope::default())];
-    while !level.is_empty() {
-        let listings = in_parallel(root, &level, |cursor, (path, mode, scope)| {
-            lister.list(cursor, path, *mode, scope.clone())
-        })?;
-        level.clear();
-        for listing in listings {
-            nodes.extend(listing.nodes);
-            files.extend(listing.files);
-            level.extend(listing.dirs);
-        }
-    }
-
+    let Listing { mut nodes, files, .. } = list_all(root, rules, &Overlay::new())?;
     let (mut unknown, mut fresh) = (Vec::new(), HashCache::default());
     fresh.0.reserve(files.len());
     for (path, mode, stamp) in files {
@@ -58,6 +49,31 @@ pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
     Ok(nodes.into_iter().collect())
 }
 
+/// The files and links that a scan would keep, if the ignore files were those of `overlay`.
+pub(crate) fn would_keep(root: &Dir, rules: &Rules, overlay: &Overlay) -> Result<Vec<RelPath>> {
+    let Listing { nodes, files, .. } = list_all(root, rules, overlay)?;
+    let links = nodes.into_iter().filter(|(_, node)| matches!(node, Node::Symlink { .. }));
+    Ok(links.map(|(path, _)| path).chain(files.into_iter().map(|(path, ..)| path)).collect())
+}
+
+fn list_all(root: &Dir, rules: &Rules, overlay: &Overlay) -> Result<Listing> {
+    let lister = Lister { matcher: Matcher::new(rules)?, overlay, budget: Mutex::default() };
+    let mut all = Listing::default();
+    let mut level = vec![(RelPath::default(), 0, Scope::default())];
+    while !level.is_empty() {
+        let listings = in_parallel(root, &level, |cursor, (path, mode, scope)| {
+            lister.list(cursor, path, *mode, scope.clone())
+        })?;
+        level.clear();
+        for listing in listings {
+            all.nodes.extend(listing.nodes);
+            all.files.extend(listing.files);
+            level.extend(listing.dirs);
+        }
+    }
+    Ok(all)
+}
+
 /// Hashes files that were just written, so that the next scan need not. It first waits until any
 /// further write would show in their times.
 pub fn hash_ahead(root: &Dir, paths: &[RelPath]) -> HashCache {
@@ -70,8 +86,9 @@ pub fn hash_ahead(root: &Dir, paths: &[RelPath]) -> HashCache {
     HashCache(known.collect())
 }
 
-struct Lister {
+struct Lister<'a> {
     matcher: Matcher,
+    overlay: &'a Overlay,
     budget: Mutex<Budget>,
 }
 
@@ -83,7 +100,7 @@ struct Listing {
     dirs: Vec<(RelPath, u32, Scope)>,
 }
 
-impl Lister {
+impl Lister<'_> {
     fn list(
         &self,
         cursor: &mut Cursor,
@@ -106,12 +123,12 @@ impl Lister {
         if !at.is_root() {
             listing.nodes.push((at.clone(), Node::Dir { mode }));
         }
-        if self.matcher.reads_ignore_file(&scope)
-            && let Ok((file, stat)) = dir.open_file(IGNORE_FILE)
-            && Stamp::of(&stat).size() <= MAX_IGNORE_FILE_BYTES
-        {
-            let mut text = Vec::new();
-            file.take(MAX_IGNORE_FILE_BYTES).read_to_end(&mut text).doing("read rules in", at)?;
+        if self.matcher.reads_ignore_file(&scope) {
+            let text = match (self.overlay.get(at), dir.open_file(IGNORE_FILE)) {
+                (Some(text), _) => text.clone(),
+                (None, Ok((file, _))) => read_ignore_file(file, &at.join(IGNORE_FILE)?)?,
+                (None, Err(_)) => Vec::new(),
+            };
             self.matcher.add_ignore_file(&mut scope, at, &text)?;
         }
 
@@ -145,6 +162,17 @@ impl Lister {
     fn spend(&self, path: &RelPath, size: u64, target: &[u8]) -> Result<()> {
         self.budget.lock().unwrap_or_else(PoisonError::into_inner).spend(path, size, target)
     }
+}
+
+/// To pass over one that is too long would send what it ignores.
+pub(crate) fn read_ignore_file(file: File, path: &RelPath) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    file.take(MAX_IGNORE_FILE_BYTES + 1).read_to_end(&mut text).doing("read", path)?;
+    if text.len() as u64 > MAX_IGNORE_FILE_BYTES {
+        let most = MAX_IGNORE_FILE_BYTES >> 10;
+        return Err(Error::Invalid(format!("`{path}` is longer than {most} KiB; shorten it")));
+    }
+    Ok(text)
 }
 
 fn read_link(dir: &Dir, name: &[u8]) -> Node {

@@ -120,6 +120,11 @@ impl Stage {
         whole.then_some(()).ok_or(Error::Incomplete)
     }
 
+    /// Opens an expected file that has arrived.
+    pub(crate) fn open(&self, path: &RelPath) -> Result<File> {
+        Ok(self.dir.open_file(staged(path, path.as_bytes()).name()).doing("read", path)?.0)
+    }
+
     /// Takes the paths of the files that have arrived, but for those that were expected.
     pub fn take_paths(&mut self) -> Vec<RelPath> {
         mem::take(&mut self.unhashed)

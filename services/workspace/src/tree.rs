@@ -41,11 +41,13 @@ pub enum Skip {
 }
 
 impl Node {
-    pub(crate) fn is_dir(&self) -> bool {
+    /// Whether it is a directory.
+    pub fn is_dir(&self) -> bool {
         matches!(self, Self::Dir { .. })
     }
 
-    pub(crate) fn is_skipped(&self) -> bool {
+    /// Whether a sync leaves it alone.
+    pub fn is_skipped(&self) -> bool {
         matches!(self, Self::Skipped(_))
     }
 
@@ -71,6 +73,19 @@ impl Node {
     pub fn same_content(&self, other: &Self) -> bool {
         self.clone().with_mode(other.mode()) == *other
     }
+}
+
+/// Whether the scan that made `tree` left out `path` by a rule, or a directory above it.
+pub fn is_excluded(tree: &Tree, path: &RelPath) -> bool {
+    match tree.get(path) {
+        Some(node) => *node == Node::Skipped(Skip::Excluded),
+        None => path.ancestors().any(|dir| tree.get(dir) == Some(&Node::Skipped(Skip::Excluded))),
+    }
+}
+
+/// The directories of `tree` that hold a `.git`.
+pub(crate) fn repositories(tree: &Tree) -> impl Iterator<Item = RelPath> {
+    tree.keys().filter(|path| path.name() == b".git").map(RelPath::parent)
 }
 
 /// A path and its node in flat fields, as both APIs' `FileEntry` and the stored baseline have them.

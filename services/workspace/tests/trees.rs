@@ -171,7 +171,10 @@ fn no_version_that_either_side_wrote_is_ever_lost() {
             }
             match rng.random_range(0..5) {
                 0 | 1 => pair.push(),
-                2 => conflicts += pair.pull().iter().filter(|it| it.saved_as.is_some()).count(),
+                2 => {
+                    conflicts +=
+                        pair.pull().iter().filter(|it| matches!(it.outcome, Ok(Some(_)))).count()
+                }
                 3 => _ = pair.pull_with(Some(rng.random_range(0..4)), |_| {}),
                 _ => {
                     _ = pair.pull_with(None, |host| edit_beside_stage(host, &mut rng, &mut wanted))
@@ -217,7 +220,7 @@ fn what_the_sandbox_held_before_the_first_push_comes_back_only_if_it_changes() {
     assert!(pair.pull().is_empty());
 
     write(pair.sandbox.path(), "tools/edited", "agent");
-    assert!(pair.pull().iter().all(|applied| applied.saved_as.is_none()));
+    assert!(pair.pull().iter().all(|applied| matches!(applied.outcome, Ok(None))));
     assert_eq!(Vec::from_iter(versions(pair.host.path()).into_values()), ["host", "agent"]);
 }
 
@@ -244,6 +247,7 @@ fn rules_rank_excludes_then_includes_then_ignore_files_then_defaults() {
         includes: vec![path("out/tracked"), path("key")],
         use_ignore_files: true,
         default_excludes: vec!["deps/".into(), "cache/".into()],
+        ..Rules::default()
     };
     let tree = scan(&open(root.path()), &rules, &mut HashCache::default()).unwrap();
     let is_file = |name| matches!(tree.get(&path(name)), Some(Node::File { .. }));

@@ -207,7 +207,7 @@ impl Caller {
             Tenure { until, ..tenure }
         }));
         if !walks_away {
-            let request = ReleaseLeaseRequest { lease_id, keep: keep.into(), wait: false };
+            let request = ReleaseLeaseRequest { lease_id, keep: keep.into(), ..Default::default() };
             // If it is refused, the lease expires.
             call!(self, leases.release_lease(request)).ok();
         }

@@ -98,6 +98,15 @@ async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
     let reasons: Vec<_> = leases(&deployment).await.iter().map(Lease::end_reason).collect();
     assert_eq!(reasons, [EndReason::Released; 3]);
     until("the sandboxes are gone", async || deployment.sandboxes(&[]).await.is_empty()).await;
+
+    // Neither can bring back this link, so each keeps its sandbox.
+    let stranded = job(&address, "github", "ln -s /etc/precious link").await;
+    let key = deployment.sandboxes(&[]).await.remove(0).reuse_key;
+    stranded.fails_with(&["kept", "until 2", &format!("acquire local --reuse-key {key}")]);
+    let link = deployment
+        .ok(&format!("run --reuse-key {key} -- find . -name link -exec readlink {{}} +"))
+        .await;
+    assert_eq!(link, "/etc/precious");
 }
 
 #[tokio::test]

@@ -4,15 +4,15 @@ use leasehold_client::workspace::{Branch, Notice};
 
 use super::job::{Job, on_every_route};
 
-const INIT: &str =
+pub(super) const INIT: &str =
     "git init -q -b trunk; git config user.name Host; git config user.email host@example.com";
 const LOG: &str = "git log --format='%H %s'";
 
-fn commit(file: &str) -> String {
+pub(super) fn commit(file: &str) -> String {
     format!("echo {file} >>{file}; git add {file}; git commit -qm {file}")
 }
 
-async fn pulled_branch(job: &Job) -> Branch {
+pub(super) async fn pulled_branch(job: &Job) -> Branch {
     job.pull().await.commits.unwrap().branch
 }
 

@@ -116,7 +116,7 @@ on_every_route! {
     async fn each_sides_ignore_files_count_and_the_senders_decide(job: Job) {
         job.on_host("echo /out >.gitignore; mkdir out; echo host >out/mine");
         job.push().await;
-        job.in_sandbox(": >.gitignore; mkdir -p out app/target __pycache__; echo target >app/.gitignore
+        job.in_sandbox("echo /out/mine >.gitignore; mkdir -p out app/target __pycache__; echo target >app/.gitignore
             echo work >out/theirs; echo junk >app/target/big; echo junk >__pycache__/c").await;
         let changes = job.pull().await.changes;
         assert_eq!(names(&changes.written), [".gitignore", "app", "app/.gitignore", "out/theirs"]);
@@ -133,7 +133,9 @@ on_every_route! {
         assert_eq!(job.in_sandbox("ls; readlink ours").await, "ours\n/etc/hostname\n");
 
         job.in_sandbox("mkfifo fifo; ln -s /etc abs; ln -s ../x up; mkdir -p sub/.git; echo x >sub/.git/config").await;
-        let notices = job.pull().await.changes.notices;
+        let pulled = job.pull().await;
+        assert!(!pulled.is_complete());
+        let notices = pulled.changes.notices;
         assert!(matches!(&notices[..], [Notice::Special(_), Notice::OutwardLink(_), Notice::OutwardLink(_)]), "{notices:?}");
         assert_eq!(job.on_host("find . | LC_ALL=C sort"), ".\n./ours\n./pipe\n./sub\n");
     }

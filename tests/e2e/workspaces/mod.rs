@@ -1,8 +1,14 @@
 //! Push and pull through the real core and worker: natively, and over exec in both framings.
 
+mod checkouts;
+mod drawn;
 mod git;
 mod job;
 mod large;
+mod lfs;
 mod merging;
+mod nested;
+mod private;
+mod replacing;
 mod run;
 mod transfers;

@@ -9,7 +9,7 @@ use prost_types::{Duration, FieldMask};
 
 use crate::config_file;
 use crate::flags::{self, Paging, all_pages};
-use crate::output::{details, name, table};
+use crate::output::{details, name, note, table};
 use crate::session::{Action, Session};
 
 #[derive(clap::Subcommand)]
@@ -31,6 +31,8 @@ pub(crate) enum Command {
         /// Put a field back to its default, such as secret_env or template_id
         #[arg(long, value_name = "FIELD")]
         reset: Vec<String>,
+        #[command(flatten)]
+        kept: KeptFlags,
     },
     /// Show an environment
     Get {
@@ -99,6 +101,39 @@ pub(crate) struct SpecFlags {
     protected: Option<bool>,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct KeptFlags {
+    /// Destroy the kept sandboxes that have another provider, account, config or template
+    #[arg(long)]
+    retire_kept: bool,
+}
+
+impl KeptFlags {
+    /// Updates an environment, and says what became of its kept sandboxes.
+    pub(super) async fn update(
+        self,
+        session: &Session,
+        request: UpdateEnvironmentRequest,
+    ) -> Result<UpdateEnvironmentResponse> {
+        let request =
+            UpdateEnvironmentRequest { retire_kept_sandboxes: self.retire_kept, ..request };
+        let mut environments = session.client.environments();
+        let response =
+            environments.update_environment(session.request(request)).await?.into_inner();
+        if response.retired_kept_sandboxes > 0 {
+            note(format_args!("kept sandboxes retired: {}", response.retired_kept_sandboxes));
+        }
+        if response.outdated_kept_sandboxes > 0 {
+            note(format_args!(
+                "sandboxes with a reuse key that stay as they were made: {}. --retire-kept destroys \
+                 those that are not leased",
+                response.outdated_kept_sandboxes
+            ));
+        }
+        Ok(response)
+    }
+}
+
 impl SpecFlags {
     /// The spec, and the names of the fields that were given.
     fn parse(self) -> Result<(EnvironmentSpec, Vec<String>)> {
@@ -137,10 +172,12 @@ impl Action for Command {
                 let response = environments.create_environment(session.request(request)).await?;
                 session.report(response.get_ref(), |it| details(&it.environment))
             }
-            Self::Update { name, spec, reset } => {
+            Self::Update { name, spec, reset, kept } => {
                 let (spec, mut paths) = spec.parse()?;
                 paths.extend(reset.iter().map(|field| field.replace('-', "_")));
-                if paths.is_empty() {
+                if paths.is_empty() && kept.retire_kept {
+                    bail!("--retire-kept goes with a change; repeat the one that outdated them");
+                } else if paths.is_empty() {
                     bail!(
                         "there is nothing to change; `leasehold env update --help` shows the flags"
                     );
@@ -150,9 +187,9 @@ impl Action for Command {
                     tenant,
                     spec: Some(spec),
                     update_mask: Some(FieldMask { paths }),
+                    ..Default::default()
                 };
-                let response = environments.update_environment(session.request(request)).await?;
-                session.report(response.get_ref(), |it| details(&it.environment))
+                session.report(&kept.update(session, request).await?, |it| details(&it.environment))
             }
             Self::Get { name } => {
                 let response = environments

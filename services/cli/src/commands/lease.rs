@@ -67,6 +67,9 @@ pub(crate) enum Command {
         /// Keep the sandbox under the lease's reuse key
         #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "stopped")]
         keep: Option<Keep>,
+        /// Keep it under this key, which the lease need not have had
+        #[arg(long, value_name = "KEY", requires = "keep")]
+        reuse_key: Option<String>,
         /// Also wait until the sandbox is gone, or kept
         #[arg(long)]
         wait: bool,
@@ -153,10 +156,13 @@ impl Action for Command {
                 .report(&release_holder(session, holder, wait).await?, |it| {
                     it.lease_ids.join("\n")
                 }),
-            Self::Release { lease, keep, wait, .. } => {
-                let keep = flags::keep_mode(keep).into();
-                let request =
-                    ReleaseLeaseRequest { lease_id: lease.unwrap_or_default(), keep, wait };
+            Self::Release { lease, keep, reuse_key, wait, .. } => {
+                let request = ReleaseLeaseRequest {
+                    lease_id: lease.unwrap_or_default(),
+                    keep: flags::keep_mode(keep).into(),
+                    reuse_key: reuse_key.unwrap_or_default(),
+                    wait,
+                };
                 let response = leases.release_lease(session.request(request)).await?.into_inner();
                 if let Some(lease) =
                     response.lease.as_ref().filter(|it| it.end_reason() != EndReason::Released)
@@ -166,10 +172,24 @@ impl Action for Command {
                         name(lease.end_reason(), EndReason::as_str_name)
                     ));
                 }
+                if keep.is_some() {
+                    ensure_kept(session, &response.lease.clone().unwrap_or_default()).await?;
+                }
                 session.report(&response, |_| String::new())
             }
         }
     }
+}
+
+/// A release is safe to repeat, and so succeeds even if an earlier end took the sandbox with it.
+async fn ensure_kept(session: &Session, lease: &Lease) -> Result<()> {
+    use ResourceState::{Idle, Leased, Parking};
+    let request = session.request(GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() });
+    let sandbox = session.client.sandboxes().get_sandbox(request).await?.into_inner().sandbox;
+    let sandbox = sandbox.unwrap_or_default();
+    let is_kept = matches!(sandbox.state(), Parking | Idle | Leased);
+    anyhow::ensure!(is_kept, "the sandbox was not kept, as {}", sandbox.state_reason);
+    Ok(())
 }
 
 impl Acquire {

@@ -76,6 +76,7 @@ impl Run {
             signal = interrupts.next() => return Ok(killed_by(signal.into()).into()),
         };
         let outcome = job.run(&options.session(stack.client()), &mut interrupts).await;
+        let outcome = outcome.inspect_err(Throwaway::note_if_full);
         if outcome.as_ref().is_err_and(|error| error.is::<Stranded>()) {
             let dir = stack.keep().await?;
             let dir = super::run_workspace::quoted(&dir);
@@ -122,10 +123,12 @@ impl Job {
             }
             None => relay(&session.client, &lease.id, command, tty, interrupts).await,
         };
-        if outcome.as_ref().is_err_and(|error| error.is::<Stranded>()) {
-            lease.detach();
-            return outcome.map(ExitCode::from);
-        }
+        let outcome = match (outcome.map_err(anyhow::Error::downcast), &self.workspace) {
+            (Err(Ok(stranded)), Some(workspace)) => {
+                return Err(workspace.rescue(lease, stranded).await.into());
+            }
+            (outcome, _) => outcome.map_err(|error| error.map_or_else(|other| other, Into::into)),
+        };
         if let (Some(workspace), KeepMode::Unspecified) = (&self.workspace, self.keep) {
             workspace.forget(&lease);
         }

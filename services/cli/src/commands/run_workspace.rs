@@ -2,28 +2,27 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use leasehold_client::Client;
-use leasehold_client::v1::{Command, ErrorReason, Lease, RenewLeaseRequest};
+use leasehold_client::v1::{Command, ErrorReason, Lease};
 use leasehold_client::workspace::{Push, SyncOptions, forget_baseline};
+use leasehold_client::{Client, LeaseGuard};
 
 use super::workspace::SyncFlags;
 use crate::interrupts::Interrupts;
 use crate::relay::{killed_by, relay};
-use crate::transfer;
+use crate::{output, transfer};
 
-/// How long a person gets to try again.
-const GRACE: Duration = Duration::from_secs(60 * 60);
-const RENEW_TIMEOUT: Duration = Duration::from_secs(5);
+/// As `pull` has it.
+const CONFLICT: u8 = 1;
 
 pub(super) struct Workspace {
     dir: PathBuf,
     options: SyncOptions,
 }
 
-/// The work is still in the sandbox, which must therefore not be released. It says what to do.
+/// The work is still in the sandbox, which must therefore be kept.
 #[derive(Debug)]
 pub(super) struct Stranded(String);
 
@@ -46,7 +45,7 @@ impl Workspace {
     pub(super) async fn run(
         &self,
         client: &Client,
-        lease: &Lease,
+        lease: &LeaseGuard,
         mut command: Command,
         tty: bool,
         interrupts: &mut Interrupts,
@@ -61,46 +60,50 @@ impl Workspace {
             command.cwd = Path::new(&staged.directory).join(&command.cwd).to_string_lossy().into();
         }
 
+        let (limit, began) = (lease.leave_time_to_pull(&mut command), Instant::now());
         let outcome = relay(client, &lease.id, command, tty, interrupts).await;
+        if let Some(limit) = limit.filter(|limit| began.elapsed() >= *limit) {
+            let limit = humantime::format_duration(Duration::from_secs(limit.as_secs()));
+            output::note(format_args!(
+                "it was stopped after {limit}, to pull its work before the lease's max_expire_time"
+            ));
+        }
 
-        match self.pull(client, lease, interrupts).await {
-            Ok(()) => outcome,
-            Err(cause) if has_ended(&cause) => Err(cause.context("the work is lost")),
-            Err(cause) => Err(self.strand(client, lease, &cause).await.into()),
+        match (self.pull(client, lease, interrupts).await, outcome) {
+            (Ok(true), Ok(0)) => Ok(CONFLICT),
+            (Ok(_), outcome) => outcome,
+            (Err(cause), _) if is_lost(&cause, lease) => Err(cause.context("the work is lost")),
+            (Err(cause), _) => {
+                Err(Stranded(format!("the work could not all be brought back: {cause:#}")).into())
+            }
         }
     }
 
+    /// Says whether there were conflicts.
     async fn pull(
         &self,
         client: &Client,
         lease: &Lease,
         interrupts: &mut Interrupts,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let pulling = client.pull(&lease.id, &self.dir, &self.options);
         let pulled = transfer::watch("pulling", &self.options, interrupts, pulling).await?;
         let pulled = pulled.map_err(|_| anyhow!("the pull was interrupted"))?;
         transfer::summarize_pull(&pulled, false);
-        ensure!(pulled.is_complete(), "some of it could not be read");
-        Ok(())
+        ensure!(pulled.is_complete(), "see above");
+        Ok(!pulled.changes.conflicts.is_empty())
     }
 
-    async fn strand(&self, client: &Client, lease: &Lease, cause: &anyhow::Error) -> Stranded {
-        let id = &lease.id;
-        let renew = RenewLeaseRequest { lease_id: id.clone(), ttl: GRACE.try_into().ok() };
-        let lasts =
-            match tokio::time::timeout(RENEW_TIMEOUT, client.leases().renew_lease(renew)).await {
-                Ok(Ok(_)) => "for an hour",
-                _ => "until its lease expires",
-            };
+    /// Keeps the sandbox, and adds to the error how to get its work.
+    pub(super) async fn rescue(&self, lease: LeaseGuard, Stranded(cause): Stranded) -> Stranded {
+        let dir = self.dir.to_string_lossy();
         let store =
-            self.options.baseline_dir.iter().map(|dir| format!(" --baseline-dir {}", quoted(dir)));
-        let flags: String = store.chain(self.options.no_git.then(|| " --no-git".into())).collect();
-        let keep = if lease.reuse_key.is_empty() { "" } else { " --keep" };
-        Stranded(format!(
-            "the work could not all be brought back: {cause:#}\nThe sandbox is kept {lasts}. To try \
-             again:\n  leasehold pull {id} {}{flags}\n  leasehold lease release {id}{keep}",
-            quoted(&self.dir)
-        ))
+            self.options.baseline_dir.as_ref().and_then(|dir| std::path::absolute(dir).ok());
+        let store = store.as_ref().map(|dir| dir.to_string_lossy());
+        let mut pull = vec![&*dir];
+        pull.extend(store.iter().flat_map(|dir| ["--baseline-dir", dir]));
+        pull.extend(self.options.no_git.then_some("--no-git"));
+        Stranded(format!("{cause}\n{}", lease.rescue().await.instructions(&pull)))
     }
 
     /// A baseline that stays behind is only clutter, and expires.
@@ -109,9 +112,16 @@ impl Workspace {
     }
 }
 
-fn has_ended(error: &anyhow::Error) -> bool {
-    let reason = error.downcast_ref().and_then(leasehold_client::Error::reason);
-    matches!(reason, Some(ErrorReason::LeaseEnded | ErrorReason::SandboxUnrecoverable))
+/// A lease with a reuse key keeps its sandbox when it expires.
+fn is_lost(error: &anyhow::Error, lease: &Lease) -> bool {
+    let Some(error) = error.downcast_ref::<leasehold_client::Error>() else { return false };
+    let is_kept =
+        !lease.reuse_key.is_empty() && error.metadata("end_reason").as_deref() == Some("EXPIRED");
+    !is_kept
+        && matches!(
+            error.reason(),
+            Some(ErrorReason::LeaseEnded | ErrorReason::SandboxUnrecoverable)
+        )
 }
 
 /// A path as it can be pasted into a shell.

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use leasehold_client::v1::*;
 
+use super::environment::KeptFlags;
 use crate::flags::{self, Paging, all_pages};
 use crate::output::{name, note, table, when};
 use crate::session::{Action, Session};
@@ -46,6 +47,8 @@ pub(crate) enum Command {
     Use {
         /// The template's id
         template: String,
+        #[command(flatten)]
+        kept: KeptFlags,
     },
     /// Destroy a template that is not current
     Delete {
@@ -111,21 +114,20 @@ impl Action for Command {
                 let header = ["TEMPLATE", "TENANT", "ENV", "STATE", "CAPTURED", "LABEL"];
                 session.report(&response, |it| table(header, it.templates.iter().map(row)))
             }
-            Self::Use { template: template_id } => {
+            Self::Use { template: template_id, kept } => {
                 let found = templates
                     .get_template(session.request(GetTemplateRequest { template_id }))
                     .await?;
                 let Template { id: template_id, tenant, environment, .. } =
                     found.into_inner().template.unwrap_or_default();
                 let spec = Some(EnvironmentSpec { template_id, ..Default::default() });
-                let request =
-                    UpdateEnvironmentRequest { name: environment, tenant, spec, update_mask: None };
-                let response = session
-                    .client
-                    .environments()
-                    .update_environment(session.request(request))
-                    .await?;
-                session.report(response.get_ref(), |_| String::new())
+                let request = UpdateEnvironmentRequest {
+                    name: environment,
+                    tenant,
+                    spec,
+                    ..Default::default()
+                };
+                session.report(&kept.update(session, request).await?, |_| String::new())
             }
             Self::Delete { template: template_id, wait } => {
                 let response = templates

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use indicatif::HumanBytes;
 use leasehold_client::Client;
 use leasehold_client::transport::Address;
 use leasehold_core::Settings;
@@ -13,10 +14,13 @@ use tempfile::TempDir;
 
 use super::state_dir::{StateDir, is_deserted};
 use super::{Confinement, POSTGRES, Plan, SANDBOXES, Stack, socket_path};
+use crate::output;
 
 /// Marks a directory that holds work, and that no later run may remove.
 const KEPT: &str = "kept";
 const PREFIX: &str = "leasehold-run-";
+/// About what a new Postgres takes.
+const LITTLE_ROOM: u64 = 64 << 20;
 
 pub(crate) struct Throwaway {
     stack: Stack,
@@ -40,12 +44,30 @@ impl Drop for Doomed {
 
 impl Throwaway {
     pub(crate) async fn start(confinement: &Confinement) -> Result<Self> {
-        let parent = std::env::temp_dir();
-        remove_deserted(&parent);
+        Self::start_in(&std::env::temp_dir(), confinement).await.inspect_err(Self::note_if_full)
+    }
+
+    /// Whichever part of the stack met the full disk, it is the same one.
+    pub(crate) fn note_if_full(error: &anyhow::Error) {
+        let (dir, error) = (std::env::temp_dir(), format!("{error:#}"));
+        let free =
+            rustix::fs::statvfs(&dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        let Ok(free) = free else { return };
+        if free < LITTLE_ROOM || error.contains("No space left") {
+            output::note(format_args!(
+                "with no server, the database and the sandbox live in TMPDIR, which is {dir:?} and has {} \
+                 free. If that is too little, set TMPDIR to a larger disk",
+                HumanBytes(free)
+            ));
+        }
+    }
+
+    async fn start_in(parent: &Path, confinement: &Confinement) -> Result<Self> {
+        remove_deserted(parent);
         let dir = tempfile::Builder::new()
             .prefix(PREFIX)
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-            .tempdir_in(&parent);
+            .tempdir_in(parent);
         let dir = Doomed(
             dir.context("cannot make a temporary directory; set TMPDIR to a writable one")?.keep(),
         );

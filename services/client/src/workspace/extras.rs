@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use leasehold_proto::v1::Lease;
 use leasehold_workspace::{
-    BUILD_FOLDERS, DEPENDENCY_FOLDERS, Dir, HashCache, RelPath, Rules, merge, scan,
+    BUILD_FOLDERS, DEPENDENCY_FOLDERS, Dir, HashCache, RelPath, Rules, Workspace, merge, scan,
 };
 use sha2::{Digest, Sha256};
 
@@ -79,11 +79,13 @@ impl Mirror<'_> {
             }
             Job::Source(Source { dir, commands }) => {
                 directory = directory_of("sources", name)?;
-                let dir = sides::canonical(dir)?;
-                let repo = sides::repository(&dir, self.options)?;
-                let folders = [DEPENDENCY_FOLDERS, BUILD_FOLDERS].concat();
-                changes =
-                    self.copy(&directory, &dir, &sides::rules(repo.as_ref(), &folders, &[])?)?;
+                let (dir, folders) =
+                    (sides::canonical(dir)?, [DEPENDENCY_FOLDERS, BUILD_FOLDERS].concat());
+                let mut tree = Workspace::open(&dir, &folders, &[], !self.options.no_git)?;
+                let mut hashes = HashCache::default();
+                // The scan finds the rules of the repositories inside it.
+                tree.scan(&mut hashes)?;
+                changes = self.copy(&directory, &dir, &tree.rules, hashes)?;
                 if !self.options.dry_run {
                     self.remote.run_commands(&directory, commands)?;
                 }
@@ -95,16 +97,22 @@ impl Mirror<'_> {
     fn asset(&self, directory: &RelPath, path: &Path) -> Result<Changes> {
         let (false, Some(parent), Some(name)) = (path.is_dir(), path.parent(), path.file_name())
         else {
-            return self.copy(directory, path, &Rules::default());
+            return self.copy(directory, path, &Rules::default(), HashCache::default());
         };
         let includes = vec![RelPath::parse(name.as_encoded_bytes())?];
         let only_it = Rules { includes, default_excludes: vec!["*".into()], ..Rules::default() };
-        let changes = self.copy(directory, parent, &only_it)?;
+        let changes = self.copy(directory, parent, &only_it, HashCache::default())?;
         Ok(Changes { excluded: Vec::new(), ..changes })
     }
 
-    fn copy(&self, directory: &RelPath, dir: &Path, rules: &Rules) -> Result<Changes> {
-        let (root, mut hashes) = (Dir::open(dir)?, HashCache::default());
+    fn copy(
+        &self,
+        directory: &RelPath,
+        dir: &Path,
+        rules: &Rules,
+        mut hashes: HashCache,
+    ) -> Result<Changes> {
+        let root = Dir::open(dir)?;
         let (host, sandbox) =
             both(|| scan(&root, rules, &mut hashes), || self.remote.scan(directory, rules));
         let (host, sandbox) = (host?, sandbox?.unwrap_or_default());

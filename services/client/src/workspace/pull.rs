@@ -1,41 +1,44 @@
 //! A pull: the sandbox's changes are merged into the host's directory, and its commits follow.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use leasehold_workspace::git::{PACK, PACK_SCRIPT, Position, Received, Repo, Sandbox, Survey};
+use leasehold_workspace::git::{Received, Remote as _, Surveys};
 use leasehold_workspace::{
-    Action, Baseline, Dir, Node, RelPath, Stage, Step, apply, leads_outside,
+    Action, Applied, Baseline, Guard, Node, RelPath, Rules, Stage, Step, Tree, Workspace, apply,
+    leads_outside, scan,
 };
 
 use super::remote::Remote;
 use super::report::Direction;
-use super::sides::{self, Sides, both};
-use super::{Changes, Notice, Pulled, Result, SyncOptions, TreeError};
+use super::sides::{self, SandboxScan, both};
+use super::{Changes, Conflict, ConflictKind, Notice, Pulled, Result, SyncOptions, TreeError};
 
 pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<Pulled> {
     let sandbox_id = remote.lease()?.sandbox_id;
     let dir = sides::canonical(dir)?;
-    let root = Dir::open(&dir)?;
     let file = sides::lock_baseline(&sandbox_id, &dir, options)?;
     let mut baseline = file.load()?.unwrap_or_default();
-    let repo = sides::repository(&dir, options)?;
     let folders =
         sides::default_folders(options.no_default_excludes || baseline.no_default_excludes);
     let excludes = [&baseline.excludes[..], &options.excludes].concat();
 
-    let (rules, survey) =
-        both(|| sides::rules(repo.as_ref(), folders, &excludes), || sides::survey(remote, folders));
-    let (mut rules, directory) = (rules?, baseline.directory.clone());
-    if let Ok(Survey::Repository(sandbox)) = &survey {
-        rules.includes.extend(sandbox.tracked_but_ignored(&directory));
-    }
-    let Sides { host, sandbox } =
-        Sides::scan(remote, &directory, &root, &mut baseline.hashes, rules, Direction::Pull)?;
-    let sandbox = sandbox.ok_or_else(|| {
-        TreeError::Failed(format!("the sandbox no longer has the directory `{directory}`"))
-    })?;
+    let (workspace, mut surveys) = both(
+        || Workspace::open(&dir, folders, &excludes, !options.no_git),
+        || Surveys::new(remote, &baseline.directory, folders),
+    );
+    let mut workspace = workspace?;
+    let kept = Vec::from_iter(surveys.kept());
+    let (host, sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &kept)?;
+    let guard = Guard::new(&workspace, &host);
+    let sandbox = all_work(sandbox, &mut surveys, &baseline)?;
+    let host = with_counterparts(host, &sandbox, &workspace, &mut baseline)?;
+
     let mut changes = Changes::default();
     changes.note_skipped(&sandbox);
+    let mut outside = sides::scan_outside(remote, &workspace, &baseline.directory)?;
+    outside.retain(|path, node| baseline.found_outside.get(path) != Some(node));
+    changes.notices.extend(outside.into_keys().map(Notice::Outside));
     if sides::note_recovery(&mut baseline, &remote.lease()?) {
         changes.notices.push(Notice::Recovered);
     }
@@ -43,38 +46,67 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
     drop((host, sandbox));
     let refused = steps.extract_if(.., |step| is_outward_link(step));
     changes.notices.extend(refused.map(|step| Notice::OutwardLink(step.path)));
+    guard.refuse_settings(&mut steps);
 
+    let merge = Merge { remote, workspace: &workspace, guard: &guard };
+    let mut pulled = Pulled { changes, commits: Ok(Received::default()), nested: [].into() };
     if options.dry_run {
-        steps.iter().for_each(|step| changes.note(step, Direction::Pull, None));
-    } else {
-        let merged = files(remote, &root, steps, &mut baseline, &mut changes);
-        file.save(&baseline)?;
-        merged?;
+        merge.preview(steps, &baseline, &mut pulled.changes)?;
+        if !options.no_git && surveys.has_new_commits(&workspace, &baseline)? {
+            pulled.changes.notices.push(Notice::CommitsPending);
+        }
+        return Ok(pulled);
     }
+    let merged = merge.run(steps, &mut baseline, &mut pulled.changes);
+    file.save(&baseline)?;
+    merged?;
 
-    let repo = repo.filter(|repo| *repo.prefix() == directory);
-    let commits = match (survey, repo) {
-        _ if options.no_git => Ok(Received::default()),
-        (Ok(Survey::Repository(sandbox)), Some(repo)) if options.dry_run => {
-            let missing = repo.missing(&sandbox, baseline.git.as_ref())?;
-            changes.notices.extend(missing.map(|_| Notice::CommitsPending));
-            Ok(Received::default())
-        }
-        (Ok(Survey::Repository(sandbox)), Some(repo)) => {
-            let agreed = baseline.git.clone();
-            let received = commits(remote, &repo, &sandbox, &sandbox_id, &mut baseline.git);
-            if baseline.git != agreed {
-                file.save(&baseline)?;
+    if !options.no_git && !surveys.is_empty() {
+        let refused = refused_paths(&pulled.changes);
+        let arrivals = surveys.receive(&sandbox_id, &guard, &mut baseline, refused)?;
+        file.save(&baseline)?;
+        (pulled.commits, pulled.nested) = (arrivals.outermost, arrivals.nested);
+        let conflicts = &mut pulled.changes.conflicts;
+        for path in arrivals.exposed {
+            if conflicts.iter().all(|conflict| conflict.path != path) {
+                conflicts.push(Conflict { path, kind: ConflictKind::WouldExpose, saved_as: None });
             }
-            received
         }
-        (Ok(Survey::Repository(_)), None) => {
-            changes.notices.push(Notice::CommitsStay);
-            Ok(Received::default())
+    }
+    Ok(pulled)
+}
+
+/// The sandbox's ignore files drop nothing that was pushed, or that one of its repositories keeps.
+fn all_work(
+    mut scan: SandboxScan,
+    surveys: &mut Surveys<Remote>,
+    baseline: &Baseline,
+) -> Result<Tree> {
+    scan.reveal(sides::moving(baseline.files()))?;
+    // Each round can uncover a repository that was hidden inside another.
+    while let Some(tree) = &scan.tree {
+        surveys.discover(tree)?;
+        if !scan.reveal(surveys.kept())? {
+            break;
         }
-        (survey, _) => survey.map(|_| Received::default()),
-    };
-    Ok(Pulled { changes, commits })
+    }
+    let gone = format!("the sandbox no longer has the directory `{}`", baseline.directory);
+    Ok(scan.tree.ok_or(TreeError::Failed(gone))?)
+}
+
+/// The merge must see what the host has wherever the sandbox sends something, even if it is ignored.
+fn with_counterparts(
+    host: Tree,
+    sandbox: &Tree,
+    workspace: &Workspace,
+    baseline: &mut Baseline,
+) -> Result<Tree> {
+    let mut rules = Rules { ignored: Vec::new(), ..workspace.rules.clone() };
+    let wanted = sides::moving(sandbox).chain(sides::moving(baseline.files()));
+    match sides::include_hidden(&mut rules, &host, wanted)? {
+        true => Ok(scan(&workspace.root, &rules, &mut baseline.hashes)?),
+        false => Ok(host),
+    }
 }
 
 fn is_outward_link(step: &Step) -> bool {
@@ -82,43 +114,68 @@ fn is_outward_link(step: &Step) -> bool {
     step.action != Action::Keep && leads_outside(&step.path, target)
 }
 
-fn files(
-    remote: &Remote,
-    root: &Dir,
-    steps: Vec<Step>,
-    baseline: &mut Baseline,
-    changes: &mut Changes,
-) -> Result<()> {
-    if steps.is_empty() {
-        return Ok(());
-    }
-    let mut stage = Stage::new(root)?;
-    let wanted = steps.iter().filter_map(|step| Some((&step.path, step.download()?)));
-    remote.download(&baseline.directory, wanted, &mut stage)?;
-    for applied in apply(root, steps, stage, baseline)? {
-        changes.note(&applied.step, Direction::Pull, applied.saved_as);
-    }
-    Ok(())
+/// No commit may bring in by another way what was refused as a file, or could not be written.
+fn refused_paths(changes: &Changes) -> BTreeSet<RelPath> {
+    let guarded = changes.conflicts.iter().filter(|conflict| {
+        matches!(conflict.kind, ConflictKind::WouldExpose | ConflictKind::GitSettings)
+    });
+    let failed = changes.notices.iter().filter_map(|notice| match notice {
+        Notice::Unwritten(path, _) | Notice::OutwardLink(path) => Some(path),
+        _ => None,
+    });
+    guarded.map(|conflict| &conflict.path).chain(failed).cloned().collect()
 }
 
-fn commits(
-    remote: &Remote,
-    repo: &Repo,
-    sandbox: &Sandbox,
-    sandbox_id: &str,
-    agreed: &mut Option<Position>,
-) -> Result<Received> {
-    if let Some(fetch) = repo.missing(sandbox, agreed.as_ref())? {
-        remote.script(PACK_SCRIPT, [fetch.base], &fetch.revisions)?;
-        let failed =
-            |cause| TreeError::Failed(format!("cannot make a temporary directory: {cause}"));
-        let landing = tempfile::tempdir().map_err(failed)?;
-        let mut stage = Stage::new(&Dir::open(landing.path())?)?;
-        let pack = RelPath::parse(PACK.as_bytes())?;
-        let private = Node::File { mode: 0o600, size: 0, hash: [0; 32] };
-        remote.download(&RelPath::default(), [(&pack, &private)].into_iter(), &mut stage)?;
-        stage.commit(&[])?;
-        repo.add_pack(&landing.path().join(PACK))?;
+struct Merge<'a> {
+    remote: &'a Remote,
+    workspace: &'a Workspace,
+    guard: &'a Guard<'a>,
+}
+
+impl Merge<'_> {
+    fn run(
+        &self,
+        mut steps: Vec<Step>,
+        baseline: &mut Baseline,
+        changes: &mut Changes,
+    ) -> Result<()> {
+        if steps.is_empty() {
+            return Ok(());
+        }
+        let stage = self.download(steps.iter(), baseline)?;
+        self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
+        for Applied { step, outcome } in apply(&self.workspace.root, steps, stage, baseline)? {
+            match outcome {
+                Ok(saved_as) => changes.note(&step, Direction::Pull, saved_as),
+                Err(error) => changes.notices.push(Notice::Unwritten(step.path, error.to_string())),
+            }
+        }
+        Ok(())
     }
-    Ok(repo.receive(sandbox, sandbox_id, agreed)?)
+
+    fn preview(
+        &self,
+        mut steps: Vec<Step>,
+        baseline: &Baseline,
+        changes: &mut Changes,
+    ) -> Result<()> {
+        if steps.iter().any(|step| self.guard.reads(step)) {
+            let stage =
+                self.download(steps.iter().filter(|step| self.guard.reads(step)), baseline)?;
+            self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
+        }
+        steps.iter().for_each(|step| changes.note(step, Direction::Pull, None));
+        Ok(())
+    }
+
+    fn download<'s>(
+        &self,
+        steps: impl Iterator<Item = &'s Step> + Clone,
+        baseline: &Baseline,
+    ) -> Result<Stage> {
+        let mut stage = Stage::new(&self.workspace.root)?;
+        let wanted = steps.filter_map(|step| Some((&step.path, step.download()?)));
+        self.remote.download(&baseline.directory, wanted, &mut stage)?;
+        Ok(stage)
+    }
 }

@@ -1,21 +1,26 @@
 //! A push: the host's changes go into the sandbox, except where the sandbox has made its own.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use leasehold_proto::v1::Lease;
-use leasehold_workspace::git::{INSTALL_SCRIPT, PARCEL_DIR, Repo, Survey};
-use leasehold_workspace::{Action, Baseline, Dir, Matcher, RelPath, Step};
+use leasehold_workspace::git::{self, Sent};
+use leasehold_workspace::{
+    Action, Baseline, BaselineFile, Matcher, Node, RelPath, Rules, Step, Tree, Workspace,
+};
 
 use super::remote::Remote;
 use super::report::Direction;
-use super::sides::{self, Sides, both};
+use super::sides::{self, both};
 use super::{Changes, Notice, Push, Pushed, Result, Staged, SyncOptions, extras};
 
 pub(super) fn everything(remote: &Remote, push: &Push, options: &SyncOptions) -> Result<Pushed> {
     let lease = remote.lease()?;
+    let pushing =
+        push.workspace.as_ref().map(|dir| Pushing::begin(&lease, dir, options)).transpose()?;
     extras::check_assets(push)?;
     let (staged, extras) = both(
-        || push.workspace.as_ref().map(|dir| workspace(remote, &lease, dir, options)).transpose(),
+        || pushing.map(|it| it.run(remote, options)).transpose(),
         || extras::stage(remote, &lease, push, options),
     );
     let (staged, mut pushed) = (staged?, extras?);
@@ -35,66 +40,105 @@ impl Staged {
     }
 }
 
-fn workspace(
-    remote: &Remote,
-    lease: &Lease,
-    dir: &Path,
-    options: &SyncOptions,
-) -> Result<(RelPath, Changes)> {
-    let dir = sides::canonical(dir)?;
-    let root = Dir::open(&dir)?;
-    let file = sides::lock_baseline(&lease.sandbox_id, &dir, options)?;
-    let repo = sides::repository(&dir, options)?;
-    let committed = repo.clone().filter(|_| !options.no_git);
-    // A part of a repository keeps its place in it, so that its commits are the same on both sides.
-    let directory = committed.as_ref().map(|repo| repo.prefix().clone()).unwrap_or_default();
+/// A directory with its baseline, which is locked.
+struct Pushing {
+    dir: PathBuf,
+    file: BaselineFile,
+    baseline: Baseline,
+}
 
-    let mut saved = file.load()?;
-    // What was once kept out may be a secret, so forgetting a flag must not let it in.
-    let mut excludes =
-        saved.as_mut().map(|it| std::mem::take(&mut it.excludes)).unwrap_or_default();
-    excludes.retain(|pattern| !options.excludes.contains(pattern));
-    excludes.extend(options.excludes.iter().cloned());
-    let folders = sides::default_folders(options.no_default_excludes);
-    let rules = sides::rules(repo.as_ref(), folders, &excludes)?;
-    let matcher = Matcher::new(&rules)?;
-
-    let saved = saved.filter(|saved| saved.directory == directory);
-    let (is_first, mut baseline) = (saved.is_none(), saved.unwrap_or_default());
-    let Sides { host, sandbox } =
-        Sides::scan(remote, &directory, &root, &mut baseline.hashes, rules, Direction::Push)?;
-    let mut changes = Changes::default();
-    changes.note_skipped(&host);
-    if sides::note_recovery(&mut baseline, &remote.lease()?) {
-        changes.notices.push(Notice::Recovered);
+impl Pushing {
+    /// Saves the new patterns before anything else can fail. What was once kept out may be a secret,
+    /// and forgetting the flag on the next try must not let it in.
+    fn begin(lease: &Lease, dir: &Path, options: &SyncOptions) -> Result<Self> {
+        let dir = sides::canonical(dir)?;
+        let file = sides::lock_baseline(&lease.sandbox_id, &dir, options)?;
+        let mut baseline = file.load()?.unwrap_or_else(Baseline::unpushed);
+        if !options.excludes.is_empty() {
+            // A malformed pattern would fail every later push.
+            Matcher::new(&Rules { excludes: options.excludes.clone(), ..Rules::default() })?;
+            baseline.excludes.retain(|pattern| !options.excludes.contains(pattern));
+            baseline.excludes.extend(options.excludes.iter().cloned());
+            if !options.dry_run {
+                file.save(&baseline)?;
+            }
+        }
+        Ok(Self { dir, file, baseline })
     }
-    let (is_missing, sandbox) = (sandbox.is_none(), sandbox.unwrap_or_default());
-    if is_first || is_missing {
-        baseline.start_from(&sandbox);
-    }
-    baseline.directory = directory.clone();
-    baseline.excludes = excludes;
-    baseline.no_default_excludes = options.no_default_excludes;
-    let mut steps = baseline.plan_push(&host, &sandbox);
-    drop((host, sandbox));
-    prepare(&mut steps, &mut changes);
 
-    if !options.dry_run {
-        // If the answer is lost, a pull must still know what was excluded and what was there.
-        if is_first {
+    fn run(self, remote: &Remote, options: &SyncOptions) -> Result<(RelPath, Changes)> {
+        let Self { dir, file, mut baseline } = self;
+        let folders = sides::default_folders(options.no_default_excludes);
+        let mut workspace = Workspace::open(&dir, folders, &baseline.excludes, !options.no_git)?;
+        // A part of a repository keeps its place in it, so that its commits are the same on both sides.
+        let directory = workspace.prefix().filter(|_| !options.no_git).cloned().unwrap_or_default();
+        if baseline.directory != directory {
+            baseline = baseline.moved_to(directory.clone());
+        }
+        baseline.no_default_excludes = options.no_default_excludes;
+
+        let (host, mut sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &[])?;
+        sandbox.reveal(sides::moving(&host).chain(sides::moving(baseline.files())))?;
+        let mut changes = Changes::default();
+        changes.note_skipped(&host);
+        if sides::note_recovery(&mut baseline, &remote.lease()?) {
+            changes.notices.push(Notice::Recovered);
+        }
+        let (is_missing, sandbox) = (sandbox.tree.is_none(), sandbox.tree.unwrap_or_default());
+        let is_first = baseline.is_unpushed;
+        if is_first || is_missing {
+            baseline.start_from(&sandbox);
+        }
+        if is_first && !options.dry_run {
+            baseline.note_repositories(remote, &sandbox)?;
+            baseline.found_outside = sides::scan_outside(remote, &workspace, &directory)?;
+            // If the answer is lost, a pull must still know what was there.
             file.save(&baseline)?;
         }
-        if is_missing || steps.iter().any(|step| step.action != Action::Keep) {
-            remote.upload(&directory, &root, &mut steps, &baseline.hashes)?;
+        let mut steps = baseline.plan_push(&host, &sandbox);
+        prepare(&mut steps, &mut changes);
+        let has_moved_files = steps.iter().any(|step| step.action != Action::Keep);
+        let unsynced = unsynced(&host, &sandbox, &steps);
+        drop(sandbox);
+
+        if !options.dry_run {
+            if is_missing || has_moved_files {
+                remote.upload(&directory, &workspace.root, &mut steps, &baseline.hashes)?;
+            }
+            steps.into_iter().for_each(|step| baseline.settle(&step.path, step.source));
         }
-        steps.into_iter().for_each(|step| baseline.settle(&step.path, step.source));
+        let (workspace, tree, dry_run) = (&workspace, &host, options.dry_run);
+        let commits = git::Push { workspace, tree, unsynced, has_moved_files, dry_run };
+        let sent = (!options.no_git).then(|| commits.send(remote, &mut baseline, &file));
+        if !options.dry_run {
+            file.save(&baseline)?;
+        }
+        changes.notices.extend(sent.transpose()?.into_iter().flatten().filter_map(notice));
+        Ok((directory, changes))
     }
-    let sent = committed.map(|repo| commits(remote, &repo, &matcher, &mut baseline, options));
-    if !options.dry_run {
-        file.save(&baseline)?;
+}
+
+/// The paths at which the two sides will still differ after `steps`.
+fn unsynced(host: &Tree, sandbox: &Tree, steps: &[Step]) -> HashSet<RelPath> {
+    let is_exact = |step: &&Step| match &step.action {
+        Action::Put(node) => step.source.as_ref() == Some(node),
+        action => *action == Action::Delete,
+    };
+    let mended: HashSet<_> = steps.iter().filter(is_exact).map(|step| &step.path).collect();
+    let differs = |path: &&RelPath| match (host.get(*path), sandbox.get(*path)) {
+        (Some(Node::Dir { .. }), Some(Node::Dir { .. })) => false,
+        (ours, theirs) => ours != theirs && !mended.contains(path),
+    };
+    host.keys().chain(sandbox.keys()).filter(differs).cloned().collect()
+}
+
+fn notice(sent: Sent) -> Option<Notice> {
+    match sent {
+        Sent::Nothing | Sent::Installed => None,
+        Sent::Pending => Some(Notice::CommitsPending),
+        Sent::SandboxAhead => Some(Notice::SandboxAhead),
+        Sent::NoGit => Some(Notice::NoGit),
     }
-    changes.notices.extend(sent.transpose()?.flatten());
-    Ok((directory, changes))
 }
 
 /// Reports the steps, and keeps those that an archive and deletions can take.
@@ -113,29 +157,4 @@ pub(super) fn prepare(steps: &mut Vec<Step>, changes: &mut Changes) {
         changes.note(step, Direction::Push, None);
         !matches!(step.action, Action::Conflict(_))
     });
-}
-
-fn commits(
-    remote: &Remote,
-    repo: &Repo,
-    matcher: &Matcher,
-    baseline: &mut Baseline,
-    options: &SyncOptions,
-) -> Result<Option<Notice>> {
-    let sandbox = match sides::survey(remote, &[])? {
-        Survey::NoGit => return Ok(Some(Notice::NoGit)),
-        Survey::NoRepository => None,
-        Survey::Repository(sandbox) => Some(sandbox),
-    };
-    if sandbox.is_some() && baseline.git == Some(repo.position()?) {
-        return Ok(None);
-    }
-    if options.dry_run {
-        return Ok(Some(Notice::CommitsPending));
-    }
-    let parcel = repo.parcel(sandbox.as_ref(), baseline.git.is_none(), matcher)?;
-    remote.upload_all(&RelPath::parse(PARCEL_DIR.as_bytes())?, parcel.files.path())?;
-    remote.script(INSTALL_SCRIPT, parcel.arguments, "")?;
-    baseline.git = Some(parcel.position);
-    Ok((!parcel.moves_head).then_some(Notice::SandboxAhead))
 }

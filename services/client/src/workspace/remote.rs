@@ -8,7 +8,7 @@ use leasehold_proto::v1::{self as api, ErrorReason, Lease, exec_request, exec_re
 use leasehold_proto::v1::{exec_result, sync_out_response};
 use leasehold_workspace::limits::Budget;
 use leasehold_workspace::{
-    Action, Dir, Entry, HashCache, Matcher, Node, Packer, RelPath, Rules, Stage, Step, Tree,
+    Action, Dir, Entry, HashCache, Matcher, Node, Packer, RelPath, Rules, Stage, Step, Tree, git,
 };
 use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
@@ -129,16 +129,6 @@ impl Remote {
         })
     }
 
-    /// Sends all that `dir` holds.
-    pub(super) fn upload_all(&self, directory: &RelPath, dir: &Path) -> Result<()> {
-        let root = Dir::open(dir)?;
-        let files = std::fs::read_dir(dir).into_iter().flatten().flatten();
-        self.progress.expect(files.filter_map(|file| Some(file.metadata().ok()?.len())));
-        self.sync_in(directory, &[], |send| {
-            pack(&root, send, |it| it.add_tree(&RelPath::default()))
-        })
-    }
-
     pub(super) fn run_commands(
         &self,
         directory: &RelPath,
@@ -185,9 +175,21 @@ impl Remote {
             filled => Ok(filled?),
         }
     }
+}
 
-    /// Brings `files` to `stage`, and nothing else.
-    pub(super) fn download<'a>(
+impl git::Remote for Remote {
+    type Error = SyncError;
+
+    fn upload_all(&self, directory: &RelPath, dir: &Path) -> Result<()> {
+        let root = Dir::open(dir)?;
+        let files = std::fs::read_dir(dir).into_iter().flatten().flatten();
+        self.progress.expect(files.filter_map(|file| Some(file.metadata().ok()?.len())));
+        self.sync_in(directory, &[], |send| {
+            pack(&root, send, |it| it.add_tree(&RelPath::default()))
+        })
+    }
+
+    fn download<'a>(
         &self,
         directory: &RelPath,
         files: impl Iterator<Item = (&'a RelPath, &'a Node)> + Clone,
@@ -216,13 +218,7 @@ impl Remote {
         Ok(())
     }
 
-    /// Runs one of the git scripts, and returns its output. `None` if the provider has no exec.
-    pub(super) fn script(
-        &self,
-        script: &str,
-        arguments: impl IntoIterator<Item = String>,
-        input: &str,
-    ) -> Result<Option<Vec<u8>>> {
+    fn script(&self, script: &str, arguments: Vec<String>, input: &str) -> Result<Option<Vec<u8>>> {
         let argv =
             ["sh", "-c", script, "sh"].map(String::from).into_iter().chain(arguments).collect();
         let command = Some(api::Command { argv, ..Default::default() });

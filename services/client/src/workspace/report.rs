@@ -38,15 +38,17 @@ pub struct Pulled {
     pub changes: Changes,
     /// What became of the commits. The files come back even if these cannot.
     pub commits: Result<Received, SyncError>,
+    /// The same for each submodule or other repository inside the workspace that had commits.
+    pub nested: BTreeMap<RelPath, Result<Received, SyncError>>,
 }
 
 impl Pulled {
     /// Whether all the sandbox's work is now on the host, in place or as a conflict's copy. If not,
-    /// releasing the lease would lose some. What no pull brings does not count: see
-    /// [`Notice::CommitsStay`] and [`Notice::OutwardLink`].
+    /// releasing the lease would lose some.
     pub fn is_complete(&self) -> bool {
-        let unreadable = |notice: &Notice| matches!(notice, Notice::Unreadable(_));
-        self.commits.is_ok() && !self.changes.notices.iter().any(unreadable)
+        self.commits.is_ok()
+            && self.nested.values().all(Result::is_ok)
+            && !self.changes.notices.iter().any(Notice::leaves_work_behind)
     }
 }
 
@@ -90,6 +92,10 @@ pub enum ConflictKind {
     DeletedOnHost,
     /// The sandbox deleted what the host changed.
     DeletedInSandbox,
+    /// The sandbox's ignore file or commit would let a push send what the host ignores.
+    WouldExpose,
+    /// The sandbox changed a file from which git on the host takes settings, or that it runs.
+    GitSettings,
 }
 
 impl ConflictKind {
@@ -99,6 +105,8 @@ impl ConflictKind {
             Self::BothChanged => "BOTH_CHANGED",
             Self::DeletedOnHost => "DELETED_ON_HOST",
             Self::DeletedInSandbox => "DELETED_IN_SANDBOX",
+            Self::WouldExpose => "WOULD_EXPOSE",
+            Self::GitSettings => "GIT_SETTINGS",
         }
     }
 }
@@ -113,16 +121,28 @@ pub enum Notice {
     Unreadable(RelPath),
     /// A symlink of the sandbox was refused, as it could lead out of the workspace.
     OutwardLink(RelPath),
+    /// The host's file system refused the sandbox's change, for this reason.
+    Unwritten(RelPath, String),
+    /// The sandbox has written a file outside the workspace. The path is from its work directory.
+    Outside(RelPath),
     /// The sandbox was recovered from a failure, so the baseline was set aside.
     Recovered,
     /// Only files were pushed, as the sandbox has no git.
     NoGit,
     /// The sandbox's branch was left alone, as it has commits that were not pulled.
     SandboxAhead,
-    /// The sandbox has a repository whose commits have nowhere to go.
-    CommitsStay,
     /// In a dry run: there are commits to move.
     CommitsPending,
+}
+
+impl Notice {
+    /// In a pull: whether it tells of work that only the sandbox has.
+    pub fn leaves_work_behind(&self) -> bool {
+        matches!(
+            self,
+            Self::Unreadable(_) | Self::OutwardLink(_) | Self::Unwritten(..) | Self::Outside(_)
+        )
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -160,6 +180,8 @@ impl Changes {
             Action::Conflict(clash) => {
                 let kind = match (clash, direction) {
                     (Clash::BothChanged, _) => ConflictKind::BothChanged,
+                    (Clash::Exposes, _) => ConflictKind::WouldExpose,
+                    (Clash::GitSettings, _) => ConflictKind::GitSettings,
                     (Clash::DeletedInSource, Direction::Push)
                     | (Clash::DeletedInDest, Direction::Pull) => ConflictKind::DeletedOnHost,
                     _ => ConflictKind::DeletedInSandbox,
@@ -179,6 +201,10 @@ impl fmt::Display for ConflictKind {
             Self::BothChanged => "changed on both sides",
             Self::DeletedOnHost => "deleted on the host and changed in the sandbox",
             Self::DeletedInSandbox => "deleted in the sandbox and changed on the host",
+            Self::WouldExpose => {
+                "refused, since a push would then send what is ignored on the host"
+            }
+            Self::GitSettings => "refused, since git on the host runs it or takes settings from it",
         })
     }
 }
@@ -191,6 +217,10 @@ impl fmt::Display for Notice {
             Self::OutwardLink(path) => {
                 write!(f, "refused {path}: the symlink could lead out of the workspace")
             }
+            Self::Unwritten(path, why) => write!(f, "skipped {path}: {why}"),
+            Self::Outside(path) => {
+                write!(f, "left {path} in the sandbox: it is outside the directory that was pushed")
+            }
             Self::Recovered => f.write_str(
                 "the sandbox was recovered from a failure and may have lost writes, so nothing is \
                  deleted and whatever differs is a conflict",
@@ -199,9 +229,6 @@ impl fmt::Display for Notice {
             Self::SandboxAhead => f.write_str(
                 "the sandbox has commits that were not pulled, so its branch stays; the host's \
                  commit is there as refs/leasehold/host",
-            ),
-            Self::CommitsStay => f.write_str(
-                "the sandbox's commits stay there, as no repository was pushed from this directory",
             ),
             Self::CommitsPending => f.write_str("commits would move too"),
         }

@@ -1,17 +1,17 @@
 //! What a push and a pull both begin with: the baseline, the rules, and a scan of each side.
 
+use std::borrow::Borrow;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::thread;
 
 use leasehold_proto::v1::Lease;
-use leasehold_workspace::git::{Repo, SURVEY_SCRIPT, Survey};
 use leasehold_workspace::{
-    Baseline, BaselineFile, DEPENDENCY_FOLDERS, Dir, HashCache, Matcher, Node, RESERVED_FOLDERS,
-    RelPath, Rules, Skip, Tree, scan,
+    Baseline, BaselineFile, DEPENDENCY_FOLDERS, Matcher, Node, RelPath, Rules, Skip, Tree,
+    Workspace, is_excluded,
 };
 
 use super::remote::Remote;
-use super::report::Direction;
 use super::{Result, SyncOptions, TreeError};
 
 pub(super) fn canonical(dir: &Path) -> Result<PathBuf> {
@@ -27,41 +27,8 @@ pub(super) fn lock_baseline(
     Ok(BaselineFile::lock(&options.store()?, sandbox, dir)?)
 }
 
-/// The repository around `dir`. With `no_git` it only says what is tracked, and may be unusable.
-pub(super) fn repository(dir: &Path, options: &SyncOptions) -> Result<Option<Repo>> {
-    match Repo::discover(dir) {
-        Err(_) if options.no_git => Ok(None),
-        Err(error) => Err(TreeError::Failed(format!("{error}; --no-git moves only files")).into()),
-        Ok(found) => Ok(found),
-    }
-}
-
 pub(super) fn default_folders(off: bool) -> &'static [&'static str] {
     if off { &[] } else { DEPENDENCY_FOLDERS }
-}
-
-/// The rules for a tree, by which `folders` and ignore files drop nothing that `repo` tracks.
-pub(super) fn rules(repo: Option<&Repo>, folders: &[&str], excludes: &[String]) -> Result<Rules> {
-    let owned = |patterns: &[&str]| Vec::from_iter(patterns.iter().map(ToString::to_string));
-    let mut rules = Rules {
-        excludes: [&owned(RESERVED_FOLDERS), excludes].concat(),
-        includes: Vec::new(),
-        use_ignore_files: true,
-        default_excludes: owned(folders),
-    };
-    if let Some(repo) = repo {
-        rules.includes = repo.tracked_but_ignored(folders)?;
-        rules.default_excludes.extend(repo.inherited_patterns());
-    }
-    Ok(rules)
-}
-
-pub(super) fn survey(remote: &Remote, folders: &[&str]) -> Result<Survey> {
-    let options = folders.iter().map(|pattern| format!("--exclude={pattern}"));
-    match remote.script(SURVEY_SCRIPT, options, "")? {
-        Some(output) => Ok(Survey::parse(&output)?),
-        None => Ok(Survey::NoGit),
-    }
 }
 
 /// Says whether the baseline had to be set aside. A scan may be what recovers a sandbox, so ask after.
@@ -72,46 +39,92 @@ pub(super) fn note_recovery(baseline: &mut Baseline, lease: &Lease) -> bool {
     baseline.note_recovery(lease.recover_time.map(nanos))
 }
 
-/// Both trees as they are now.
-pub(super) struct Sides {
-    pub(super) host: Tree,
-    /// `None` if the directory does not exist there.
-    pub(super) sandbox: Option<Tree>,
+/// Scans both sides. The host's scan is of what a push may send. The sandbox's also keeps `kept`.
+pub(super) fn scan<'a>(
+    remote: &'a Remote,
+    workspace: &mut Workspace,
+    baseline: &mut Baseline,
+    kept: &[(RelPath, bool)],
+) -> Result<(Tree, SandboxScan<'a>)> {
+    let rules_of = |workspace: &Workspace| {
+        let mut rules = workspace.rules.clone();
+        kept.iter().for_each(|(path, is_dir)| rules.include(path, *is_dir));
+        rules
+    };
+    let (directory, first) = (baseline.directory.clone(), rules_of(workspace));
+    let (host, tree) =
+        both(|| workspace.scan(&mut baseline.hashes), || remote.scan(&directory, &first));
+    let (host, mut tree, rules) = (host?, tree?, rules_of(workspace));
+    // The repositories inside the workspace may have brought patterns of their own.
+    if rules.default_excludes != first.default_excludes {
+        tree = remote.scan(&directory, &rules)?;
+    }
+    Ok((host, SandboxScan { remote, directory, rules, tree }))
 }
 
-impl Sides {
-    pub(super) fn scan(
-        remote: &Remote,
-        directory: &RelPath,
-        root: &Dir,
-        hashes: &mut HashCache,
-        mut rules: Rules,
-        direction: Direction,
-    ) -> Result<Self> {
-        let matcher = Matcher::new(&rules)?;
-        let (host, sandbox) =
-            both(|| scan(root, &rules, hashes), || remote.scan(directory, &rules));
-        let mut host = host?;
-        let Some(mut sandbox) = sandbox? else { return Ok(Self { host, sandbox: None }) };
+pub(super) struct SandboxScan<'a> {
+    remote: &'a Remote,
+    directory: RelPath,
+    rules: Rules,
+    /// `None` if the directory does not exist there.
+    pub(super) tree: Option<Tree>,
+}
 
-        // Each side has read its own ignore files. Where those differ, the sender's decide.
-        let (source, dest) = match direction {
-            Direction::Push => (&host, &sandbox),
-            Direction::Pull => (&sandbox, &host),
-        };
-        let is_sent = |path| source.get(path).is_some_and(|node| !matches!(node, Node::Skipped(_)));
-        let excluded = dest.iter().filter(|(_, node)| **node == Node::Skipped(Skip::Excluded));
-        let hidden = excluded.filter(|(path, _)| is_sent(*path) && !matcher.forbids(path));
-        let hidden: Vec<_> = hidden.map(|(path, _)| path.clone()).collect();
-        if !hidden.is_empty() {
-            rules.includes.extend(hidden);
-            match direction {
-                Direction::Push => sandbox = remote.scan(directory, &rules)?.unwrap_or_default(),
-                Direction::Pull => host = scan(root, &rules, hashes)?,
-            }
+impl SandboxScan<'_> {
+    /// Scans again if the sandbox's ignore files hid one of `wanted`. Says whether they did.
+    pub(super) fn reveal(
+        &mut self,
+        wanted: impl Iterator<Item = (impl Borrow<RelPath>, bool)>,
+    ) -> Result<bool> {
+        let Some(tree) = &self.tree else { return Ok(false) };
+        let is_needed = include_hidden(&mut self.rules, tree, wanted)?;
+        if is_needed {
+            self.tree = self.remote.scan(&self.directory, &self.rules)?;
         }
-        Ok(Self { host, sandbox: Some(sandbox) })
+        Ok(is_needed)
     }
+}
+
+/// Adds to `rules` those of `wanted` that are missing from `tree` only because of an ignore rule.
+/// Says whether there were any.
+pub(super) fn include_hidden(
+    rules: &mut Rules,
+    tree: &Tree,
+    wanted: impl Iterator<Item = (impl Borrow<RelPath>, bool)>,
+) -> Result<bool> {
+    let (matcher, before) = (Matcher::new(rules)?, rules.includes.len());
+    for (path, is_dir) in wanted {
+        if is_excluded(tree, path.borrow()) && !matcher.forbids(path.borrow(), is_dir) {
+            rules.include(path.borrow(), is_dir);
+        }
+    }
+    let added = rules.includes.split_off(before);
+    let known: HashSet<_> = rules.includes.iter().collect();
+    let added = BTreeSet::from_iter(added.into_iter().filter(|path| !known.contains(path)));
+    rules.includes.extend(added);
+    Ok(rules.includes.len() > before)
+}
+
+/// The paths of `tree` that a sync moves, and whether each is a directory.
+pub(super) fn moving(tree: &Tree) -> impl Iterator<Item = (&RelPath, bool)> {
+    tree.iter().filter(|(_, node)| !node.is_skipped()).map(|(path, node)| (path, node.is_dir()))
+}
+
+/// The files that the sandbox has beside a workspace at `directory`, but for what is ignored.
+pub(super) fn scan_outside(
+    remote: &Remote,
+    workspace: &Workspace,
+    directory: &RelPath,
+) -> Result<Tree> {
+    if directory.is_root() {
+        return Ok(Tree::new());
+    }
+    let rules = workspace.rules_outside(directory);
+    let mut tree = remote.scan(&RelPath::default(), &rules)?.unwrap_or_default();
+    tree.retain(|_, node| {
+        !matches!(node, Node::Dir { .. } | Node::Skipped(Skip::Excluded | Skip::Special))
+    });
+    Ok(tree)
 }
 
 /// Runs two things at once.

@@ -73,9 +73,16 @@ impl EnvironmentService for Api {
         let patch = request.spec.unwrap_or_default();
         let fields = parse::update_mask(request.update_mask, &fields_set_in(&patch))?;
         let edit = |old: &Spec| parse_spec(patched(old.clone().into(), &patch, &fields));
-        let environment =
-            self.core.update_environment(&call.caller, &tenant, &name, &fields, edit).await?;
-        reply(UpdateEnvironmentResponse { environment: Some(environment.into()) })
+        let retires_kept = request.retire_kept_sandboxes;
+        let revised = self
+            .core
+            .update_environment(&call.caller, &tenant, &name, &fields, retires_kept, edit)
+            .await?;
+        reply(UpdateEnvironmentResponse {
+            environment: Some(revised.environment.into()),
+            outdated_kept_sandboxes: revised.outdated_kept,
+            retired_kept_sandboxes: revised.retired_kept,
+        })
     }
 
     async fn probe_environment(

@@ -69,7 +69,8 @@ impl FileService for Api {
         let ExcludeRules { excludes, includes, use_ignore_files, default_excludes } =
             request.rules.unwrap_or_default();
         let includes = paths("includes", &includes, RelPath::parse_entry)?;
-        let rules = Rules { excludes, includes, use_ignore_files, default_excludes };
+        let rules =
+            Rules { excludes, includes, use_ignore_files, default_excludes, ..Rules::default() };
         let lease = self.active_lease(&call, &request.lease_id).await?;
         let responses = |batch: Vec<Entry>| {
             let chunks = stream::iter(batch).map(file_entry).chunks(ENTRIES_PER_MESSAGE);

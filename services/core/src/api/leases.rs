@@ -75,10 +75,16 @@ impl LeaseService for Api {
         let (call, request) = Call::split(request)?;
         let (id, keep) =
             (parse::id("lease_id", &request.lease_id)?, parse::choice("keep", request.keep)?);
-        let lease = self
-            .core
-            .release(&call.caller, id, keep, request.wait.then_some(call.patience))
-            .await?;
+        let key = parse::text("reuse_key", &request.reuse_key)?;
+        if key.is_some() && keep.is_none() {
+            return Err(Error::invalid(
+                "reuse_key",
+                "needs `keep`, to say how to keep the sandbox",
+            )
+            .into());
+        }
+        let wait_until = request.wait.then_some(call.patience);
+        let lease = self.core.release(&call.caller, id, keep, key.as_deref(), wait_until).await?;
         reply(ReleaseLeaseResponse { lease: Some(lease.into()) })
     }
 

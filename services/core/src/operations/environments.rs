@@ -6,6 +6,7 @@ use crate::Core;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
 use crate::store::environments::{Environment, Findings, Revision, Spec};
+use crate::store::revisions::Revised;
 use crate::workers::Description;
 
 /// The fields of a spec that decide where and how the provider is called.
@@ -30,8 +31,9 @@ impl Core {
         tenant: &str,
         name: &str,
         fields: &[&str],
+        retires_kept: bool,
         edit: impl Fn(&Spec) -> Result<Spec>,
-    ) -> Result<Environment> {
+    ) -> Result<Revised> {
         for _ in 0..10 {
             let old = self.store.environment(tenant, name).await?;
             old.ensure_active()?;
@@ -42,8 +44,10 @@ impl Core {
                 old.revision.findings.clone()
             };
             let (actor, fields) = (caller.actor(), fields.join(", "));
-            if let Some(new) =
-                self.store.revise_environment(&actor, &fields, &old, &spec, &findings).await?
+            if let Some(new) = self
+                .store
+                .revise_environment(&actor, &fields, &old, &spec, &findings, retires_kept)
+                .await?
             {
                 return Ok(new);
             }

@@ -129,10 +129,11 @@ impl Core {
         caller: &Caller,
         id: LeaseId,
         keep: Option<KeepMode>,
+        new_key: Option<&str>,
         wait_until: Option<Instant>,
     ) -> Result<Lease> {
         if keep.is_some() {
-            self.check_keep(&self.lease(caller, id).await?, keep).await?;
+            self.prepare_to_keep(&self.lease(caller, id).await?, keep, new_key).await?;
         }
         let actor = caller.actor();
         let ending = Ending::new(&actor, EndReason::Released).keeping(keep);
@@ -178,19 +179,36 @@ impl Core {
         Err(Error::conflict("the lease"))
     }
 
-    async fn check_keep(&self, lease: &Lease, keep: Option<KeepMode>) -> Result<()> {
+    async fn prepare_to_keep(
+        &self,
+        lease: &Lease,
+        keep: Option<KeepMode>,
+        new_key: Option<&str>,
+    ) -> Result<()> {
         if lease.state == LeaseState::Ended {
             return Ok(());
         }
-        if lease.reuse_key.is_none() {
-            return Err(Error::invalid("keep", "needs a lease that was acquired with a reuse_key"));
+        if lease.reuse_key.is_none() && new_key.is_none() {
+            return Err(Error::invalid(
+                "keep",
+                "needs a reuse_key, as the lease was acquired without one",
+            ));
         }
         match self.workers.describe_for(&lease.sandbox).await {
-            Ok(provider) => require_keep(&provider, keep),
+            Ok(provider) => require_keep(&provider, keep)?,
             // A release does not wait for a worker. The stop does.
-            Err(Fault::NotSent(_)) => Ok(()),
-            Err(fault) => Err(fault.into()),
+            Err(Fault::NotSent(_)) => {}
+            Err(fault) => return Err(fault.into()),
         }
+        let Some(key) = new_key else { return Ok(()) };
+        self.store.set_reuse_key(lease.id, key).await.map_err(|error| match error.reason {
+            Reason::ReuseKeyBusy => {
+                let message =
+                    "another sandbox has this reuse key; choose another. The lease lives on";
+                about(Error::new(error.reason, message), lease)
+            }
+            _ => error,
+        })
     }
 
     pub(crate) async fn release_holder(

@@ -7,6 +7,7 @@ use sqlx::{PgConnection, Postgres};
 
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::leases::{Lease, lease_columns};
+use super::sourcing::or_key_busy;
 use super::work::Claim;
 use super::{BATCH, Store};
 use crate::caller::SYSTEM;
@@ -62,8 +63,8 @@ impl<'a> Ending<'a> {
 /// Ends the unended leases `l`, with sandboxes `r`, that `$which` selects and locks. It takes an
 /// [`Ending`] as `$1` to `$6`.
 ///
-/// A sandbox is kept only if it has been ready, has a reuse key, and is still what its environment
-/// would make. A failed resume puts it back as it was: a passing outage must not cost its files.
+/// A sandbox is kept only if it has been ready and has a reuse key.
+/// A failed resume puts it back as it was: a passing outage must not cost its files.
 /// A lease whose sandbox is replaced at the same moment is passed over, so callers look again.
 ///
 /// It tests `ended_at` and not `state`, so that a lookup by id cannot be planned as a scan of one of
@@ -97,10 +98,9 @@ macro_rules! end_leases {
                     due_at = CASE WHEN keep = 'running' THEN now() + r.keep_alive_interval WHEN was_used THEN now() END,
                     claim = NULL, tries = 0, last_error = NULL,
                     expires_at = least(now() + current.keep_duration, r.usable_until)
-                FROM ended l, revisions made, environments e, revisions current
+                FROM ended l, environments e, revisions current
                 WHERE r.id = l.sandbox_id AND keep IS NOT NULL
-                    AND made.id = r.revision_id AND e.id = r.environment_id
-                    AND current.id = e.revision_id AND current.generation = made.generation
+                    AND e.id = r.environment_id AND current.id = e.revision_id
                 RETURNING",
             lease_columns!(),
             "), owed AS (
@@ -182,6 +182,16 @@ impl Store {
         }
         let end = end_leases!("l.id = $7 AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r");
         Ok(ending.query(end).bind(id).bind(tenant).fetch_optional(&self.reserve).await?)
+    }
+
+    /// Gives an unended lease and its sandbox another reuse key.
+    pub(crate) async fn set_reuse_key(&self, id: LeaseId, reuse_key: &str) -> Result<()> {
+        let update = sqlx::query(
+            "WITH l AS (UPDATE leases SET reuse_key = $2 WHERE id = $1 AND ended_at IS NULL RETURNING sandbox_id)
+             UPDATE resources r SET reuse_key = $2 FROM l WHERE r.id = l.sandbox_id",
+        );
+        update.bind(id).bind(reuse_key).execute(&self.reserve).await.map_err(or_key_busy)?;
+        Ok(())
     }
 
     /// Ends the lease whose sandbox is being made ready under this claim.

@@ -62,7 +62,7 @@ mod pools;
 pub(crate) mod providers;
 mod pruning;
 mod quotas;
-mod revisions;
+pub(crate) mod revisions;
 pub(crate) mod secrets;
 mod sourcing;
 pub(crate) mod status;

@@ -11,6 +11,14 @@ use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, EnvironmentId, RevisionId};
 use crate::states::ResourceState;
 
+/// An edited environment, and what that meant for its sandboxes with a reuse key.
+pub(crate) struct Revised {
+    pub(crate) environment: Environment,
+    /// Those that stay, though the new revision would make them otherwise.
+    pub(crate) outdated_kept: i64,
+    pub(crate) retired_kept: i64,
+}
+
 impl Store {
     pub(crate) async fn insert_environment(
         &self,
@@ -40,7 +48,7 @@ impl Store {
         Ok(created)
     }
 
-    /// Makes a new revision and retires the idle sandboxes that it has no use for. `None` if the
+    /// Makes a new revision, and retires what the warm pool has no more use for. `None` if the
     /// environment is no longer as `old` has it.
     pub(crate) async fn revise_environment(
         &self,
@@ -49,7 +57,8 @@ impl Store {
         old: &Environment,
         spec: &Spec,
         findings: &Findings,
-    ) -> Result<Option<Environment>> {
+        retires_kept: bool,
+    ) -> Result<Option<Revised>> {
         let mut tx = self.pool.begin().await?;
         if hold(&mut tx, old, Hold::Exclusive).await? == Written::Stale {
             return Ok(None);
@@ -65,26 +74,38 @@ impl Store {
         .await?;
         let new = NewRevision { id, environment: old.id, tenant, spec, findings };
         let revised = new.insert(&mut tx, Some(&old.revision)).await?;
-        sqlx::query(concat!(
+        let retired: Vec<bool> = sqlx::query_scalar(concat!(
             "UPDATE resources SET ",
             owe_teardown!("'its environment was changed'"),
-            "WHERE environment_id = $2 AND (state IN ('idle', 'parking') OR",
+            "WHERE environment_id = $2 AND (($5 AND state IN ('idle', 'parking')) OR",
             in_pool!(),
             ") AND (revision_id IN (SELECT id FROM revisions WHERE environment_id = $2 AND generation < $3)
                 OR id IN (SELECT id FROM resources WHERE environment_id = $2 AND",
             in_pool!(),
-            "ORDER BY id OFFSET $4))"
+            "ORDER BY id OFFSET $4))
+             RETURNING lease_id IS NOT NULL"
         ))
         .bind(actor)
         .bind(old.id)
         .bind(revised.revision.generation)
         .bind(i64::from(spec.warm_pool_size))
-        .execute(&mut *tx)
+        .bind(retires_kept)
+        .fetch_all(&mut *tx)
+        .await?;
+        let outdated_kept = sqlx::query_scalar(
+            "SELECT count(*) FROM resources r JOIN revisions v ON v.id = r.revision_id
+             WHERE r.environment_id = $1 AND r.state IN ('creating', 'leased', 'parking', 'idle')
+                AND r.reuse_key IS NOT NULL AND v.generation < $2",
+        )
+        .bind(old.id)
+        .bind(revised.revision.generation)
+        .fetch_one(&mut *tx)
         .await?;
         let reason = &format!("revision {}: {changed_fields}", revised.revision.number);
         NewEvent { reason, ..revised.event("environment_updated", actor) }.record(&mut *tx).await?;
         tx.commit().await?;
-        Ok(Some(revised))
+        let retired_kept = retired.into_iter().map(i64::from).sum();
+        Ok(Some(Revised { environment: revised, outdated_kept, retired_kept }))
     }
 }
 

@@ -54,23 +54,21 @@ pub(super) async fn take_kept(
     needed: Duration,
 ) -> Result<Kept> {
     let Some(reuse_key) = tenancy.reuse_key else { return Ok(Kept::Nothing) };
-    let found: Option<(ResourceId, ResourceState, bool, bool)> = sqlx::query_as(
-        "SELECT r.id, r.state, v.generation = $3, r.usable_until >= now() + $4
-         FROM resources r JOIN revisions v ON v.id = r.revision_id
-         WHERE r.environment_id = $1 AND r.reuse_key = $2
-            AND r.state IN ('creating', 'leased', 'parking', 'idle')
-         FOR UPDATE OF r",
+    let found: Option<(ResourceId, ResourceState, bool)> = sqlx::query_as(
+        "SELECT id, state, usable_until >= now() + $3 FROM resources
+         WHERE environment_id = $1 AND reuse_key = $2
+            AND state IN ('creating', 'leased', 'parking', 'idle')
+         FOR UPDATE",
     )
     .bind(environment.id)
     .bind(reuse_key)
-    .bind(environment.revision.generation)
     .bind(needed)
     .fetch_optional(&mut *tx)
     .await?;
     match found {
         None => Ok(Kept::Nothing),
         Some((id, ResourceState::Parking, ..)) => Ok(Kept::Parking(id)),
-        Some((id, ResourceState::Idle, true, true)) => {
+        Some((id, ResourceState::Idle, true)) => {
             sqlx::query(
                 "UPDATE resources SET state = 'leased', actor = $1, reason = 'it is being resumed',
                     lease_id = $2, due_at = now(), claim = NULL, tries = 0, expires_at = NULL,
@@ -85,12 +83,11 @@ pub(super) async fn take_kept(
             .await?;
             Ok(Kept::Taken(id))
         }
-        Some((id, ResourceState::Idle, is_current, _)) => {
-            let reason = if is_current { SPENT } else { "its environment was changed" };
+        Some((id, ResourceState::Idle, false)) => {
             let retire =
                 sqlx::query(concat!("UPDATE resources SET ", owe_teardown!("$2"), "WHERE id = $3"));
-            retire.bind(tenancy.actor).bind(reason).bind(id).execute(tx).await?;
-            Ok(if is_current { Kept::Spent } else { Kept::Nothing })
+            retire.bind(tenancy.actor).bind(SPENT).bind(id).execute(tx).await?;
+            Ok(Kept::Spent)
         }
         Some(_) => Err(key_busy()),
     }

@@ -1,25 +1,35 @@
-//! Moves commits between the host's repository and a sandbox's.
+//! Moves commits between the host's repositories and a sandbox's.
 //!
-//! Only packs and the names of refs ever cross, so the host's credentials, remotes and hooks stay
-//! at home, and the sandbox's config and hooks stay there. Working files move like any others.
+//! Working files move like any others, byte for byte. This module makes git in the sandbox see them
+//! as git on the host does, and brings back the commits that are made there. Only objects, the names
+//! of refs and a few inert settings ever cross, so neither side runs a program of the other's.
+//!
+//! | A push | A pull |
+//! |---|---|
+//! | `objects` chooses what history goes in | `fetch` brings objects, and checks them |
+//! | `parcel` describes the checkout | `audit` looks for changes that are not the work's |
+//! | `mask` hides what differs only because of the transfer | `branch` records refs, and moves the user's |
 
-mod receive;
+mod agreement;
+mod audit;
+mod branch;
+mod config;
+mod fetch;
+mod mask;
+mod objects;
+mod parcel;
+mod place;
+mod pull;
+mod push;
 mod repo;
-mod send;
-mod survey;
+mod sandbox;
+mod status;
 
-pub use receive::{Branch, Fetch, PACK, PACK_SCRIPT, Received};
-pub use repo::Repo;
-pub use send::{INSTALL_SCRIPT, PARCEL_DIR, Parcel};
-pub use survey::{SURVEY_SCRIPT, Sandbox, Survey};
-
-/// Where a repository's `HEAD` stands.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
-pub struct Position {
-    /// The commit, or nothing on a branch that has none yet.
-    #[prost(string, tag = 1)]
-    head: String,
-    /// The branch's full ref, or nothing if `HEAD` is detached.
-    #[prost(string, tag = 2)]
-    branch: String,
-}
+pub(crate) use agreement::{Agreement, StoredAgreement};
+pub use branch::{Branch, Received};
+pub(crate) use config::Config;
+pub(crate) use place::Place;
+pub use pull::{Arrivals, Surveys};
+pub use push::{Push, Sent};
+pub(crate) use repo::Repo;
+pub use sandbox::Remote;

@@ -1,23 +1,24 @@
-//! The host's repository, and the one way in which git is run on it.
+//! A repository on the host, and the one way in which git is run there.
 //!
 //! A sandbox can write any working file, and a repository's config may point hooks or filters at
-//! those. So git runs here without hooks or monitors, checks nothing out, and never starts below the top of
-//! the working tree, where a planted directory could pass for a repository.
+//! those. So git runs without hooks or monitors, and without filters but for the status that a push
+//! takes. It checks nothing out, reaches no remote, and never starts below the top of the working
+//! tree, where a planted directory could pass for a repository.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
-use std::io::{self, Seek, Write};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::{Child, Command, Stdio};
+use std::thread;
 
-use super::Position;
-use crate::error::Doing;
-use crate::exclude::descend;
+use super::agreement::Position;
+use super::status::{self, Entry, Status};
+use super::{Config, Place};
 use crate::{Error, RelPath, Result};
 
-/// These would point git at another repository, as they do within a hook.
+/// These would point git at another repository, as they do within a hook, or clash with ours.
 const REDIRECTIONS: &[&str] = &[
     "GIT_DIR",
     "GIT_WORK_TREE",
@@ -25,77 +26,95 @@ const REDIRECTIONS: &[&str] = &[
     "GIT_INDEX_FILE",
     "GIT_OBJECT_DIRECTORY",
     "GIT_NAMESPACE",
+    "GIT_GLOB_PATHSPECS",
+    "GIT_ICASE_PATHSPECS",
 ];
 
-/// The repository that a workspace is, or is part of.
 #[derive(Clone, Debug)]
-pub struct Repo {
-    top: PathBuf,
-    pub(super) prefix: RelPath,
+pub(crate) struct Repo {
+    pub(super) top: PathBuf,
+    /// Where its objects and refs are. Linked worktrees share one.
+    pub(super) git_dir: PathBuf,
+    pub(crate) place: Place,
+    pub(crate) config: Config,
 }
 
 impl Repo {
-    /// Finds the repository of the canonical path `workspace`. A directory in which git tracks
-    /// nothing is not part of the repository around it.
-    pub fn discover(workspace: &Path) -> Result<Option<Self>> {
+    /// The top of the working tree that holds the canonical path `dir`, and `dir` from there.
+    pub(crate) fn enclosing(dir: &Path) -> Result<Option<(&Path, RelPath)>> {
         let is_top = |dir: &&Path| dir.join(".git").is_file() || dir.join(".git/objects").is_dir();
-        let Some(top) = workspace.ancestors().find(is_top) else {
-            return Ok(None);
+        let Some(top) = dir.ancestors().find(is_top) else { return Ok(None) };
+        let prefix = dir.strip_prefix(top).unwrap_or(dir).as_os_str().as_bytes();
+        Ok(Some((top, RelPath::parse(prefix)?)))
+    }
+
+    /// Fails if git is missing, or distrusts the repository's owner.
+    pub(crate) fn open(top: &Path, place: Place) -> Result<Self> {
+        let git_dir = Git::new(top, &[]).args(["rev-parse", "--git-common-dir"]).bytes()?;
+        let git_dir = top.join(OsStr::from_bytes(git_dir.trim_ascii_end()));
+        Ok(Self { top: top.to_owned(), git_dir, place, config: Config::read(top)? })
+    }
+
+    /// Git, with every filter turned off.
+    pub(super) fn git<const N: usize>(&self, args: [&str; N]) -> Git {
+        let off = |name| {
+            ["clean=", "smudge=", "process=", "required=false"]
+                .map(|it| format!("filter.{name}.{it}"))
         };
-        let prefix = workspace.strip_prefix(top).unwrap_or(workspace).as_os_str().as_bytes();
-        let repo = Self { top: top.to_owned(), prefix: RelPath::parse(prefix)? };
-        if repo.prefix.is_root() {
-            // Git may be missing, or may distrust the repository's owner.
-            return repo.text(&["rev-parse"]).map(|_| Some(repo));
-        }
-        Ok((!repo.ls_files(&[])?.is_empty()).then_some(repo))
+        let settings = Vec::from_iter(self.config.filters().into_iter().flat_map(off));
+        Git::new(&self.top, &settings).args(args)
     }
 
-    /// Where the workspace is, from the top of the working tree.
-    pub fn prefix(&self) -> &RelPath {
-        &self.prefix
+    /// Limits a command to the workspace.
+    pub(super) fn in_workspace(&self, git: Git) -> Git {
+        git.args(["--"]).args([Path::new(".").join(self.place.prefix.as_path())])
     }
 
-    /// The tracked files of the workspace that an ignore file or one of `defaults` would drop.
-    pub fn tracked_but_ignored(&self, defaults: &[&str]) -> Result<Vec<RelPath>> {
-        let mut args = vec!["--cached", "--ignored", "--exclude-standard", "--recurse-submodules"];
-        args.extend(defaults.iter().flat_map(|pattern| ["--exclude", pattern]));
-        Ok(paths_below(&self.ls_files(&args)?, &self.prefix))
+    /// What the user's own `git status` says of the workspace, filters and all.
+    pub(super) fn status(&self) -> Result<Status> {
+        let git = Git::new(&self.top, &[]).args(status::ARGUMENTS).args(["--untracked-files=all"]);
+        Status::parse(&self.in_workspace(git).bytes()?)
     }
 
-    /// What git ignores in the workspace by rules that are kept outside it, weakest first.
-    pub fn inherited_patterns(&self) -> Vec<String> {
-        let mut patterns = self.private_patterns();
-        let mut dir = self.top.clone();
-        for name in self.prefix.names() {
-            patterns.extend(read_lines(&dir.join(".gitignore")));
-            patterns = patterns.iter().flat_map(|pattern| descend(pattern, name)).collect();
-            dir.push(OsStr::from_bytes(name));
-        }
-        patterns
+    /// As [`status`](Self::status), but right only in what does not depend on a file's content.
+    pub(super) fn index_status(&self, options: &[&str]) -> Result<Status> {
+        let git = self.git(status::ARGUMENTS).args(options);
+        Status::parse(&self.in_workspace(git).bytes()?)
     }
 
-    /// The patterns of the user's own ignore file and of `info/exclude`.
-    fn private_patterns(&self) -> Vec<String> {
-        let configured = self.text(&["config", "--path", "core.excludesFile"]).ok();
-        let config_home = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
-        let config_home = config_home.or_else(|| Some(env::home_dir()?.join(".config")));
-        let global =
-            configured.map(PathBuf::from).or_else(|| Some(config_home?.join("git/ignore")));
-        let files = [global, self.git_path("info/exclude").ok()];
-        files.iter().flatten().flat_map(|file| read_lines(&self.top.join(file))).collect()
+    /// What git ignores in the workspace, or the ignored directory that holds it.
+    pub(crate) fn ignored(&self) -> Result<Vec<RelPath>> {
+        let options = ["--ignored=matching", "--untracked-files=all", "--ignore-submodules=all"];
+        Ok(self.index_status(&options)?.ignored)
     }
 
-    fn ls_files(&self, args: &[&str]) -> Result<Vec<u8>> {
-        let mut command = self.git(&["ls-files", "-z"]);
-        command.args(args).arg("--").arg(Path::new(".").join(self.prefix.as_path()));
-        run(command)
+    pub(crate) fn ignore_patterns(&self) -> Vec<String> {
+        self.config.ignore_patterns(&self.top, &self.git_dir, &self.place.prefix)
     }
 
-    /// Where its `HEAD` stands.
-    pub fn position(&self) -> Result<Position> {
-        let head = self.text(&["rev-parse", "--quiet", "--verify", "HEAD^{commit}"]);
-        match (head, self.text(&["symbolic-ref", "--quiet", "HEAD"])) {
+    /// The workspace's tracked paths that `git ls-files` selects with `options`, and whether each
+    /// is a submodule.
+    pub(crate) fn tracked(&self, options: &[String]) -> Result<Vec<(RelPath, bool)>> {
+        let git = self.git(["ls-files", "-z", "--cached", "--stage"]).args(options);
+        let listed = self.in_workspace(git).bytes()?;
+        let locate =
+            |(path, entry): (_, Entry)| Some((self.place.locate(&path)?, entry.is_gitlink()));
+        Ok(status::entries(&listed).filter_map(locate).collect())
+    }
+
+    /// The paths that the index marks `--skip-worktree`, and those that it marks `--assume-unchanged`.
+    pub(super) fn marked(&self) -> Result<[BTreeSet<RelPath>; 2]> {
+        let listed = self.in_workspace(self.git(["ls-files", "-z", "-v"])).bytes()?;
+        let with = |is_marked: fn(&u8) -> bool| {
+            let marked = status::records(&listed).filter(|it| it.first().is_some_and(is_marked));
+            marked.filter_map(|record| RelPath::parse_entry(record.get(2..)?).ok()).collect()
+        };
+        Ok([with(|tag| tag.eq_ignore_ascii_case(&b'S')), with(u8::is_ascii_lowercase)])
+    }
+
+    pub(super) fn position(&self) -> Result<Position> {
+        let head = self.git(["rev-parse", "--quiet", "--verify", "HEAD^{commit}"]).text();
+        match (head, self.git(["symbolic-ref", "--quiet", "HEAD"]).text()) {
             (Err(error), Err(_)) => Err(error),
             (head, branch) => {
                 Ok(Position { head: head.unwrap_or_default(), branch: branch.unwrap_or_default() })
@@ -105,8 +124,8 @@ impl Repo {
 
     /// The refs that `git for-each-ref` selects with `args`, and what they point at.
     pub(super) fn refs(&self, args: &[&str]) -> Result<BTreeMap<String, String>> {
-        let args = [&["for-each-ref", "--format=%(refname) %(objectname)"], args].concat();
-        let text = self.text(&args)?;
+        let git = self.git(["for-each-ref", "--format=%(refname) %(objectname)"]);
+        let text = git.args(args).text()?;
         let pairs = text.lines().filter_map(|line| line.split_once(' '));
         Ok(pairs.map(|(name, id)| (name.to_owned(), id.to_owned())).collect())
     }
@@ -116,72 +135,92 @@ impl Repo {
         &self,
         ids: impl Iterator<Item = &'a String>,
     ) -> Result<HashSet<String>> {
-        let input: String = ids.map(|id| format!("{id}\n")).collect();
-        let command = self.git(&["cat-file", "--batch-check=%(objectname)"]);
-        let output = String::from_utf8_lossy(&run_with(command, &input)?).into_owned();
-        Ok(output.lines().filter(|line| !line.contains(' ')).map(Into::into).collect())
+        let found = self.git(["cat-file", "--batch-check=%(objectname)"]).lines(ids).text()?;
+        Ok(found.lines().filter(|line| !line.contains(' ')).map(Into::into).collect())
     }
 
     pub(super) fn is_ancestor(&self, old: &str, new: &str) -> bool {
-        self.text(&["merge-base", "--is-ancestor", old, new]).is_ok()
+        self.git(["merge-base", "--is-ancestor", old, new]).bytes().is_ok()
     }
 
-    pub(super) fn git_path(&self, name: &str) -> Result<PathBuf> {
-        let path = run(self.git(&["rev-parse", "--git-path", name]))?;
-        Ok(self.top.join(OsStr::from_bytes(path.trim_ascii_end())))
+    /// What to compare a commit with, also on a branch that has none yet.
+    pub(super) fn commit_or_empty_tree(&self, head: &str) -> Result<String> {
+        match head {
+            "" => self.git(["hash-object", "-t", "tree", "--stdin"]).text(),
+            _ => Ok(head.to_owned()),
+        }
     }
+}
 
-    pub(super) fn text(&self, args: &[&str]) -> Result<String> {
-        Ok(String::from_utf8_lossy(&run(self.git(args))?).trim_end().to_owned())
-    }
+/// One run of git on the host.
+pub(super) struct Git {
+    command: Command,
+    input: Vec<u8>,
+}
 
-    pub(super) fn git(&self, args: &[&str]) -> Command {
+impl Git {
+    pub(super) fn new(top: &Path, settings: &[String]) -> Self {
         let mut command = Command::new("git");
-        command.args(["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor="]);
-        command.args(["-c", "safe.bareRepository=explicit", "--literal-pathspecs"]);
-        command.args(args).current_dir(&self.top).stdin(Stdio::null());
-        // A partial clone must not go to its remote for an id that a sandbox named.
-        command.env("GIT_NO_LAZY_FETCH", "1");
+        let safe = ["core.hooksPath=/dev/null", "core.fsmonitor=", "safe.bareRepository=explicit"];
+        for setting in safe.into_iter().chain(settings.iter().map(String::as_str)) {
+            command.args(["-c", setting]);
+        }
+        command.args(["--literal-pathspecs", "--no-optional-locks", "--no-replace-objects"]);
+        command.current_dir(top).env("GIT_CEILING_DIRECTORIES", top.parent().unwrap_or(top));
+        // A partial clone would go to its remote for what it lacks. Older gits know only the second.
+        command.env("GIT_NO_LAZY_FETCH", "1").env("GIT_ALLOW_PROTOCOL", "");
         for name in REDIRECTIONS {
             command.env_remove(name);
         }
-        command
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Self { command, input: Vec::new() }
+    }
+
+    pub(super) fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(args);
+        self
+    }
+
+    pub(super) fn with(mut self, change: impl FnOnce(&mut Command) -> &mut Command) -> Self {
+        change(&mut self.command);
+        self
+    }
+
+    pub(super) fn input(self, input: impl Into<Vec<u8>>) -> Self {
+        Self { input: input.into(), ..self }
+    }
+
+    pub(super) fn lines(self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.input(lines.into_iter().map(|line| format!("{}\n", line.as_ref())).collect::<String>())
+    }
+
+    pub(super) fn spawn(&mut self) -> Result<Child> {
+        self.command.spawn().map_err(cannot_run)
+    }
+
+    pub(super) fn bytes(mut self) -> Result<Vec<u8>> {
+        let mut child = self.spawn()?;
+        let stdin = child.stdin.take().filter(|_| !self.input.is_empty());
+        let output = thread::scope(|scope| {
+            if let Some(mut stdin) = stdin {
+                // If git stops reading, its exit status tells why.
+                scope.spawn(move || stdin.write_all(&self.input));
+            }
+            child.wait_with_output().map_err(cannot_run)
+        })?;
+        if output.status.success() {
+            return Ok(output.stdout);
+        }
+        // It may quote a name that a sandbox chose.
+        let said = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
+        Err(Error::Failed(format!("git failed on the host: {said}")))
+    }
+
+    pub(super) fn text(self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.bytes()?).trim_end().to_owned())
     }
 }
 
-pub(super) fn run(mut command: Command) -> Result<Vec<u8>> {
-    let output = command
-        .output()
-        .map_err(|cause| Error::Failed(format!("cannot run git on the host ({cause})")))?;
-    if output.status.success() {
-        return Ok(output.stdout);
-    }
-    // It may quote a name that a sandbox chose.
-    let said = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
-    Err(Error::Failed(format!("git failed on the host: {said}")))
-}
-
-pub(super) fn run_with(mut command: Command, input: &str) -> Result<Vec<u8>> {
-    let spool = || -> io::Result<_> {
-        let mut file = tempfile::tempfile()?;
-        file.write_all(input.as_bytes())?;
-        file.rewind().map(|()| file)
-    };
-    command.stdin(spool().doing("write the input of", "git")?);
-    run(command)
-}
-
-/// The paths of a NUL-separated list that lie below `prefix`, without it.
-pub(super) fn paths_below(list: &[u8], prefix: &RelPath) -> Vec<RelPath> {
-    let below = |path: &[u8]| {
-        let path = Path::new(OsStr::from_bytes(path)).strip_prefix(prefix.as_path()).ok()?;
-        RelPath::parse_entry(path.as_os_str().as_bytes()).ok()
-    };
-    list.split(|&byte| byte == 0).filter_map(below).collect()
-}
-
-fn read_lines(path: &Path) -> Vec<String> {
-    let text = fs::read(path).unwrap_or_default();
-    let text = String::from_utf8_lossy(&text);
-    text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(Into::into).collect()
+fn cannot_run(cause: std::io::Error) -> Error {
+    Error::Failed(format!("cannot run git on the host ({cause})"))
 }

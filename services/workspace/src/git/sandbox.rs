@@ -1,0 +1,171 @@
+//! A repository in a sandbox, as `sandbox.sh` reports it. Every answer is untrusted.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use base64::Engine;
+use sha2::{Digest, Sha256};
+
+use super::agreement::Position;
+use super::status;
+use crate::{Error, Node, RelPath, Result, Stage};
+
+const SCRIPT: &str = include_str!("sandbox.sh");
+
+/// Copies of other repositories' refs, and git's or our own bookkeeping.
+const NOT_WORK: &[&str] =
+    &["refs/remotes/", "refs/prefetch/", "refs/replace/", "refs/bisect/", "refs/leasehold/"];
+
+/// The way into a sandbox. Directories are from its work directory.
+pub trait Remote {
+    /// Why a call failed.
+    type Error: From<Error>;
+
+    /// Runs a script for `sh -c`, and returns its output. `None` if nothing can be run there.
+    fn script(
+        &self,
+        script: &str,
+        arguments: Vec<String>,
+        input: &str,
+    ) -> Result<Option<Vec<u8>>, Self::Error>;
+
+    /// Sends all that the host's `dir` holds.
+    fn upload_all(&self, directory: &RelPath, dir: &Path) -> Result<(), Self::Error>;
+
+    /// Brings `files` to `stage`, and nothing else.
+    fn download<'a>(
+        &self,
+        directory: &RelPath,
+        files: impl Iterator<Item = (&'a RelPath, &'a Node)> + Clone,
+        stage: &mut Stage,
+    ) -> Result<(), Self::Error>;
+}
+
+/// The place of a repository in a sandbox.
+pub(super) struct Peer<'a, R> {
+    pub(super) remote: &'a R,
+    pub(super) top: &'a RelPath,
+}
+
+impl<R: Remote> Peer<'_, R> {
+    /// Runs one of the script's verbs.
+    pub(super) fn run(
+        &self,
+        verb: &str,
+        arguments: &[&str],
+        input: &str,
+    ) -> Result<Vec<u8>, R::Error> {
+        let cannot = || Error::Failed("no command can run in the sandbox".into()).into();
+        self.try_run(verb, arguments, input)?.ok_or_else(cannot)
+    }
+
+    fn try_run(
+        &self,
+        verb: &str,
+        arguments: &[&str],
+        input: &str,
+    ) -> Result<Option<Vec<u8>>, R::Error> {
+        let top = str::from_utf8(self.top.as_bytes()).map_err(|_| {
+            Error::Invalid(format!("the repository `{}` needs a name in UTF-8", self.top))
+        })?;
+        let top = if top.is_empty() { "." } else { top };
+        let arguments = [verb, top].iter().chain(arguments).map(ToString::to_string).collect();
+        let Some(mut output) = self.remote.script(SCRIPT, arguments, input)? else {
+            return Ok(None);
+        };
+        output.retain(|byte| !byte.is_ascii_whitespace());
+        let decoded = base64::engine::general_purpose::STANDARD.decode(output);
+        Ok(Some(decoded.map_err(|_| self.unreadable())?))
+    }
+
+    /// `options` select the files that are listed, as for `git ls-files`.
+    pub(super) fn survey(&self, options: &[&str]) -> Result<Survey, R::Error> {
+        Ok(match self.try_run("survey", options, "")?.as_deref() {
+            None | Some(b"no-git\n") => Survey::NoGit,
+            Some(b"no-repository\n") => Survey::NoRepository,
+            Some(output) => Survey::Found(Sandbox::parse(output).ok_or_else(|| self.unreadable())?),
+        })
+    }
+
+    fn unreadable(&self) -> Error {
+        Error::Failed(format!("git cannot read the repository `{}` in the sandbox", self.top))
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Survey {
+    NoGit,
+    NoRepository,
+    Found(Sandbox),
+}
+
+/// A sandbox's repository.
+#[derive(Debug, Default)]
+pub(super) struct Sandbox {
+    /// Where its objects are, from the work directory. `None` if they are outside that.
+    git_dir: Option<RelPath>,
+    /// Whether it is another repository's linked worktree.
+    pub(super) is_linked: bool,
+    pub(super) is_partial: bool,
+    pub(super) shallow: Vec<String>,
+    /// The full ref of its branch, or nothing if `HEAD` is detached.
+    pub(super) branch: String,
+    /// `HEAD`, and every ref that may hold work, each with a well-formed id.
+    pub(super) refs: BTreeMap<String, String>,
+    /// The files that the survey selected, and whether each is a directory.
+    pub(super) files: Vec<(RelPath, bool)>,
+}
+
+impl Sandbox {
+    fn parse(output: &[u8]) -> Option<Self> {
+        let mut sandbox = Self::default();
+        let end = output.iter().position(|&byte| byte == 0)?;
+        for line in String::from_utf8_lossy(&output[..end]).lines() {
+            match line.split_once(' ').filter(|_| !line.contains(char::is_control))? {
+                ("git-dir", path) => sandbox.git_dir = RelPath::parse(path.as_bytes()).ok(),
+                ("linked", _) => sandbox.is_linked = true,
+                ("partial", _) => sandbox.is_partial = true,
+                ("shallow", id) if is_id(id) => sandbox.shallow.push(id.into()),
+                ("branch", name) if name.starts_with("refs/heads/") => sandbox.branch = name.into(),
+                ("ref", pair) => {
+                    let (name, id) = pair.split_once(' ').filter(|(_, id)| is_id(id))?;
+                    let is_ref = name == "HEAD" || name.starts_with("refs/");
+                    if is_ref && !NOT_WORK.iter().any(|prefix| name.starts_with(prefix)) {
+                        sandbox.refs.insert(name.into(), id.into());
+                    }
+                }
+                _ => return None,
+            }
+        }
+        // An empty record parts the tracked files from the others.
+        let lists = &output[end..];
+        let (tracked, others) = lists.split_at(lists.windows(2).position(|pair| pair == [0, 0])?);
+        sandbox.files.extend(status::entries(tracked).map(|(path, it)| (path, it.is_gitlink())));
+        for other in status::records(others) {
+            sandbox.files.push((RelPath::parse_entry(other).ok()?, other.ends_with(b"/")));
+        }
+        Some(sandbox)
+    }
+
+    pub(super) fn git_dir(&self) -> Result<&RelPath> {
+        let outside = "the sandbox keeps the repository's objects outside its work directory";
+        self.git_dir.as_ref().ok_or_else(|| Error::Failed(outside.into()))
+    }
+
+    pub(super) fn position(&self) -> Position {
+        Position {
+            head: self.refs.get("HEAD").cloned().unwrap_or_default(),
+            branch: self.branch.clone(),
+        }
+    }
+
+    /// Changes whenever it gains a commit.
+    pub(super) fn digest(&self) -> Vec<u8> {
+        let lines = self.refs.iter().map(|(name, id)| format!("{name} {id}\n"));
+        Sha256::digest(lines.collect::<String>()).to_vec()
+    }
+}
+
+pub(super) fn is_id(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}

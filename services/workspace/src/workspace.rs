@@ -1,0 +1,172 @@
+//! The directory on the host: its repositories, and the rules for what may leave it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use crate::git::{Config, Place, Repo};
+use crate::limits::MAX_REPOSITORIES;
+use crate::tree::repositories;
+use crate::{
+    Dir, Error, HashCache, RESERVED_FOLDERS, RelPath, Result, Rules, Tree, is_excluded, patterns,
+    scan,
+};
+
+/// A directory to push, or to pull into.
+pub struct Workspace {
+    pub(crate) path: PathBuf,
+    /// The directory.
+    pub root: Dir,
+    /// What a push leaves out. Nothing from a sandbox has a part in these.
+    pub rules: Rules,
+    /// Git's settings for the directory.
+    pub(crate) config: Config,
+    /// The repository that it is or is part of, and after a scan those inside it. Outermost first.
+    pub(crate) repos: Vec<Repo>,
+    /// The dependency folders that are left out.
+    pub(crate) folders: Vec<String>,
+    /// The caller's own patterns.
+    pub(crate) excludes: Vec<String>,
+    /// The ignore rules that are kept above the directory, written for its repository's top.
+    pub(crate) outer_patterns: Vec<String>,
+}
+
+impl Workspace {
+    /// Opens the canonical path `path`. Unless it `needs_git`, a repository that git cannot read
+    /// counts for its ignore files alone.
+    pub fn open(
+        path: &Path,
+        folders: &[&str],
+        excludes: &[String],
+        needs_git: bool,
+    ) -> Result<Self> {
+        let owned = |patterns: &[&str]| Vec::from_iter(patterns.iter().map(ToString::to_string));
+        let mut workspace = Self {
+            path: path.to_owned(),
+            root: Dir::open(path)?,
+            rules: Rules {
+                excludes: [&owned(RESERVED_FOLDERS), excludes].concat(),
+                use_ignore_files: true,
+                default_excludes: owned(folders),
+                ..Rules::default()
+            },
+            config: Config::default(),
+            repos: Vec::new(),
+            folders: owned(folders),
+            excludes: excludes.to_vec(),
+            outer_patterns: Vec::new(),
+        };
+        let Some((top, prefix)) = Repo::enclosing(path)? else {
+            workspace.inherit_global_rules();
+            return Ok(workspace);
+        };
+        match Repo::open(top, Place::outermost(prefix.clone())) {
+            Ok(repo) => workspace.join(repo)?,
+            Err(error) if needs_git => {
+                return Err(Error::Failed(format!("{error}; --no-git moves only files")));
+            }
+            Err(_) => {
+                workspace.config = Config::global();
+                let patterns = workspace.config.ignore_patterns(top, &top.join(".git"), &prefix);
+                workspace.inherit(patterns, &prefix);
+            }
+        }
+        Ok(workspace)
+    }
+
+    /// Takes on the rules of the repository around the directory.
+    fn join(&mut self, repo: Repo) -> Result<()> {
+        let (prefix, ignored) = (repo.place.prefix.clone(), repo.ignored()?);
+        let is_ignored = ignored.iter().any(|path| prefix.starts_with(path));
+        // A directory in which git tracks nothing is not part of the repository around it.
+        let is_part = prefix.is_root() || !repo.tracked(&[])?.is_empty();
+        if is_ignored && !is_part {
+            // To ask for an ignored directory by name is to want its files.
+            self.inherit_global_rules();
+            return Ok(());
+        }
+        self.config = repo.config.clone();
+        self.inherit(repo.ignore_patterns(), &prefix);
+        self.rules.ignored.extend(ignored.iter().filter_map(|path| repo.place.locate(path)));
+        if is_part {
+            let folders = self.folders.iter().map(|pattern| format!("--exclude={pattern}"));
+            let options = ["--ignored", "--exclude-standard"].map(String::from);
+            for (path, is_dir) in
+                repo.tracked(&Vec::from_iter(options.into_iter().chain(folders)))?
+            {
+                self.rules.include(&path, is_dir);
+            }
+            self.repos.push(repo);
+        }
+        Ok(())
+    }
+
+    fn inherit_global_rules(&mut self) {
+        self.config = Config::global();
+        self.rules.default_excludes.extend(self.config.global_ignore_patterns(&self.path));
+    }
+
+    fn inherit(&mut self, patterns: Vec<String>, prefix: &RelPath) {
+        self.rules
+            .default_excludes
+            .extend(patterns.iter().flat_map(|it| patterns::lower(it, prefix)));
+        self.outer_patterns = patterns;
+    }
+
+    /// Where the directory is in its repository, if it is part of one.
+    pub fn prefix(&self) -> Option<&RelPath> {
+        self.repos.first().filter(|repo| !repo.place.is_nested).map(|repo| &repo.place.prefix)
+    }
+
+    /// Scans what a push may send. Each repository that turns up adds its own rules.
+    pub fn scan(&mut self, hashes: &mut HashCache) -> Result<Tree> {
+        let mut seen = BTreeSet::from([RelPath::default()]);
+        loop {
+            let tree = scan(&self.root, &self.rules, hashes)?;
+            let mut has_new_rules = false;
+            for within in repositories(&tree).filter(|dir| seen.insert(dir.clone())) {
+                let top = self.path.join(within.as_path());
+                // What git does not take for a repository is just files.
+                let Ok(repo) = Repo::open(&top, Place::nested(within)) else { continue };
+                has_new_rules |= self.nest(repo, &tree)?;
+            }
+            if !has_new_rules {
+                self.repos.sort_by(|a, b| a.place.within.cmp(&b.place.within));
+                return Ok(tree);
+            }
+        }
+    }
+
+    /// Says whether the repository's rules make a difference to `tree`.
+    fn nest(&mut self, repo: Repo, tree: &Tree) -> Result<bool> {
+        if self.repos.len() >= MAX_REPOSITORIES {
+            return Err(Error::Limit(format!("there are over {MAX_REPOSITORIES} repositories")));
+        }
+        let within = &repo.place.within;
+        let own = repo.ignore_patterns().into_iter().filter(|it| !self.outer_patterns.contains(it));
+        self.rules.default_excludes.extend(own.map(|pattern| patterns::lift(&pattern, within)));
+
+        let ignored = Vec::from_iter(repo.ignored()?.iter().filter_map(|it| repo.place.locate(it)));
+        let mut differs = ignored.iter().any(|path| !is_excluded(tree, path));
+        self.rules.ignored.extend(ignored);
+        let mut rescued = repo.tracked(&[])?;
+        // The patterns that were just added must not drop a tracked file either.
+        let mut ignored_too = repo.tracked(&["--ignored".into(), "--exclude-standard".into()])?;
+        rescued.retain(|(path, _)| is_excluded(tree, path));
+        differs |= !rescued.is_empty();
+        rescued.append(&mut ignored_too);
+        rescued.iter().for_each(|(path, is_dir)| self.rules.include(path, *is_dir));
+        self.repos.push(repo);
+        Ok(differs)
+    }
+
+    /// The rules for a scan of the sandbox's work directory that leaves out the workspace, which is
+    /// at `directory` there.
+    pub fn rules_outside(&self, directory: &RelPath) -> Rules {
+        Rules {
+            excludes: [self.rules.excludes.clone(), vec![patterns::literal(directory)]].concat(),
+            use_ignore_files: true,
+            default_excludes: [&self.folders[..], &self.outer_patterns].concat(),
+            ..Rules::default()
+        }
+    }
+}
