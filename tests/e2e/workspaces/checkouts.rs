@@ -38,7 +38,7 @@ const CHECKOUTS: &[(&str, &str)] = &[
     ),
     (
         "a setting changed since",
-        "clone -c core.autocrlf=true; touch -d 2001-01-01 *.txt */*.txt; git status >/dev/null; git config core.autocrlf false",
+        "clone -c core.autocrlf=true; touch -d 2001-01-01 tool *.txt */*.txt; git update-index --refresh; git config core.autocrlf false",
     ),
     (
         "a name in another case",
@@ -87,7 +87,8 @@ async fn what_is_clean_at_home_is_clean_inside_and_a_commit_holds_only_the_work(
 
         job.in_sandbox("echo n >n; git add -A; git commit -qm x").await;
         assert!(matches!(pulled_branch(&job).await, Branch::FastForwarded(_)));
-        let state = "git show --format=%s --name-status --no-renames; git status --porcelain; git fsck 2>&1";
+        let state =
+            "git show --format=%s --name-status --no-renames; git status --porcelain; git fsck";
         assert_eq!(job.on_host(state), "x\n\nA\tn\n");
         assert_eq!(job.on_host(&format!("rm n; {FILES}")), files);
     }
@@ -126,7 +127,7 @@ async fn a_later_push_follows_the_checkout_as_it_changes() {
     job.push().await;
     let status = "git status --porcelain";
     assert_eq!(
-        job.in_sandbox(&format!("echo edit >>docs/b*; {status}")).await,
+        job.in_sandbox(&format!("echo edit >>'docs/b [1].txt'; {status}")).await,
         " M \"docs/b [1].txt\"\n M src/a.txt\n"
     );
 

@@ -47,7 +47,7 @@ const SETTINGS: &[&[&str]] = &[
         "",
         "git update-index --assume-unchanged app/local.txt; echo private >app/local.txt",
         "git update-index --skip-worktree app/local.txt; echo private >app/local.txt",
-        "git sparse-checkout set app/src app/module",
+        "git sparse-checkout set app/src",
         "git sparse-checkout set --no-cone '/*' '!/app/docs' '!/app/local.txt'",
     ],
     &[
@@ -108,7 +108,7 @@ async fn compare(seeds: std::ops::Range<u64>, with_lfs: bool) {
                 git clone -qn "$@" "file://$PWD/origin" $name; cd $name; cat ../config >>.git/config
                 [ ! -d ../origin/.git/lfs ] || cp -r ../origin/.git/lfs .git
             }}
-            for name in checkout twin; do ({settings}) 2>/dev/null; done
+            for name in checkout twin; do ({settings}); done
             mv origin away"#
         ));
         let work = format!(

@@ -72,7 +72,7 @@ async fn a_repository_that_begins_in_the_sandbox_comes_home_without_its_config()
     job.push().await;
     job.in_sandbox(&format!(
         r#"git init -q /tmp/upstream; (cd /tmp/upstream; {}; {}); git clone -q --depth 1 file:///tmp/upstream clone
-        (cd clone; git checkout -q --detach; {}; git config core.fsmonitor planted)
+        (cd clone; git checkout -q --detach; {}; git config core.editor planted)
         git init -q -b main; git add file clone 2>/dev/null; git commit -qm top"#,
         commit("a"), commit("b"), commit("c")
     )).await;

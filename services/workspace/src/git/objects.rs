@@ -40,15 +40,19 @@ impl Repo {
         to: &Path,
     ) -> Result<()> {
         let pack = self.git(["pack-objects", "--quiet", "--stdout", "--delta-base-offset"]);
+        // Unlike `pack-objects`, this passes over the trees that a partial clone lacks.
+        let list = self.git(["rev-list", "--objects", "--missing=allow-any", "--stdin"]);
+        let list = list.lines(range.revisions());
         let pack = if self.is_whole(agreed) {
             agreed.blanked.clear();
-            pack.args(["--revs", "--missing=allow-any"]).lines(range.revisions())
+            match self.config.is_partial() {
+                true => pack.input(list.bytes()?),
+                false => pack.args(["--revs"]).lines(range.revisions()),
+            }
         } else {
-            let all =
-                self.git(["rev-list", "--objects", "--filter=blob:none", "--missing=allow-any"]);
-            let all = all.args(["--no-object-names", "--stdin"]).lines(range.revisions()).text()?;
+            let rest = list.args(["--filter=blob:none"]).text()?;
             let blobs = self.pushed_blobs(range, matcher, agreed)?;
-            pack.lines(all.lines().map(String::from).chain(blobs))
+            pack.lines(rest.lines().map(String::from).chain(blobs))
         };
         let file = File::create(to).doing("write", to.display())?;
         let packed = pack.with(|command| command.stdout(file)).bytes();

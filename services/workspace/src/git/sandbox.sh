@@ -112,7 +112,8 @@ add_history() {
         git index-pack --stdin ${promisor:+--promisor} <"$own/pack" >/dev/null
         rm "$own/pack"
     fi
-    git hash-object -w --stdin </dev/null >/dev/null
+    # Some withheld blobs are replaced by the empty one.
+    ! grep -q '^update refs/replace/' "$own/refs" || git hash-object -w --stdin </dev/null >/dev/null
     git update-ref --stdin <"$own/refs"
 }
 
