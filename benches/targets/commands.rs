@@ -4,7 +4,7 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use leasehold_client::v1::{ExecResult, exec_result};
+use leasehold_client::v1::ExecResult;
 use leasehold_client::{Client, Output, command};
 
 use crate::report::Figure::Seconds;
@@ -16,8 +16,8 @@ use crate::swerex::{self, SweRex};
 const OUTPUT_BYTES: usize = 1 << 30;
 
 fn succeeded(result: Option<ExecResult>) -> Result<()> {
-    let status = result.and_then(|it| it.status);
-    ensure!(status == Some(exec_result::Status::ExitCode(0)), "a command ended with {status:?}");
+    let status = result.and_then(|it| it.exit_code);
+    ensure!(status == Some(0), "a command ended with {status:?}");
     Ok(())
 }
 

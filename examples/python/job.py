@@ -108,7 +108,7 @@ def follow(channel: grpc.Channel, lease_id: str) -> int:
             for part in execs.AttachExec(position, metadata=KEY):
                 if part.HasField("result"):
                     result: exec_pb2.ExecResult = part.result
-                    return 128 + result.signal if result.signal else result.exit_code
+                    return result.exit_code
                 sys.stdout.buffer.write(part.stdout)
                 sys.stderr.buffer.write(part.stderr)
                 sys.stdout.flush()

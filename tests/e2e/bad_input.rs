@@ -234,3 +234,23 @@ async fn a_server_that_cannot_start_or_be_reached_says_why() {
         outcome.fails_with(parts);
     }
 }
+
+#[tokio::test]
+async fn an_empty_file_does_not_wipe_a_config() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    let config =
+        async || deployment.json("env get sim").await["environment"]["spec"]["config"].to_string();
+    std::fs::write(deployment.path("config.toml"), "size = 2").unwrap();
+    deployment.ok("env update sim --config config.toml").await;
+    for text in ["", "\u{feff}\r\n", "# size = 2\n"] {
+        std::fs::write(deployment.path("config.toml"), text).unwrap();
+        deployment
+            .cli("env update sim --config config.toml")
+            .await
+            .fails_with(&["empty", "--reset config"]);
+    }
+    assert_eq!(config().await, r#"{"size":2}"#);
+    deployment.ok("env update sim --reset config").await;
+    assert_eq!(config().await, "{}");
+}

@@ -86,7 +86,7 @@ async fn followers_on_two_replicas_get_every_event_once_and_in_one_order() {
     }
     let write = futures::future::join_all((0..300).map(async |n| {
         let request =
-            SetSecretRequest { name: format!("s{n}"), value: "x".into(), tenant: String::new() };
+            SetSecretRequest { name: format!("s{n}"), value: "x".into(), ..Default::default() };
         clients[n % 2].secrets().set_secret(request).await.unwrap();
     }));
     let read = futures::future::join_all(followers.iter_mut().map(async |follower| {

@@ -123,7 +123,7 @@ async fn a_stalled_reader_stalls_the_command_and_no_other_and_memory_stays_flat(
             other => panic!("{other:?}"),
         }
     };
-    assert_eq!((received, result.status), (1 << 30, Some(Status::ExitCode(0))));
+    assert_eq!((received, result.exit_code), (1 << 30, Some(0)));
     for (process, before) in processes.into_iter().zip(before) {
         assert!(
             process.peak_memory() < before + 32,
@@ -194,7 +194,7 @@ async fn run_caps_its_output_and_says_so() {
         ran.stdout.starts_with("in\u{fffd}") && ran.stdout.len() <= 1 << 20 && ran.stdout_truncated
     );
     assert_eq!((&*ran.stderr, ran.stderr_truncated), ("done\n", false));
-    assert_eq!(ran.result.unwrap().status, Some(Status::ExitCode(0)));
+    assert_eq!(ran.result.unwrap().exit_code, Some(0));
 }
 
 #[tokio::test]
@@ -242,7 +242,7 @@ async fn commands_in_a_row_share_a_connection_and_one_that_is_dropped_still_dies
         // It ends with input on its way, which must not stand in the next one's.
         let (_, (input, output)) = opens_none("head -c 1 >/dev/null").await;
         let (_, result) = tokio::join!(input.write(vec![0; 16 << 20].into()), finish(output));
-        assert_eq!(result.unwrap().status, Some(Status::ExitCode(0)));
+        assert_eq!(result.unwrap().exit_code, Some(0));
         until("the last sleeper is gone", async || sleepers(&deployment, &lease).await == 0).await;
         let (is_reused, started) = opens_none("sleep 300; true").await;
         kept = is_reused.then_some(started);
@@ -300,4 +300,41 @@ async fn a_cut_stream_is_an_error_and_never_a_success() {
     let ends_early = deployment.cli("run --env sim -- true").await;
     assert_eq!(ends_early.code, Some(125));
     ends_early.fails_with(&["ended without a result"]);
+}
+
+#[tokio::test]
+async fn only_a_success_has_the_exit_code_0_and_old_stubs_read_a_result_as_before() {
+    /// `ExecResult` as the first release had it.
+    #[derive(prost::Message)]
+    struct Released {
+        #[prost(oneof = "Either", tags = "1, 2")]
+        status: Option<Either>,
+    }
+    #[derive(PartialEq, prost::Oneof)]
+    enum Either {
+        #[prost(int32, tag = 1)]
+        ExitCode(i32),
+        #[prost(int32, tag = 2)]
+        Signal(i32),
+    }
+
+    let (deployment, _local, lease) = leased().await;
+    for (script, timeout, code, as_before) in [
+        ("true", 100, 0, Either::ExitCode(0)),
+        ("exit 3", 100, 3, Either::ExitCode(3)),
+        ("kill -SEGV $$", 100, 139, Either::Signal(11)),
+        ("sleep 100", 1, 124, Either::Signal(9)),
+    ] {
+        let timeout = Some(prost_types::Duration { seconds: timeout, nanos: 0 });
+        let ran = deployment
+            .client
+            .run(&lease, Command { timeout, ..command(["sh", "-c", script]) })
+            .await;
+        let result = ran.unwrap().result.unwrap();
+        assert_eq!(result.exit_code, Some(code));
+        assert_eq!(result.status.map(|Status::Signal(signal)| signal).is_some(), code > 3);
+        let read: Released =
+            prost::Message::decode(&*prost::Message::encode_to_vec(&result)).unwrap();
+        assert_eq!(read.status, Some(as_before));
+    }
 }

@@ -193,7 +193,7 @@ async fn after_postgres_was_down_for_longer_than_every_ttl_holders_can_renew() {
     deployment.postgres.restart().await.unwrap();
 
     until("the reconcilers are back", async || {
-        deployment.cli("events --type outage_ended").await.stdout.contains("2 leases")
+        deployment.cli("events --type outage_ended").await.stdout.contains("fresh TTL")
     })
     .await;
     deployment.ok(&format!("lease renew {} --ttl 1h", renewed.id)).await;

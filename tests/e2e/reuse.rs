@@ -362,3 +362,39 @@ async fn neither_an_abandoned_resume_nor_an_impossible_ttl_or_stop_costs_the_kep
     until("it is kept again", async || deployment.events("sandbox_idle").await.len() == 2).await;
     assert_eq!(sim.ids(), [id]);
 }
+
+#[tokio::test]
+async fn a_kept_sandbox_is_kept_again_if_its_next_lease_lapses_or_its_holder_is_released() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    let id = kept(&deployment, "k").await;
+    deployment.until_ended(&deployment.acquire("sim --reuse-key k --ttl 200ms").await).await;
+    assert_eq!(deployment.acquire("sim --reuse-key k --holder h").await.sandbox_id, id);
+
+    let asked = deployment.acquire("sim --reuse-key j --holder h --on-expiry running").await;
+    let plain = deployment.acquire("sim --reuse-key i --holder h").await;
+    deployment.ok("lease release --holder h --wait").await;
+    for (id, state) in [
+        (&id, ResourceState::Idle),
+        (&asked.sandbox_id, ResourceState::Idle),
+        (&plain.sandbox_id, ResourceState::Destroyed),
+    ] {
+        assert_eq!(deployment.row(id).await.state(), state);
+    }
+}
+
+#[tokio::test]
+async fn a_sandbox_from_the_pool_lasts_a_week_with_a_reuse_key_and_a_day_without() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment.simulated("sim").await;
+    deployment.ok("env update sim --warm-pool 2").await;
+    until("the pool is full", async || {
+        deployment.sandboxes(&[ResourceState::Idle]).await.len() == 2
+    })
+    .await;
+    for (flags, hours) in [("--reuse-key k", 167), ("", 23)] {
+        let lease = deployment.acquire(&format!("sim {flags}")).await;
+        let lasts = time(lease.max_expire_time).duration_since(time(lease.create_time)).unwrap();
+        assert_eq!((lease.origin(), lasts.as_secs() / 3600), (Origin::Pool, hours));
+    }
+}

@@ -240,3 +240,37 @@ async fn the_encryption_key_can_be_rotated_and_a_wrong_one_stops_the_start() {
         .await
         .fails_with(&["fingerprint"]);
 }
+
+#[tokio::test]
+async fn a_callers_key_can_use_neither_a_providers_credential_nor_a_closed_secret() {
+    let deployment = Deployment::start().await;
+    let _sim = deployment
+        .simulated_with("sim", |world| world.keys = [("v".into(), "main".into())].into())
+        .await;
+    let _local = deployment.local().await;
+    for name in ["cloud", "shut", "born-shut --close", "open"] {
+        deployment.set_secret(name, "v").await;
+    }
+    deployment.ok("env update sim --secret key=cloud").await;
+    deployment.ok("env update sim --reset secrets").await;
+    deployment.ok("secret close shut").await;
+    deployment.ok("secret open cloud").await;
+    deployment.set_secret("shut", "v").await;
+    deployment.ok("env update local --secret-env GIVEN=shut").await;
+
+    let key = deployment.ok("key create --tenant default --role caller").await;
+    let as_caller = async |secret: &str| {
+        let mut run =
+            deployment.command(&format!("run --secret-env K={secret} -- printenv K GIVEN"));
+        run.env("LEASEHOLD_TOKEN", &key);
+        crate::harness::Outcome::of(run, b"").await
+    };
+    as_caller("cloud").await.fails_with(&["PERMISSION_DENIED", "credential"]);
+    for secret in ["shut", "born-shut"] {
+        as_caller(secret).await.fails_with(&["PERMISSION_DENIED", "closed"]);
+    }
+    assert_eq!(as_caller("open").await.ok(), "v\nv");
+    assert_eq!(deployment.ok("run --secret-env K=cloud -- printenv K").await, "v");
+    deployment.ok("secret open shut").await;
+    as_caller("shut").await.ok();
+}

@@ -105,6 +105,14 @@ impl Dialer {
         &self.address
     }
 
+    /// Fails the open calls of a connection that stops answering. Only for a server that allows
+    /// frequent pings, as the core does and a worker need not.
+    pub fn with_pings(self) -> Self {
+        let endpoint =
+            self.endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PONG_TIMEOUT);
+        Self { endpoint, ..self }
+    }
+
     /// A channel that connects on first use, and again after a failure.
     pub fn channel(&self) -> Channel {
         self.channel_until(CancellationToken::new())

@@ -24,8 +24,9 @@ const MAX_FRAME_SIZE: u32 = 1 << 18;
 /// It also bounds a TLS handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Pings find a peer that vanished without closing the connection. Stock gRPC servers hang up on
-/// clients that ping more often than every five minutes, so clients leave it to TCP.
+/// clients that ping more often than every five minutes, so a worker's clients leave it to TCP.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
+const PONG_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// glibc hands freed memory back to the kernel once it has twice the largest block that was freed so
 /// far, and a stream's buffers would then be faulted in again for each message. So free a large one.

@@ -10,7 +10,8 @@ use serde_json::{Map, Value};
 const MAX_LEN: u64 = 1024 * 1024;
 
 /// Reads a provider's config. The extension gives the format; without one it is found by trying.
-pub(crate) fn read(path: &Path) -> Result<Map<String, Value>> {
+/// `None` if the file says nothing, which `{}` does not count as.
+pub(crate) fn read(path: &Path) -> Result<Option<Map<String, Value>>> {
     let extension = path.extension().and_then(|it| it.to_str()).map(str::to_ascii_lowercase);
     parse(&read_text(path)?, extension.as_deref())
         .with_context(|| format!("cannot read the config {}", path.display()))
@@ -45,10 +46,12 @@ fn decode(bytes: &[u8]) -> Option<String> {
     }
 }
 
-fn parse(text: &str, extension: Option<&str>) -> Result<Map<String, Value>> {
+fn parse(text: &str, extension: Option<&str>) -> Result<Option<Map<String, Value>>> {
     let text = &text.replace("\r\n", "\n").replace('\r', "\n");
     let value = match extension {
-        _ if text.trim().is_empty() => Value::Null,
+        _ if text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#')) => {
+            Value::Null
+        }
         Some("json") => from_json(text)?,
         Some("toml") => from_toml(text)?,
         Some("yaml" | "yml") => from_yaml(text)?,
@@ -61,8 +64,8 @@ fn parse(text: &str, extension: Option<&str>) -> Result<Map<String, Value>> {
         })?,
     };
     match value {
-        Value::Null => Ok(Map::new()),
-        Value::Object(object) => Ok(object),
+        Value::Null => Ok(None),
+        Value::Object(object) => Ok(Some(object)),
         _ => bail!("it must be a set of keys and values"),
     }
 }
@@ -112,7 +115,7 @@ mod tests {
             let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
             for bytes in [text.as_bytes(), windows.as_bytes(), &utf16] {
                 for extension in [Some(extension), None] {
-                    let config = parse(&decode(bytes).unwrap(), extension).unwrap();
+                    let config = parse(&decode(bytes).unwrap(), extension).unwrap().unwrap();
                     assert_eq!(Value::from(config), json!({"image": "café", "limits": {"cpu": 2}}));
                 }
             }
@@ -120,10 +123,11 @@ mod tests {
     }
 
     #[test]
-    fn a_file_with_nothing_in_it_is_the_empty_config() {
+    fn a_file_with_nothing_in_it_is_told_from_the_empty_config() {
         for (text, extension) in [("", "json"), ("# none\n", "toml"), ("# none\n", "yaml")] {
-            assert_eq!(parse(text, Some(extension)).unwrap(), Map::new());
+            assert_eq!(parse(text, Some(extension)).unwrap(), None);
         }
+        assert_eq!(parse("{}", None).unwrap(), Some(Map::new()));
     }
 
     #[test]

@@ -89,8 +89,13 @@ impl Conformance {
         };
         let mut options = Options::new(self.security.dialer(&self.endpoint)?);
         options.token = token.map(|token| token.trim().into());
-        options.config =
-            self.config.as_deref().map(config_file::read).transpose()?.unwrap_or_default();
+        options.config = self
+            .config
+            .as_deref()
+            .map(config_file::read)
+            .transpose()?
+            .flatten()
+            .unwrap_or_default();
         options.secrets = self.secret.iter().map(secret).collect::<Result<_>>()?;
         options.only = self.only.clone();
         (options.patience, options.jobs) = (self.patience, self.jobs);

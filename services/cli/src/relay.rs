@@ -127,13 +127,12 @@ pub(crate) fn exit_code(result: ExecResult) -> u8 {
     if result.out_of_memory {
         output::note("the command ran out of memory");
     }
-    match result.status {
-        _ if result.timed_out => {
-            output::note("the command timed out");
-            TIMED_OUT
-        }
-        Some(Status::ExitCode(code)) => code.try_into().unwrap_or(u8::MAX),
-        Some(Status::Signal(signal)) => killed_by(signal),
-        None => u8::MAX,
+    if result.timed_out {
+        output::note("the command timed out");
+    }
+    match (result.exit_code, result.status) {
+        _ if result.timed_out => TIMED_OUT,
+        (_, Some(Status::Signal(signal))) => killed_by(signal),
+        (code, None) => code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX),
     }
 }

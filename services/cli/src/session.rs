@@ -7,6 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use leasehold_client::Client;
 use leasehold_client::transport::Address;
+use leasehold_client::v1::GetLeaseRequest;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::output::{self, Message};
 use crate::security::{self, Security};
@@ -100,6 +102,26 @@ impl Session {
     /// For a call that the server bounds by a limit of its own.
     pub(crate) fn patient_request<T>(&self, message: T) -> tonic::Request<T> {
         if self.deadline.is_some() { self.request(message) } else { tonic::Request::new(message) }
+    }
+
+    /// Renews a lease until the result is dropped. If it cannot be read, the command itself will say why.
+    pub(crate) fn keep_renewed(&self, lease_id: &str) -> AbortOnDropHandle<()> {
+        let (client, request) =
+            (self.client.clone(), GetLeaseRequest { lease_id: lease_id.into() });
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            loop {
+                match client.leases().get_lease(request.clone()).await {
+                    Ok(found) => {
+                        client
+                            .keep_renewed(&found.into_inner().lease.unwrap_or_default())
+                            .refused()
+                            .await;
+                        return;
+                    }
+                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                }
+            }
+        }))
     }
 
     /// Prints a response: as JSON if that was asked for, and else as `for_people` words it.

@@ -11,7 +11,6 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use leasehold_client::transport::{Address, ClientSecurity};
-use leasehold_client::v1::exec_result::Status;
 use leasehold_client::v1::{AcquireLeaseRequest, AttachExecRequest, Command, StartExecRequest};
 use leasehold_client::workspace::{Push, SyncOptions, forget_baseline};
 use leasehold_client::{Client, Output};
@@ -103,13 +102,7 @@ async fn follow(client: &Client, lease_id: &str) -> Result<ExitCode> {
         match output.next().await? {
             Output::Stdout(bytes) => stdout().write_all(&bytes).and_then(|()| stdout().flush())?,
             Output::Stderr(bytes) => stderr().write_all(&bytes)?,
-            Output::Result(result) => {
-                return Ok(match result.status.ok_or("the result has no status")? {
-                    Status::ExitCode(code) => code as u8,
-                    Status::Signal(signal) => (128 + signal) as u8,
-                }
-                .into());
-            }
+            Output::Result(result) => return Ok(u8::try_from(result.exit_code())?.into()),
             _ => eprintln!("some output is no longer kept"),
         }
     }

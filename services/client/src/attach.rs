@@ -5,8 +5,8 @@ use std::time::Duration;
 use leasehold_proto::v1::attach_exec_response::Output as Sent;
 use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason};
 use tokio::time::Instant;
-use tonic::Streaming;
 
+use crate::heartbeat::Watched;
 use crate::{Client, Error, Output, Result};
 
 /// How long to keep trying after a cut. One that lasted this long was a good connection.
@@ -19,13 +19,13 @@ pub struct Attachment {
     client: Client,
     /// Its offsets move on with the output.
     position: AttachExecRequest,
-    responses: Option<Streaming<AttachExecResponse>>,
+    responses: Option<Watched<AttachExecResponse>>,
 }
 
 impl Client {
     /// Attaches from the request's offsets, and again from where it got to after any cut.
     pub async fn attach(&self, request: AttachExecRequest) -> Result<Attachment> {
-        let responses = self.execs().attach_exec(request.clone()).await?.into_inner();
+        let responses = Watched::new(self.execs().attach_exec(request.clone()).await?);
         Ok(Attachment { client: self.clone(), position: request, responses: Some(responses) })
     }
 }
@@ -65,14 +65,19 @@ impl Attachment {
     async fn receive(&mut self) -> Result<Output> {
         let responses = match &mut self.responses {
             Some(responses) => responses,
-            none => none
-                .insert(self.client.execs().attach_exec(self.position.clone()).await?.into_inner()),
+            none => {
+                self.client.reconnect();
+                none.insert(Watched::new(
+                    self.client.execs().attach_exec(self.position.clone()).await?,
+                ))
+            }
         };
         loop {
             let response =
                 responses.message().await?.ok_or_else(|| Error::protocol("no result"))?;
             let AttachExecRequest { stdout_offset, stderr_offset, .. } = &mut self.position;
             let (offset, size, output) = match response.output {
+                Some(Sent::Stdout(heartbeat)) if heartbeat.is_empty() => continue,
                 Some(Sent::Stdout(bytes)) => {
                     (stdout_offset, bytes.len() as u64, Output::Stdout(bytes))
                 }

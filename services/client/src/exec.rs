@@ -7,8 +7,8 @@ use leasehold_proto::v1::exec_request::Input;
 use leasehold_proto::v1::{self, ExecResult, Signal, TerminalSize, exec_response};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
 
+use crate::heartbeat::Watched;
 use crate::{Client, Error, Result};
 
 const STDIN_CHUNK: usize = 256 * 1024;
@@ -44,7 +44,7 @@ pub struct ExecInput(mpsc::Sender<Input>);
 #[derive(Debug)]
 pub struct ExecOutput {
     /// `None` once the result has come.
-    call: Option<(Streaming<v1::ExecResponse>, Exclusive)>,
+    call: Option<(Watched<v1::ExecResponse>, Exclusive)>,
 }
 
 impl Client {
@@ -71,7 +71,7 @@ impl Client {
             futures::stream::iter([Input::Start(start)]).chain(ReceiverStream::new(inputs));
         let requests = requests.map(|input| v1::ExecRequest { input: Some(input) });
         let (client, connection) = self.exclusive();
-        let responses = client.execs().exec(requests).await?.into_inner();
+        let responses = Watched::new(client.execs().exec(requests).await?);
         Ok((ExecInput(sender), ExecOutput { call: Some((responses, connection)) }))
     }
 }
@@ -111,11 +111,12 @@ impl ExecOutput {
             && let Some(response) = responses.message().await?
         {
             match response.output {
+                Some(exec_response::Output::Stdout(heartbeat)) if heartbeat.is_empty() => {}
                 Some(exec_response::Output::Stdout(bytes)) => return Ok(Output::Stdout(bytes)),
                 Some(exec_response::Output::Stderr(bytes)) => return Ok(Output::Stderr(bytes)),
                 Some(exec_response::Output::Result(result)) => {
                     if let Some((responses, connection)) = self.call.take() {
-                        connection.finish(responses);
+                        connection.finish(responses.stream);
                     }
                     return Ok(Output::Result(result));
                 }

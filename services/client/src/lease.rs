@@ -110,8 +110,7 @@ impl Client {
                     if error.is_outage()
                         || matches!(error.reason(), None | Some(ErrorReason::Internal)) =>
                 {
-                    // The connection may be to a peer that vanished without closing it.
-                    self.channel = self.pool.dialer().channel();
+                    self.reconnect();
                     period(&lease).min(LONGEST_RETRY_WAIT)
                 }
                 Err(refusal) => return refusal,

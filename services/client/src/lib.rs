@@ -20,6 +20,7 @@
 mod attach;
 mod error;
 mod exec;
+mod heartbeat;
 mod lease;
 mod rescue;
 pub mod workspace;
@@ -87,6 +88,7 @@ impl Client {
         let mut bearer: AsciiMetadataValue =
             format!("Bearer {}", key.trim()).parse().map_err(malformed)?;
         bearer.set_sensitive(true);
+        let dialer = dialer.with_pings();
         Ok(Self {
             channel: dialer.channel(),
             pool: ExclusivePool::new(dialer),
@@ -112,6 +114,11 @@ impl Client {
         status: status_service_client::StatusServiceClient,
         templates: template_service_client::TemplateServiceClient,
         tenants: tenant_service_client::TenantServiceClient,
+    }
+
+    /// For after a failure: the connection may be to a peer that vanished without closing it.
+    fn reconnect(&mut self) {
+        self.channel = self.pool.dialer().channel();
     }
 
     /// The same client on a connection of its own, which closes when the guard is dropped. Only

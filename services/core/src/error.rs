@@ -94,6 +94,7 @@ impl Error {
             ProviderTimeout | DeadlineExceeded => Code::DeadlineExceeded,
             InUse
             | WrongState
+            | DatabaseUnconfirmed
             | LeaseEnded
             | LeaseNotActive
             | MaxLifetimeReached

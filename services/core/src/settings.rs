@@ -33,7 +33,7 @@ pub struct Settings {
     /// The hard deadline to ask of the provider for a new sandbox
     #[arg(long, env = "LEASEHOLD_LIFETIME", default_value = "24h", value_name = "DURATION", value_parser = positive)]
     pub(crate) lifetime: Duration,
-    /// The same for a sandbox with a reuse key
+    /// The same for a sandbox with a reuse key, or in a warm pool
     #[arg(long, env = "LEASEHOLD_REUSE_LIFETIME", default_value = "7d", value_name = "DURATION", value_parser = positive)]
     pub(crate) reuse_lifetime: Duration,
     /// How long before its sandbox's hard deadline a lease must end; at most a tenth of the lifetime
@@ -105,6 +105,9 @@ pub struct Settings {
     /// The longest that a quick call or a renewal may take
     #[arg(long, env = "LEASEHOLD_REQUEST_TIMEOUT", default_value = "30s", value_name = "DURATION", value_parser = positive, help_heading = "Limits")]
     pub(crate) request_timeout: Duration,
+    /// The longest that a command's stream carries nothing. Clients give up after three times this
+    #[arg(long, env = "LEASEHOLD_HEARTBEAT_INTERVAL", default_value = "15s", value_name = "DURATION", value_parser = positive, help_heading = "Limits")]
+    pub(crate) heartbeat_interval: Duration,
     /// On SIGTERM, how long open calls and provider calls may go on
     #[arg(long, env = "LEASEHOLD_DRAIN_TIMEOUT", default_value = "10s", value_name = "DURATION", value_parser = duration, help_heading = "Limits")]
     pub(crate) drain_timeout: Duration,

@@ -29,7 +29,7 @@ fn least_role(method: &MethodDescriptor) -> &'static str {
         "LeaseService" | "ExecService" | "FileService" => "caller",
         "KeyService" | "TenantService" => "operator",
         "ProviderService" if !only_reads => "operator",
-        _ if is_about(&["Abandon", "Inventory", "Orphan", "Reencrypt"]) => "operator",
+        _ if is_about(&["Abandon", "Inventory", "Orphan", "Reencrypt", "Copy"]) => "operator",
         _ if only_reads && is_about(&["Environment", "Sandbox", "Template"]) => "caller",
         _ => "admin",
     }

@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use leasehold_proto::provider::v1::{Capability, ErrorReason, SandboxState, TemplateState};
+use leasehold_proto::provider::v1::{
+    Capability, ErrorReason, Sandbox, SandboxState, TemplateState,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::until;
@@ -125,6 +127,10 @@ pub(crate) struct World {
     pub(crate) knows_account: bool,
     pub(crate) page_size: usize,
     pub(crate) captures_as: TemplateState,
+    /// Whether a call that is held past the settle window still takes effect.
+    pub(crate) breaks_its_window: bool,
+    /// Changes what a create or a get says of its sandbox.
+    pub(crate) misreport: fn(&mut Sandbox),
     /// Decides for the calls that have no script.
     pub(crate) chaos: Option<Chaos>,
 
@@ -153,6 +159,8 @@ impl Default for World {
             knows_account: true,
             page_size: 100,
             captures_as: TemplateState::Ready,
+            breaks_its_window: false,
+            misreport: |_| {},
             chaos: None,
             last_listing: BTreeMap::new(),
             once: HashMap::new(),

@@ -148,7 +148,9 @@ impl Backend {
                 }
                 let mut world = backend.world();
                 // However slow this machine is, the backend keeps to the window that it declared.
-                if has_passed(not_after, world.settle_window.mul_f32(0.9)) {
+                if !world.breaks_its_window
+                    && has_passed(not_after, world.settle_window.mul_f32(0.9))
+                {
                     return lost();
                 }
                 let is_stalled = matches!(behavior, Behavior::Stall);
@@ -178,6 +180,11 @@ fn sandbox((handle, thing): (u64, &Thing)) -> Option<Sandbox> {
         shell: "/bin/sh".into(),
         ..Default::default()
     })
+}
+
+fn reported(world: &World, mut sandbox: Option<Sandbox>) -> Option<Sandbox> {
+    sandbox.iter_mut().for_each(world.misreport);
+    sandbox
 }
 
 fn template((handle, thing): (u64, &Thing)) -> Option<Template> {
@@ -272,7 +279,7 @@ impl WorkerService for Backend {
             }
             let (handle, thing) =
                 target.make(world, Op::Create, Shape::Sandbox(SandboxState::Running), template);
-            Ok(CreateResponse { sandbox: sandbox((handle, &thing)) })
+            Ok(CreateResponse { sandbox: reported(world, sandbox((handle, &thing))) })
         })
         .await
     }
@@ -280,9 +287,8 @@ impl WorkerService for Backend {
     async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
         let GetRequest { scope, sandbox: reference } = request.into_inner();
         self.perform((Op::Get, scope, reference, None), |world, target| {
-            target
-                .find(world)
-                .map(|(handle, thing)| GetResponse { sandbox: sandbox((handle, thing)) })
+            let found = target.find(world).map(|(handle, thing)| sandbox((handle, thing)))?;
+            Ok(GetResponse { sandbox: reported(world, found) })
         })
         .await
     }

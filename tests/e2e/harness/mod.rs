@@ -6,6 +6,7 @@
 pub(crate) mod backend;
 mod backend_service;
 mod deployment;
+mod link;
 mod process;
 mod proxy;
 pub(crate) mod workers;
@@ -17,6 +18,7 @@ use tonic::transport::Channel;
 
 pub(crate) use self::backend::{Backend, Behavior, Gate, Op};
 pub(crate) use self::deployment::Deployment;
+pub(crate) use self::link::Link;
 pub(crate) use self::process::{Outcome, Process, leasehold, scratch};
 pub(crate) use self::workers::{Local, Simulated, Worker};
 

@@ -51,7 +51,9 @@ fn service(resource: Option<Resource>) -> String {
 fn variables(protocol: &str, address: String) -> Vec<(&'static str, String)> {
     vec![
         ("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{address}")),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol.into()),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol.to_uppercase()),
+        // In capitals, as the specification allows.
+        ("OTEL_TRACES_EXPORTER", "OTLP".into()),
         ("OTEL_BSP_SCHEDULE_DELAY", "50".into()),
         ("OTEL_METRIC_EXPORT_INTERVAL", "200".into()),
     ]

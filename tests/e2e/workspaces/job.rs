@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use leasehold_client::Client;
 use leasehold_client::transport::Address;
-use leasehold_client::v1::{Lease, exec_result};
+use leasehold_client::v1::Lease;
 use leasehold_client::workspace::{Changes, Pulled, Push, RelPath, SyncOptions};
 use leasehold_proto::provider::v1::Capability::{self, ExecBinarySafe, Scan, SyncIn, SyncOut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -140,12 +140,7 @@ impl Job {
             ..Default::default()
         };
         let ran = self.site.deployment.client.execs().run(request).await.unwrap().into_inner();
-        assert_eq!(
-            ran.result.unwrap().status,
-            Some(exec_result::Status::ExitCode(0)),
-            "{script}: {}",
-            ran.stderr
-        );
+        assert_eq!(ran.result.unwrap().exit_code, Some(0), "{script}: {}", ran.stderr);
         ran.stdout
     }
 

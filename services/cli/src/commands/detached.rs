@@ -11,7 +11,9 @@ use crate::relay;
 use crate::session::{Action, Session};
 
 #[derive(clap::Args)]
-#[command(after_help = "Ctrl-C leaves the command running. This does not renew the lease.")]
+#[command(
+    after_help = "Ctrl-C leaves the command running. The lease is renewed while you are attached."
+)]
 pub(crate) struct Attach {
     /// The lease's id
     lease: String,
@@ -28,6 +30,7 @@ pub(crate) struct Attach {
 impl Action for Attach {
     async fn run(self, session: &Session) -> Result<ExitCode> {
         let Self { lease: lease_id, id: exec_id, stdout_offset, stderr_offset } = self;
+        let _renewal = session.keep_renewed(&lease_id);
         let mut attachment = session
             .client
             .attach(AttachExecRequest { lease_id, exec_id, stdout_offset, stderr_offset })
@@ -52,11 +55,11 @@ impl Action for List {
         let row = |it: &DetachedExec| {
             let result = match it.result {
                 Some(ExecResult { timed_out: true, .. }) => "timed out".into(),
-                Some(ExecResult { status: Some(Status::ExitCode(code)), .. }) => {
-                    format!("exit {code}")
-                }
                 Some(ExecResult { status: Some(Status::Signal(signal)), .. }) => {
                     format!("signal {signal}")
+                }
+                Some(result) if it.state() == ExecState::Finished => {
+                    format!("exit {}", result.exit_code())
                 }
                 _ => String::new(),
             };

@@ -148,7 +148,7 @@ impl SpecFlags {
         }
         set!(
             provider = provider,
-            config = Some(leasehold_proto::json::to_struct(config_file::read(&config)?)),
+            config = config_file::read(&config)?.map(leasehold_proto::json::to_struct),
             secrets = secrets.into_iter().collect(),
             secret_env = secret_env.into_iter().collect(),
             default_ttl = Some(default_ttl),
@@ -174,6 +174,11 @@ impl Action for Command {
             }
             Self::Update { name, spec, reset, kept } => {
                 let (spec, mut paths) = spec.parse()?;
+                if spec.config.is_none() && paths.iter().any(|path| path == "config") {
+                    bail!(
+                        "the config file is empty. To wipe the config, pass --reset config instead"
+                    );
+                }
                 paths.extend(reset.iter().map(|field| field.replace('-', "_")));
                 if paths.is_empty() && kept.retire_kept {
                     bail!("--retire-kept goes with a change; repeat the one that outdated them");

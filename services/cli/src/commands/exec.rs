@@ -75,6 +75,7 @@ impl Action for Exec {
     async fn run(self, session: &Session) -> Result<ExitCode> {
         let (command, tty) = self.command.parse()?;
         if !self.detach {
+            let _renewal = session.keep_renewed(&self.lease);
             return Ok(relay(
                 &session.client,
                 &self.lease,

@@ -61,7 +61,7 @@ pub(crate) enum Command {
         /// The lease's id
         #[arg(required_unless_present = "holder")]
         lease: Option<String>,
-        /// End every lease of this holder, and print their ids
+        /// End every lease of this holder, and print their ids. Each sandbox is kept if expiry would keep it
         #[arg(long, conflicts_with_all = ["lease", "keep"])]
         holder: Option<String>,
         /// Keep the sandbox under the lease's reuse key
@@ -95,7 +95,7 @@ pub(crate) struct Acquire {
     /// Resume the sandbox kept under this key, and allow this one to be kept
     #[arg(long, value_name = "KEY")]
     reuse_key: Option<String>,
-    /// Keep the sandbox if the lease expires
+    /// Keep the sandbox if the lease expires [default: only if it was kept before]
     #[arg(long, value_name = "MODE", requires = "reuse_key")]
     on_expiry: Option<Keep>,
     /// Take no waiting sandbox that cannot last this long

@@ -108,10 +108,7 @@ impl Job {
         let lease = tokio::select! {
             lease = session.client.acquire(request) => lease?,
             signal = interrupts.next() => {
-                // A release would destroy a kept sandbox. Expiry keeps it.
-                if self.keep == KeepMode::Unspecified {
-                    super::lease::release_holder(session, holder, false).await?;
-                }
+                super::lease::release_holder(session, holder, false).await?;
                 return Ok(killed_by(signal.into()).into());
             }
         };

@@ -56,10 +56,12 @@ pub(crate) enum Command {
         /// Only this provider
         #[arg(long, value_name = "NAME")]
         provider: Option<String>,
-        /// The database was restored from a backup: retire the warm pools first
+        /// The database was restored from a backup, and replaces the original: retire the warm pools first
         #[arg(long)]
         after_restore: bool,
     },
+    /// The database is a copy of one that lives on: make it a new deployment, with an empty ledger
+    DeclareCopy,
     /// Give up the inventory of an account that is closed or no longer used
     AbandonAccount {
         /// Its provider
@@ -148,6 +150,13 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.reports.iter().map(report_row)))?;
                 let is_complete = response.reports.iter().all(|report| report.error.is_empty());
                 Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            }
+            Self::DeclareCopy => {
+                let response =
+                    sandboxes.declare_copy(session.request(DeclareCopyRequest {})).await?;
+                session.report(response.get_ref(), |it| {
+                    format!("this is now the deployment {}", it.deployment_id)
+                })
             }
             Self::AbandonAccount { provider, account, reason } => {
                 let request = AbandonAccountRequest {

@@ -21,6 +21,19 @@ pub(crate) enum Command {
         /// Read it from this file instead
         #[arg(long, value_name = "FILE")]
         file: Option<PathBuf>,
+        /// Also close it to callers
+        #[arg(long)]
+        close: bool,
+    },
+    /// Stop `caller` keys from putting a secret in their commands. A provider's credential is always closed
+    Close {
+        /// Its name
+        name: String,
+    },
+    /// Let `caller` keys put a secret in their commands again
+    Open {
+        /// Its name
+        name: String,
     },
     /// List secrets, without their values
     List(Paging),
@@ -43,12 +56,18 @@ impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
         let (mut secrets, tenant) = (session.client.secrets(), session.tenant());
         match self {
-            Self::Set { name, file } => {
-                let request =
-                    SetSecretRequest { name, tenant, value: read_value(file.as_deref())? };
+            Self::Set { name, file, close: close_to_callers } => {
+                let request = SetSecretRequest {
+                    name,
+                    tenant,
+                    value: read_value(file.as_deref())?,
+                    close_to_callers,
+                };
                 let response = secrets.set_secret(session.request(request)).await?;
                 session.report(response.get_ref(), |it| show(&it.secret))
             }
+            Self::Close { name } => update(session, name, true).await,
+            Self::Open { name } => update(session, name, false).await,
             Self::List(paging) => {
                 let request = ListSecretsRequest { tenant, ..Default::default() };
                 session.report(
@@ -74,6 +93,12 @@ impl Action for Command {
     }
 }
 
+async fn update(session: &Session, name: String, closed_to_callers: bool) -> Result<ExitCode> {
+    let request = UpdateSecretRequest { name, tenant: session.tenant(), closed_to_callers };
+    let response = session.client.secrets().update_secret(session.request(request)).await?;
+    session.report(response.get_ref(), |it| show(&it.secret))
+}
+
 fn generate_key() -> Result<ExitCode> {
     output::print(&leasehold_core::Keyring::generate_key())?;
     Ok(ExitCode::SUCCESS)
@@ -93,7 +118,18 @@ fn read_value(file: Option<&Path>) -> Result<String> {
 
 fn show<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
     let row = |it: &Secret| {
-        [it.name.clone(), it.tenant.clone(), it.version.to_string(), when(it.update_time)]
+        let callers = match (it.provider_credential, it.closed_to_callers) {
+            (true, _) => "closed: a credential",
+            (_, true) => "closed",
+            _ => "open",
+        };
+        [
+            it.name.clone(),
+            it.tenant.clone(),
+            it.version.to_string(),
+            when(it.update_time),
+            callers.into(),
+        ]
     };
-    table(["NAME", "TENANT", "VERSION", "SET"], secrets.into_iter().map(row))
+    table(["NAME", "TENANT", "VERSION", "SET", "CALLERS"], secrets.into_iter().map(row))
 }

@@ -35,6 +35,9 @@ fn show(status: &GetStatusResponse) -> String {
     let findings: Vec<_> = status.providers.iter().flat_map(findings).collect();
     let leaking = status.providers.iter().filter(|it| may_leak(it)).map(|it| &*it.provider);
     let verdict = match leaking.collect::<Vec<_>>().join(", ") {
+        _ if status.database_unconfirmed => {
+            "This database is a restored backup or a copy, and nothing is being cleaned up.".into()
+        }
         names if names.is_empty() => "Nothing is leaking.".into(),
         names => format!("Sandboxes may be leaking at: {}.", escape(&names)),
     };

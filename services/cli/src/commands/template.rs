@@ -98,6 +98,7 @@ impl Action for Command {
                 Ok(exit)
             }
             Self::Capture { lease: lease_id, label, timeout } => {
+                let _renewal = session.keep_renewed(&lease_id);
                 let request =
                     CaptureTemplateRequest { lease_id, label: label.unwrap_or_default(), timeout };
                 let response = templates.capture_template(session.patient_request(request)).await?;

@@ -75,6 +75,7 @@ impl Action for Push {
         push.sources = by_name("--source", self.sources, Source::new)?;
         push.commands = self.commands.iter().map(|line| command(["sh", "-c", line])).collect();
         let options = self.sync.options(self.dry_run);
+        let _renewal = session.keep_renewed(&self.lease);
         let pushing = session.client.push(&self.lease, push, &options);
         let pushed =
             match transfer::watch("pushing", &options, &mut Interrupts::catch()?, pushing).await? {
@@ -110,6 +111,7 @@ pub(crate) struct Pull {
 impl Action for Pull {
     async fn run(self, session: &Session) -> Result<ExitCode> {
         let options = self.sync.options(self.dry_run);
+        let _renewal = session.keep_renewed(&self.lease);
         let pulling = session.client.pull(&self.lease, &self.dir, &options);
         let pulled =
             match transfer::watch("pulling", &options, &mut Interrupts::catch()?, pulling).await? {

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use bytes::Bytes;
 use leasehold_proto::v1::sync_in_request::Part;
+use leasehold_proto::v1::sync_out_response;
 use leasehold_proto::v1::{self as api, ErrorReason, Lease, exec_request, exec_response};
-use leasehold_proto::v1::{exec_result, sync_out_response};
 use leasehold_workspace::limits::Budget;
 use leasehold_workspace::{
     Action, Dir, Entry, HashCache, Matcher, Node, Packer, RelPath, Rules, Stage, Step, Tree, git,
@@ -238,10 +238,10 @@ impl git::Remote for Remote {
                     Some(exec_response::Output::Stderr(bytes)) => {
                         stderr.extend(bytes.iter().take(MAX_COMPLAINT_BYTES - stderr.len()));
                     }
-                    Some(exec_response::Output::Result(result)) => match result.status {
-                        Some(exec_result::Status::ExitCode(0)) => return Ok(stdout),
-                        _ => break,
-                    },
+                    Some(exec_response::Output::Result(result)) if result.exit_code == Some(0) => {
+                        return Ok(stdout);
+                    }
+                    Some(exec_response::Output::Result(_)) => break,
                     _ => {}
                 }
             }

@@ -51,7 +51,7 @@ fn required_role(path: &str) -> Option<Role> {
         )
         | ("SandboxService", "DestroySandbox" | "ListCleanups" | "GetCleanup" | "RetryCleanup")
         | ("TemplateService", "CaptureTemplate" | "DeleteTemplate")
-        | ("SecretService", "SetSecret" | "ListSecrets" | "DeleteSecret")
+        | ("SecretService", "SetSecret" | "UpdateSecret" | "ListSecrets" | "DeleteSecret")
         | ("EventService", "ListEvents" | "FollowEvents")
         | ("ProviderService", "ListProviders")
         | ("StatusService", "GetStatus") => Role::Admin,
@@ -59,7 +59,7 @@ fn required_role(path: &str) -> Option<Role> {
         ("ProviderService", "CreateProvider" | "UpdateProvider" | "DeleteProvider")
         | (
             "SandboxService",
-            "AbandonCleanup" | "AbandonAccount" | "RunInventory" | "ListOrphans",
+            "AbandonCleanup" | "AbandonAccount" | "RunInventory" | "ListOrphans" | "DeclareCopy",
         )
         | ("SecretService", "ReencryptSecrets")
         | ("KeyService", "CreateKey" | "ListKeys" | "RevokeKey")

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1 as plugin;
 use leasehold_proto::v1::exec_service_server::ExecService;
@@ -10,6 +11,7 @@ use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
 
 use super::access::Call;
+use super::heartbeat::with_heartbeats;
 use super::{Api, Replies, Reply, parse, reply};
 use crate::error::{Error, Result};
 use crate::operations::detached::{Attached, Detached, State};
@@ -22,6 +24,10 @@ const MAX_STDIN_CHUNK: usize = 1024 * 1024;
 /// Linux takes no longer argument or variable.
 const MAX_WORD_LEN: usize = 128 * 1024 - 1;
 const MAX_COMMAND_LEN: usize = 1024 * 1024;
+/// Exit codes, as `timeout` and the shell have them.
+const TIMED_OUT: i32 = 124;
+const LOST: i32 = 125;
+const KILLED: i32 = 137;
 
 #[tonic::async_trait]
 impl ExecService for Api {
@@ -43,7 +49,7 @@ impl ExecService for Api {
         // A task of its own, so that input flows while the caller is not reading, and the reverse.
         let mut feeding =
             tokio_util::task::AbortOnDropHandle::new(tokio::spawn(feed(requests, input)));
-        reply(Box::pin(async_stream::try_stream! {
+        let replies = async_stream::try_stream! {
             yield ExecResponse { output: Some(exec_response::Output::Started(ExecStarted {})) };
             loop {
                 let next = tokio::select! {
@@ -53,7 +59,9 @@ impl ExecService for Api {
                 let Some(next) = next else { break };
                 yield exec_response(next?);
             }
-        }))
+        };
+        let heartbeat = exec_response(Output::Stdout(Bytes::new()));
+        with_heartbeats(replies.boxed(), self.core.settings.heartbeat_interval, heartbeat)
     }
 
     async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
@@ -119,7 +127,9 @@ impl ExecService for Api {
         }
         let lease = self.active_lease(&call, &request.lease_id).await?;
         let attached = self.core.clone().attach(lease, id, offsets);
-        reply(attached.map_ok(attach_response).map_err(Status::from).boxed())
+        let replies = attached.map_ok(attach_response).map_err(Status::from).boxed();
+        let heartbeat = attach_response(Attached::Bytes(0, Bytes::new()));
+        with_heartbeats(replies, self.core.settings.heartbeat_interval, heartbeat)
     }
 }
 
@@ -157,7 +167,7 @@ impl Api {
         let mut command =
             Command { argv, cwd, env, timeout: parse::duration("timeout", timeout)?, pty: None };
         let lease = self.active_lease(call, lease_id).await?;
-        self.core.add_secret_env(&lease, &mut command, secret_env).await?;
+        self.core.add_secret_env(&call.caller, &lease, &mut command, secret_env).await?;
         Ok((lease, command))
     }
 }
@@ -212,12 +222,23 @@ fn as_text(captured: &crate::operations::exec::Captured) -> (String, bool) {
     (text, truncated)
 }
 
+/// `exit_code` is always set, since a field that is not reads as 0 in most languages. It has the lower
+/// number and so is encoded first, which leaves `signal` to win in stubs that have both in one oneof.
 pub(super) fn exec_result(result: plugin::ExecResult) -> ExecResult {
-    let status = result.status.map(|status| match status {
-        plugin::exec_result::Status::ExitCode(code) => exec_result::Status::ExitCode(code),
-        plugin::exec_result::Status::Signal(signal) => exec_result::Status::Signal(signal),
-    });
-    ExecResult { status, timed_out: result.timed_out, out_of_memory: result.out_of_memory }
+    use plugin::exec_result::Status::{ExitCode, Signal};
+    let plugin::ExecResult { status, timed_out, out_of_memory } = result;
+    let exit_code = match status {
+        _ if timed_out => TIMED_OUT,
+        Some(Signal(signal)) => 128 + signal.clamp(0, 127),
+        Some(ExitCode(0)) if out_of_memory => KILLED,
+        Some(ExitCode(code)) => code,
+        None => LOST,
+    };
+    let status = match status {
+        Some(Signal(signal)) => Some(exec_result::Status::Signal(signal)),
+        _ => None,
+    };
+    ExecResult { exit_code: Some(exit_code), status, timed_out, out_of_memory }
 }
 
 fn exec_response(output: Output) -> ExecResponse {
@@ -247,7 +268,7 @@ impl From<Detached> for DetachedExec {
         let (state, result) = match state {
             State::Running => (ExecState::Running, None),
             State::Finished(result) => (ExecState::Finished, Some(exec_result(result))),
-            State::Lost => (ExecState::Lost, None),
+            State::Lost => (ExecState::Lost, Some(exec_result(Default::default()))),
         };
         let start_time = prost_types::Timestamp { seconds: started_at, nanos: 0 };
         Self {

@@ -7,11 +7,13 @@ mod environments;
 mod events;
 mod exec;
 mod files;
+mod heartbeat;
 pub(crate) mod keys;
 mod leases;
 mod load;
 mod parse;
 mod providers;
+mod reads;
 mod sandboxes;
 mod secrets;
 mod status;
@@ -63,6 +65,7 @@ pub(crate) fn routes(core: &Arc<Core>) -> Routes {
         .add_service(v1::template_service_server::TemplateServiceServer::new(api.clone()))
         .add_service(v1::tenant_service_server::TenantServiceServer::new(api))
         .into_axum_router()
+        .layer(from_fn_with_state(Arc::new(reads::Turns::new(&core.settings)), reads::take_turn))
         .layer(from_fn_with_state(Arc::new(load::Load::new(core.clone())), load::bound))
         .layer(from_fn_with_state(core.clone(), access::guard))
         .layer(

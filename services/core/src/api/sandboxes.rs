@@ -8,7 +8,7 @@ use tonic::Request;
 
 use super::access::Call;
 use super::{Api, Reply, or_empty, parse, reply};
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::ids::ResourceId;
 use crate::operations::cleanup::{Outcome, Patience};
 use crate::operations::inventory::Report;
@@ -145,10 +145,14 @@ impl SandboxService for Api {
         }
         let mut retired_pool_sandboxes = 0;
         if request.after_restore {
-            retired_pool_sandboxes =
-                core.store.retire_pools(&call.caller.actor(), provider).await?;
-            core.store.put_accounts_on_round(provider).await?;
+            // Confirming the database lets callers at every provider's pools.
+            let scope = provider.filter(|_| !core.store.identity().is_unconfirmed);
+            let actor = call.caller.actor();
+            retired_pool_sandboxes = core.store.retire_pools(&actor, scope).await?;
+            core.store.put_accounts_on_round(scope).await?;
+            core.store.confirm_restore(&actor).await?;
         }
+        core.store.identity().ensure_confirmed()?;
         let accounts = futures::stream::iter(core.store.accounts_on_round(provider, false).await?);
         let reports =
             accounts.map(|account| core.take_inventory(account)).buffered(INVENTORIES_AT_ONCE);
@@ -156,6 +160,19 @@ impl SandboxService for Api {
             reports: reports.map(Into::into).collect().await,
             retired_pool_sandboxes,
         })
+    }
+
+    async fn declare_copy(
+        &self,
+        request: Request<DeclareCopyRequest>,
+    ) -> Reply<DeclareCopyResponse> {
+        let (call, _) = Call::split(request)?;
+        let id = self.core.store.declare_copy(&call.caller.actor()).await?.ok_or_else(|| {
+            let message = "this is the deployment's own database, and emptying its ledger would leak its \
+                sandboxes; check which server you are calling";
+            Error::new(Reason::WrongState, message)
+        })?;
+        reply(DeclareCopyResponse { deployment_id: id.to_string() })
     }
 
     async fn abandon_account(

@@ -23,9 +23,26 @@ impl SecretService for Api {
         let secret = self
             .core
             .store
-            .insert_secret_version(&call.caller.actor(), &tenant, &name, sealed)
+            .insert_secret_version(
+                &call.caller.actor(),
+                &tenant,
+                &name,
+                sealed,
+                request.close_to_callers,
+            )
             .await?;
         reply(SetSecretResponse { secret: Some(secret.into()) })
+    }
+
+    async fn update_secret(
+        &self,
+        request: Request<UpdateSecretRequest>,
+    ) -> Reply<UpdateSecretResponse> {
+        let (call, request) = Call::split(request)?;
+        let (tenant, name) = (call.tenant(&request.tenant)?, parse::name("name", &request.name)?);
+        let (store, actor) = (&self.core.store, call.caller.actor());
+        let secret = store.close_secret(&actor, &tenant, &name, request.closed_to_callers).await?;
+        reply(UpdateSecretResponse { secret: Some(secret.into()) })
     }
 
     async fn list_secrets(
@@ -68,7 +85,14 @@ impl SecretService for Api {
 }
 
 impl From<Secret> for v1::Secret {
-    fn from(Secret { name, tenant, version, updated_at, .. }: Secret) -> Self {
-        Self { name, tenant, version, update_time: Some(encode(updated_at)) }
+    fn from(secret: Secret) -> Self {
+        Self {
+            name: secret.name,
+            tenant: secret.tenant,
+            version: secret.version,
+            update_time: Some(encode(secret.updated_at)),
+            closed_to_callers: secret.closed_to_callers,
+            provider_credential: secret.is_credential,
+        }
     }
 }

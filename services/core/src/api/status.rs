@@ -21,7 +21,8 @@ impl StatusService for Api {
             .await?;
         reply(GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
-            deployment_id: self.core.store.deployment_id.to_string(),
+            deployment_id: self.core.store.identity().deployment_id.to_string(),
+            database_unconfirmed: self.core.store.identity().is_unconfirmed,
             providers: futures::future::join_all(
                 counts.into_iter().map(|it| self.provider_status(it)),
             )

@@ -210,17 +210,19 @@ impl Core {
     pub(crate) async fn blueprint(
         &self,
         environment: Arc<Environment>,
-        has_reuse_key: bool,
+        may_be_kept: bool,
     ) -> Result<(Description, Blueprint)> {
         let (revision, settings) = (&environment.revision, &self.settings);
         let provider =
             self.workers.describe(&revision.spec.provider).await?.narrowed(&revision.findings);
-        let wanted = if has_reuse_key { settings.reuse_lifetime } else { settings.lifetime };
-        let lifetime = provider.max_lifetime.map_or(wanted, |longest| longest.min(wanted));
+        let granted = |wanted| provider.max_lifetime.map_or(wanted, |longest| longest.min(wanted));
+        let keyless = granted(settings.lifetime);
+        let lifetime = if may_be_kept { granted(settings.reuse_lifetime) } else { keyless };
         let blueprint = Blueprint {
             environment: environment.clone(),
             settle_window: provider.settle_window,
             lifetime,
+            keyless_use: keyless - settings.margin(keyless),
             margin: settings.margin(lifetime),
             keep_alive_interval: provider
                 .can(Capability::KeepAlive)

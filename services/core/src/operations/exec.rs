@@ -13,9 +13,9 @@ use tokio::sync::mpsc;
 
 use super::leases::{about, ended_error};
 use crate::Core;
-use crate::caller::SYSTEM;
+use crate::caller::{Caller, SYSTEM};
 use crate::error::{Error, Reason, Result};
-use crate::states::{EndReason, LeaseState};
+use crate::states::{EndReason, LeaseState, Role};
 use crate::store::endings::Ending;
 use crate::store::leases::Lease;
 use crate::workers::Fault;
@@ -61,10 +61,28 @@ impl Core {
     /// Adds to a caller's command the secrets that its environment, and then it, names.
     pub(crate) async fn add_secret_env(
         &self,
+        caller: &Caller,
         lease: &Lease,
         command: &mut Command,
         secret_env: BTreeMap<String, String>,
     ) -> Result<()> {
+        let names = Vec::from_iter(secret_env.values());
+        if caller.role < Role::Admin
+            && !names.is_empty()
+            && let Some(secret) = self.store.first_closed_secret(&lease.tenant, &names).await?
+        {
+            let why = if secret.is_credential {
+                "is a provider's credential"
+            } else {
+                "is closed to callers"
+            };
+            let message = format!(
+                "the secret {} {why}, so a caller's key cannot put it in a command; ask an admin for \
+                 one that is meant for commands",
+                secret.name
+            );
+            return Err(Error::new(Reason::PermissionDenied, message));
+        }
         let revision = self
             .workers
             .revision(lease.current_revision_id.unwrap_or(lease.sandbox.revision_id))

@@ -220,7 +220,8 @@ impl Core {
     ) -> Result<Vec<LeaseId>> {
         let actor = caller.actor();
         let ending = Ending::new(&actor, EndReason::Released)
-            .because("all its holder's leases were released");
+            .because("all its holder's leases were released")
+            .keeping_as_on_expiry();
         let mut ended = Vec::new();
         loop {
             let ids = self.store.unended_leases_of_holder(tenant, holder).await?;

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use super::create::report_late;
 use crate::Core;
 use crate::error::{Error, Reason, Result};
 use crate::store::Written;
@@ -29,11 +30,14 @@ async fn begin(core: &Arc<Core>, work: &Work) -> Result<()> {
         }
         Err(fault) => Err(fault),
     };
-    if !outcome.as_ref().is_err_and(Fault::may_land)
-        && store.clear_call(work).await? == Written::Stale
-    {
-        // The row went to cleanup meanwhile, and is being watched for just this.
-        return store.check_soon(work.claim.id).await;
+    if !outcome.as_ref().is_err_and(Fault::may_land) {
+        let cleared = store.clear_call(work).await;
+        if !matches!(cleared, Ok(Written::Applied)) {
+            if let Ok(seen) = outcome {
+                report_late(core, work, &seen.handle).await?;
+            }
+            return cleared.map(drop);
+        }
     }
     match outcome {
         Ok(seen) => advance(core, work, seen).await,

@@ -1,7 +1,7 @@
 //! The step for a sandbox that is CREATING, for a lease or for a pool.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use leasehold_proto::provider::v1::Capability;
 
@@ -50,20 +50,40 @@ pub(super) async fn step(core: &Arc<Core>, work: &Work) -> Result<()> {
 }
 
 async fn hand_over(core: &Arc<Core>, work: &Work, created: &Created) -> Result<()> {
-    let written = match (work.lease_id, work.environment_id) {
+    let written = record(core, work, created).await;
+    if !matches!(written, Ok(Written::Applied)) {
+        report_late(core, work, &created.handle).await?;
+    }
+    written.map(drop)
+}
+
+/// Has a create or a capture destroyed if its row was given up meanwhile. Past the settle window nothing
+/// else may ever find it, so unlike any other write, this one sits out an outage.
+pub(super) async fn report_late(core: &Arc<Core>, work: &Work, handle: &str) -> Result<()> {
+    let deadline = Instant::now() + core.settings.settle_window;
+    loop {
+        match core.store.reopen(work.claim.id, handle).await {
+            Err(error)
+                if error.reason == Reason::DatabaseUnavailable && Instant::now() < deadline =>
+            {
+                tokio::time::sleep(core.settings.poll_interval).await;
+            }
+            reopened => return reopened.map(|()| core.teardown_is_owed(&work.address)),
+        }
+    }
+}
+
+async fn record(core: &Core, work: &Work, created: &Created) -> Result<Written> {
+    match (work.lease_id, work.environment_id) {
         (None, Some(environment)) => {
             let revision = core.workers.revision(work.address.revision_id).await?;
             core.store.pace_pool(environment, 0, Duration::ZERO).await?;
-            core.store.add_to_pool(work, created, revision.spec.default_ttl).await?
+            core.store
+                .add_to_pool(work, created, revision.spec.default_ttl, core.settings.lifetime)
+                .await
         }
-        _ => activate(core, work, Some(created)).await?,
-    };
-    if written == Written::Stale {
-        // The row went to cleanup meanwhile, and is being watched for just this.
-        core.store.check_soon(work.claim.id).await?;
-        core.teardown_is_owed(&work.address);
+        _ => activate(core, work, Some(created)).await,
     }
-    Ok(())
 }
 
 /// Also for a resume, which has created nothing.

@@ -22,9 +22,10 @@ pub(super) async fn refill(core: Arc<Core>) -> Result<()> {
 async fn refill_one(core: Arc<Core>, environment: Environment) -> Result<()> {
     let environment = Arc::new(environment);
     // While the worker is away, nothing is recorded that it would then have to catch up on.
+    // A lease with a reuse key may draw any of these sandboxes, so each must last as long as those do.
     let blueprint = tokio::time::timeout(
         core.settings.poll_interval,
-        core.blueprint(environment.clone(), false),
+        core.blueprint(environment.clone(), core.settings.reuse_lifetime >= core.settings.lifetime),
     );
     let Ok(Ok((_, blueprint))) = blueprint.await else { return Ok(()) };
     // While creates fail, one at a time finds out whether they still do.

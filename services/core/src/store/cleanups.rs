@@ -157,11 +157,18 @@ impl Store {
         Ok(confirm.execute(&self.reserve).await?.into())
     }
 
-    /// Brings an unconfirmed row's next check forward. It is only a hint, so it needs no claim.
-    pub(crate) async fn check_soon(&self, id: ResourceId) -> Result<()> {
-        let hurry = "UPDATE resources SET due_at = now()
-                     WHERE id = $1 AND state = 'unconfirmed' AND claim IS NULL";
-        sqlx::query(hurry).bind(id).execute(&self.reserve).await?;
+    /// A create has answered for a row that was given up. That is evidence, so it needs no claim, and
+    /// it fences a destroy that may have found nothing a moment too soon.
+    pub(crate) async fn reopen(&self, id: ResourceId, handle: &str) -> Result<()> {
+        // With two handles, only a search by id finds both.
+        let reopen = sqlx::query(concat!(
+            "UPDATE resources SET handle = CASE WHEN handle IN ('', $3) THEN $3 ELSE '' END, ",
+            owe_teardown!(
+                "CASE state WHEN 'pending_cleanup' THEN reason ELSE 'a late create landed' END"
+            ),
+            "WHERE id = $2 AND state IN ('pending_cleanup', 'unconfirmed', 'destroyed')"
+        ));
+        reopen.bind(SYSTEM).bind(id).bind(handle).execute(&self.reserve).await?;
         Ok(())
     }
 

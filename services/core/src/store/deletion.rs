@@ -2,9 +2,9 @@
 
 use sqlx::PgExecutor;
 
-use super::Store;
 use super::endings::{Ending, end_leases_of_environment};
 use super::environments::{environment_by_id, seize};
+use super::{Store, begin};
 use crate::error::Result;
 use crate::ids::EnvironmentId;
 use crate::states::{EndReason, EnvironmentState};
@@ -78,7 +78,7 @@ impl Store {
         id: EnvironmentId,
         approve: impl FnOnce(&Holdings) -> Result<()>,
     ) -> Result<()> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         seize(&mut tx, id).await?;
         let Some(environment) = environment_by_id(&mut *tx, id).await? else { return Ok(()) };
         // One that is DELETING has had its consent.

@@ -23,11 +23,20 @@ pub(crate) struct Ending<'a> {
     error: Option<Reason>,
     keep: Option<KeepMode>,
     is_dead: bool,
+    keeps_as_on_expiry: bool,
 }
 
 impl<'a> Ending<'a> {
     pub(crate) fn new(actor: &'a str, reason: EndReason) -> Self {
-        Self { actor, reason, detail: None, error: None, keep: None, is_dead: false }
+        Self {
+            actor,
+            reason,
+            detail: None,
+            error: None,
+            keep: None,
+            is_dead: false,
+            keeps_as_on_expiry: false,
+        }
     }
 
     pub(crate) fn failure(error: &'a Error) -> Self {
@@ -45,6 +54,10 @@ impl<'a> Ending<'a> {
         Self { keep, ..self }
     }
 
+    pub(crate) fn keeping_as_on_expiry(self) -> Self {
+        Self { keeps_as_on_expiry: true, ..self }
+    }
+
     pub(crate) fn of_dead_sandbox(self) -> Self {
         Self { is_dead: true, ..self }
     }
@@ -57,11 +70,12 @@ impl<'a> Ending<'a> {
             .bind(self.error.map(Reason::short_name))
             .bind(self.keep)
             .bind(self.is_dead)
+            .bind(self.keeps_as_on_expiry)
     }
 }
 
 /// Ends the unended leases `l`, with sandboxes `r`, that `$which` selects and locks. It takes an
-/// [`Ending`] as `$1` to `$6`.
+/// [`Ending`] as `$1` to `$7`.
 ///
 /// A sandbox is kept only if it has been ready and has a reuse key.
 /// A failed resume puts it back as it was: a passing outage must not cost its files.
@@ -88,7 +102,7 @@ macro_rules! end_leases {
                 RETURNING leases.*, end_reason <> 'failed' AS was_used,
                     'its lease ended: ' || concat_ws(': ', end_reason, end_detail) AS why,
                     CASE WHEN can_be_kept THEN CASE end_reason
-                        WHEN 'released' THEN $5
+                        WHEN 'released' THEN CASE WHEN $7 THEN on_expiry ELSE $5 END
                         WHEN 'expired' THEN on_expiry
                         WHEN 'failed' THEN kept_as
                     END END AS keep
@@ -121,7 +135,7 @@ pub(super) async fn end_leases_of_environment(
     id: EnvironmentId,
 ) -> Result<()> {
     let end = ending.query(end_leases!(
-        "l.state <> 'ended' AND l.environment_id = $7 ORDER BY l.id FOR UPDATE OF l, r"
+        "l.state <> 'ended' AND l.environment_id = $8 ORDER BY l.id FOR UPDATE OF l, r"
     ));
     Ok(end.bind(id).fetch(tx).try_for_each(|_| async { Ok(()) }).await?)
 }
@@ -156,7 +170,7 @@ impl Job for Release {
         macro_rules! end {
             ($skip:literal) => {
                 end_leases!(
-                    "l.id = ANY($7) AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r",
+                    "l.id = ANY($8) AND l.tenant = coalesce($9, l.tenant) FOR UPDATE OF l, r",
                     $skip
                 )
             };
@@ -180,7 +194,7 @@ impl Store {
             let release = Release { actor: (*actor).into(), tenant: tenant.map(Into::into), id };
             return self.batchers.releases.write(release).await;
         }
-        let end = end_leases!("l.id = $7 AND l.tenant = coalesce($8, l.tenant) FOR UPDATE OF l, r");
+        let end = end_leases!("l.id = $8 AND l.tenant = coalesce($9, l.tenant) FOR UPDATE OF l, r");
         Ok(ending.query(end).bind(id).bind(tenant).fetch_optional(&self.reserve).await?)
     }
 
@@ -201,7 +215,7 @@ impl Store {
         claim: Claim,
     ) -> Result<Option<Lease>> {
         let end = ending.query(end_leases!(
-            "l.state <> 'ended' AND r.id = $7 AND r.claim = $8 FOR UPDATE OF l, r"
+            "l.state <> 'ended' AND r.id = $8 AND r.claim = $9 FOR UPDATE OF l, r"
         ));
         Ok(end.bind(claim.id).bind(claim.token).fetch_optional(&self.reserve).await?)
     }
@@ -214,7 +228,7 @@ impl Store {
         version: i64,
     ) -> Result<Option<Lease>> {
         let end = ending.query(end_leases!(
-            "l.state = 'active' AND r.id = $7 AND r.version = $8 FOR UPDATE OF l, r"
+            "l.state = 'active' AND r.id = $8 AND r.version = $9 FOR UPDATE OF l, r"
         ));
         Ok(end.bind(sandbox).bind(version).fetch_optional(&self.reserve).await?)
     }
@@ -235,7 +249,7 @@ impl Store {
         ending: &Ending<'_>,
         ids: &[LeaseId],
     ) -> Result<Vec<Lease>> {
-        let end = ending.query(end_leases!("l.id = ANY($7) ORDER BY l.id FOR UPDATE OF l, r"));
+        let end = ending.query(end_leases!("l.id = ANY($8) ORDER BY l.id FOR UPDATE OF l, r"));
         Ok(end.bind(ids).fetch_all(&self.reserve).await?)
     }
 
@@ -243,8 +257,11 @@ impl Store {
     pub(crate) async fn expire_leases(&self) -> Result<Vec<Lease>> {
         let ending = Ending::new(SYSTEM, EndReason::Expired);
         let end = ending.query(end_leases!(
-            "l.state <> 'ended' AND l.expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
-             ORDER BY l.expires_at LIMIT $7 FOR UPDATE OF l, r SKIP LOCKED"
+            "l.id = ANY(ARRAY(
+                SELECT id FROM leases
+                WHERE state <> 'ended' AND expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
+                ORDER BY expires_at LIMIT $8 FOR UPDATE SKIP LOCKED))
+             AND graced_expiry(l) = l.expires_at FOR UPDATE OF l, r SKIP LOCKED"
         ));
         Ok(end.bind(BATCH).fetch_all(&self.reserve).await?)
     }

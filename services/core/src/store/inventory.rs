@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use time::OffsetDateTime;
 
-use super::Store;
 use super::events::NewEvent;
 use super::ledger::Address;
 use super::paging::{Listing, Page, Select, SortBy};
+use super::{Store, begin};
 use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, ResourceId, RevisionId};
 
@@ -86,7 +86,7 @@ impl Store {
         error: Option<&str>,
         is_clean: bool,
     ) -> Result<()> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         // Waits for a revision that is being pointed at the account, so that the check sees it.
         let note = sqlx::query("UPDATE accounts SET inventory_error = $2 WHERE id = $1");
         note.bind(account.id).bind(error).execute(&mut *tx).await?;
@@ -126,7 +126,7 @@ impl Store {
         provider: &str,
         name: Option<&str>,
     ) -> Result<()> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         let lock = sqlx::query_scalar(
             "SELECT id FROM accounts WHERE provider = $1 AND name IS NOT DISTINCT FROM $2 FOR UPDATE",
         );

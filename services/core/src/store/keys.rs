@@ -3,11 +3,11 @@
 use sqlx::{FromRow, PgConnection, Row};
 use time::OffsetDateTime;
 
-use super::Store;
 use super::batch::{Job, Mode, Outcomes, column};
 use super::events::NewEvent;
 use super::paging::{Listing, Page, Select, SortBy};
 use super::tenants::ensure_tenant;
+use super::{Store, begin};
 use crate::caller::Caller;
 use crate::error::Result;
 use crate::ids::KeyId;
@@ -62,7 +62,7 @@ impl Store {
         new: NewKey,
         hash: TokenHash,
     ) -> Result<Key> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         if let Some(tenant) = &new.tenant {
             ensure_tenant(&mut tx, tenant).await?;
         }

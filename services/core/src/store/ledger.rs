@@ -6,7 +6,7 @@ use time::OffsetDateTime;
 use super::batch::{Job, Mode, Outcomes};
 use super::environments::environment_by_id;
 use super::paging::{Listing, Page, Select, SortBy};
-use super::{BATCH, Store, Written};
+use super::{BATCH, Store, Written, begin};
 use crate::caller::SYSTEM;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, EnvironmentId, LeaseId, ResourceId, RevisionId};
@@ -188,7 +188,7 @@ impl Store {
         let (id, Some(environment)) = (template.address.id, template.environment_id) else {
             return Ok(());
         };
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         let lock = sqlx::query("SELECT FROM environments WHERE id = $1 FOR SHARE");
         lock.bind(environment).execute(&mut *tx).await?;
         let environment = environment_by_id(&mut *tx, environment).await?;

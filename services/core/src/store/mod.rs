@@ -46,10 +46,12 @@ macro_rules! address_columns {
 
 mod batch;
 pub(crate) mod cleanups;
+mod connections;
 pub(crate) mod deletion;
 pub(crate) mod endings;
 pub(crate) mod environments;
 pub(crate) mod events;
+mod identity;
 pub(crate) mod inventory;
 pub(crate) mod keys;
 pub(crate) mod leases;
@@ -72,31 +74,18 @@ pub(crate) mod work;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::migrate::MigrateError;
+use parking_lot::RwLock;
 use sqlx::postgres::types::PgInterval;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
-use uuid::Uuid;
+use sqlx::{ConnectOptions, Connection, PgPool};
 
 use self::batch::Batcher;
-use crate::error::Error;
+use self::connections::{CONNECT_TIMEOUT, begin, migrate, pool, promptly};
+use self::identity::Identity;
 use crate::ids::{LeaseId, ResourceId};
 use crate::{Database, StartError};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A connection that has rested this long is pinged before it is used.
-const PING_AFTER: Duration = Duration::from_millis(250);
 /// The most rows that one statement changes, so that none holds its locks for long.
 pub(crate) const BATCH: i64 = 500;
-
-/// The second timeout ends the transaction of a replica that froze, and so frees its locks.
-///
-/// The rest is about plans. Making one, compiling it or starting helpers for it costs more than running
-/// any of our statements, so each is made once. It must then suit tables that grow a thousandfold before they are next analyzed,
-/// which only lookups by index do.
-const SESSION_SETTINGS: &str = "SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s';
-    SET jit = off; SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan;
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off";
 
 #[derive(Clone)]
 pub(crate) struct Store {
@@ -105,7 +94,7 @@ pub(crate) struct Store {
     /// outcomes. However many other statements queue or wait for locks, these have connections.
     reserve: PgPool,
     batchers: Arc<Batchers>,
-    pub(crate) deployment_id: Uuid,
+    identity: Arc<RwLock<Identity>>,
 }
 
 /// The statements that every lease goes through.
@@ -130,14 +119,8 @@ impl Store {
             .await
             .map_err(|_| StartError::Database("no answer".into()))?
             .map_err(unreachable)?;
-        migrate(&mut connection).await.map_err(|error| match error {
-            MigrateError::VersionMissing(version) => StartError::SchemaTooNew(version),
-            other => StartError::Migration(other.to_string()),
-        })?;
-        let deployment_id = sqlx::query_scalar("SELECT id FROM deployment")
-            .fetch_one(&mut connection)
-            .await
-            .map_err(unreachable)?;
+        migrate(&mut connection).await?;
+        let identity = Identity::read(&mut connection).await.map_err(unreachable)?;
         connection.close().await.map_err(unreachable)?;
 
         let half = (connections / 2).max(1);
@@ -152,50 +135,11 @@ impl Store {
             resources: Batcher::new(&reserve),
             teardowns: Batcher::new(&reserve),
         });
-        Ok(Self { pool, reserve, batchers, deployment_id })
+        let assumed = Arc::new(RwLock::new(Identity { is_unconfirmed: false, ..identity }));
+        let store = Self { pool, reserve, batchers, identity: assumed };
+        store.note_identity(identity);
+        Ok(store)
     }
-}
-
-/// sqlx's own lock lasts for a session, which a pooler may hand to someone else.
-async fn migrate(connection: &mut PgConnection) -> Result<(), MigrateError> {
-    let mut tx = connection.begin().await?;
-    let turn = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0))";
-    sqlx::raw_sql(turn).execute(&mut *tx).await?;
-    sqlx::migrate!("./migrations").set_locking(false).run(&mut *tx).await?;
-    Ok(tx.commit().await?)
-}
-
-fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
-    PgPoolOptions::new()
-        .max_connections(connections)
-        .acquire_timeout(CONNECT_TIMEOUT)
-        .test_before_acquire(false)
-        .before_acquire(|connection, metadata| {
-            Box::pin(async move {
-                Ok(metadata.idle_for < PING_AFTER || connection.ping().await.is_ok())
-            })
-        })
-        // sqlx pings here too, but would wait for ever on a server that a failover has left silent.
-        .after_release(|connection, _| {
-            Box::pin(async move {
-                let pong = tokio::time::timeout(CONNECT_TIMEOUT, connection.ping()).await;
-                pong.map_err(|silence| sqlx::Error::Io(silence.into()))?.map(|()| true)
-            })
-        })
-        .after_connect(|connection, _| {
-            Box::pin(
-                async move { sqlx::raw_sql(SESSION_SETTINGS).execute(connection).await.map(drop) },
-            )
-        })
-        .connect_lazy_with(options)
-}
-
-/// Bounds a statement that others wait on, since a connection can go silent and stay open.
-async fn promptly<T>(
-    statement: impl Future<Output = Result<T, impl Into<Error>>>,
-) -> Result<T, Error> {
-    let answer = tokio::time::timeout(CONNECT_TIMEOUT * 2, statement).await;
-    answer.map_err(|silence| sqlx::Error::Io(silence.into()))?.map_err(Into::into)
 }
 
 /// Reads an `interval` as a `Duration`, which sqlx can only write.

@@ -1,50 +1,67 @@
 //! The heartbeat by which an outage of Leasehold's own is told from a caller who stopped renewing.
+//!
+//! An outage is one row, however many leases it touches. Each gets its fresh TTL when it falls due.
 
 use std::time::Duration;
 
-use super::Store;
+use super::identity::Identity;
+use super::{BATCH, Store};
 use crate::error::Result;
 
 #[derive(sqlx::FromRow)]
 pub(crate) struct Beat {
-    /// How many leases got a fresh TTL.
-    pub(crate) graced: i64,
-    /// Whether any lease or row may have run out of time. Asking here spares an idle replica two writes.
+    pub(crate) ends_outage: bool,
+    /// Whether any lease or row may have run out of time. Asking here spares an idle replica its writes.
     pub(crate) has_overdue: bool,
+    #[sqlx(flatten)]
+    pub(crate) identity: Identity,
 }
 
 impl Store {
-    /// Records that a replica can reach the database. If none has for longer than `outage`, the
-    /// leases that were live at the last heartbeat get a fresh TTL.
+    /// Records that a replica can take renewals, and an outage if none could for longer than `outage`.
+    /// A copy of the database records neither.
     ///
     /// Expiry goes by the heartbeat and not by the clock, so it cannot run ahead of this.
     pub(crate) async fn heartbeat(&self, outage: Duration) -> Result<Beat> {
-        let beat = sqlx::query_as(
-            "WITH last AS (
-                SELECT heartbeat_at FROM deployment WHERE heartbeat_at < now() FOR UPDATE SKIP LOCKED
+        let beat = sqlx::query_as::<_, Beat>(
+            "WITH deployed AS MATERIALIZED (
+                SELECT id AS deployment_id, identity <> database_identity() AS is_unconfirmed FROM deployment
+            ), last AS (
+                SELECT heartbeat_at FROM deployment
+                WHERE heartbeat_at < now() AND NOT (SELECT is_unconfirmed FROM deployed)
+                FOR UPDATE SKIP LOCKED
             ), beat AS (
                 UPDATE deployment SET heartbeat_at = now() WHERE EXISTS (SELECT FROM last)
             ), outage AS (
-                SELECT heartbeat_at AS began_at FROM last WHERE heartbeat_at < now() - $1
-            ), live AS (
-                SELECT id FROM leases
-                WHERE EXISTS (SELECT FROM outage) AND state <> 'ended'
-                    AND expires_at > (SELECT began_at FROM outage)
-                ORDER BY id FOR UPDATE
-            ), graced AS (
-                UPDATE leases SET expires_at = least(greatest(expires_at, now() + ttl), max_expires_at)
-                WHERE id IN (SELECT id FROM live) RETURNING id
+                INSERT INTO outages (began_at, ended_at)
+                SELECT heartbeat_at, now() FROM last WHERE heartbeat_at < now() - $1
+                RETURNING began_at
             ), recorded AS (
                 INSERT INTO new_events (type, actor, reason)
                 SELECT 'outage_ended', 'system', format(
-                    'no replica reached the database for %s; %s leases got a fresh TTL',
-                    date_trunc('second', now() - began_at), (SELECT count(*) FROM graced))
+                    'no replica could take a renewal for %s; the leases that were live get a fresh TTL',
+                    date_trunc('second', now() - began_at))
                 FROM outage
             )
-            SELECT (SELECT count(*) FROM graced) AS graced, coalesce(least(
+            SELECT deployment_id, is_unconfirmed, EXISTS (SELECT FROM outage) AS ends_outage, coalesce(least(
                 (SELECT min(expires_at) FROM leases WHERE state <> 'ended'),
-                (SELECT min(expires_at) FROM resources)) <= now(), false) AS has_overdue",
+                (SELECT min(expires_at) FROM resources)) <= now(), false) AS has_overdue
+            FROM deployed",
         );
-        Ok(beat.bind(outage).fetch_one(&self.reserve).await?)
+        let beat = beat.bind(outage).fetch_one(&self.reserve).await?;
+        self.note_identity(beat.identity);
+        Ok(beat)
+    }
+
+    /// Gives their fresh TTL to those of the next due leases that an outage touched.
+    pub(crate) async fn grant_grace(&self) -> Result<u64> {
+        let grant = sqlx::query(
+            "UPDATE leases l SET expires_at = graced_expiry(l)
+             WHERE id = ANY(ARRAY(
+                SELECT id FROM leases WHERE state <> 'ended' AND expires_at <= now()
+                ORDER BY expires_at LIMIT $1 FOR NO KEY UPDATE SKIP LOCKED))
+                AND graced_expiry(l) > expires_at",
+        );
+        Ok(grant.bind(BATCH).execute(&self.reserve).await?.rows_affected())
     }
 }

@@ -11,6 +11,7 @@ use sqlx::types::Json;
 use sqlx::{Connection, PgConnection};
 
 use super::batch::{Job, Mode, Outcomes, column};
+use super::connections::BEGIN;
 use super::environments::{Hold, hold};
 use super::leases::{Lease, lease_columns, used_request_ids};
 use super::quotas::{Quotas, Room, hold_quotas};
@@ -19,7 +20,7 @@ use super::sourcing::{
     Kept, SPENT, Tenancy, insert_sandboxes, or_key_busy, take_kept, take_pooled,
 };
 use super::work::{Claim, Work, claim_one};
-use super::{Store, Written, violates};
+use super::{Store, Written, begin, violates};
 use crate::caller::SYSTEM;
 use crate::error::{Error, Result};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
@@ -109,7 +110,7 @@ impl Job for Order {
         // An order stays stale unless something else is found for it.
         let mut outcomes: Outcomes<Self> =
             orders.iter().map(|it| (it.id, Ok(Placed::Stale))).collect();
-        let mut tx = connection.begin().await?;
+        let mut tx = connection.begin_with(BEGIN).await?;
         if hold(&mut tx, &blueprint.environment, Hold::Shared).await? == Written::Stale {
             return Ok(outcomes);
         }
@@ -171,7 +172,7 @@ async fn find_sandboxes<'a>(
 ) -> Result<Found<'a>> {
     let Order { blueprint, needed, .. } = orders[0];
     let mut tenancies = column(orders, |it| it.tenancy());
-    let pooled = take_pooled(tx, &blueprint.environment, &tenancies, *needed).await?;
+    let pooled = take_pooled(tx, blueprint, &tenancies, *needed).await?;
     tenancies.retain(|it| it.lease.is_some_and(|lease| !pooled.contains_key(&lease)));
     let room =
         if tenancies.is_empty() { None } else { quotas.room(tx, &blueprint.environment).await? };
@@ -187,7 +188,7 @@ async fn find_sandboxes<'a>(
     Ok(Found { matches: matches.collect(), work, refusal: room.map(|it| it.refusal) })
 }
 
-/// A lease from the pool is active at once.
+/// A lease from the pool is active at once. One that resumes a sandbox keeps it again if it lapses.
 async fn insert_leases(
     tx: &mut PgConnection,
     matches: &[Match<'_>],
@@ -200,8 +201,8 @@ async fn insert_leases(
             INSERT INTO leases (id, sandbox_id, holder, labels, request_id, request_sha256, on_expiry, ttl,
                 origin, replace_reason, tenant, environment_id, environment, reuse_key, actor, state,
                 expires_at, max_expires_at)
-            SELECT new.id, r.id, holder, labels, request_id, request_sha256, on_expiry, ttl,
-                CASE WHEN $10 IS NULL THEN origin ELSE 'replaced' END, $10,
+            SELECT new.id, r.id, holder, labels, request_id, request_sha256,
+                coalesce(on_expiry, keep_mode), ttl, CASE WHEN $10 IS NULL THEN origin ELSE 'replaced' END, $10,
                 tenant, environment_id, environment, reuse_key, actor,
                 CASE origin WHEN 'pool' THEN 'active' ELSE 'acquiring' END::lease_state,
                 least(now() + CASE origin WHEN 'pool' THEN ttl ELSE $11 END, usable_until), usable_until
@@ -257,7 +258,7 @@ impl Store {
         dead: Claim,
         reason: &str,
     ) -> Result<Option<Work>> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         if hold(&mut tx, &blueprint.environment, Hold::Shared).await? == Written::Stale {
             return Err(Error::conflict("the environment"));
         }
@@ -313,7 +314,7 @@ impl Store {
         timeout: Duration,
         claim_ttl: Duration,
     ) -> Result<Option<Work>> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         // A delete revokes the lease before it looks for templates, so holding the lease is enough.
         let id = ResourceId::generate();
         sqlx::query(

@@ -6,7 +6,7 @@ use super::environments::{Hold, hold};
 use super::quotas::hold_quotas;
 use super::sourcing::{Blueprint, Tenancy, insert_sandboxes};
 use super::work::{Created, Work, fenced};
-use super::{Store, Written};
+use super::{Store, Written, begin};
 use crate::caller::SYSTEM;
 use crate::error::Result;
 use crate::ids::EnvironmentId;
@@ -15,7 +15,7 @@ impl Store {
     /// Adds rows to a warm pool until it is full, a quota is, or `in_flight` are being created.
     pub(crate) async fn refill_pool(&self, blueprint: &Blueprint, in_flight: i64) -> Result<()> {
         let environment = &blueprint.environment;
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         if hold(&mut tx, environment, Hold::Shared).await? == Written::Stale {
             return Ok(());
         }
@@ -46,18 +46,20 @@ impl Store {
     }
 
     /// Puts a created sandbox in its pool. It leaves while it can still cover `default_ttl`, but
-    /// not before half its life is over, or a pool of short-lived sandboxes would churn.
+    /// not before half its life is over, or a pool of short-lived sandboxes would churn. And it
+    /// leaves after `longest_wait`, so that most of its life is left for a lease with a reuse key.
     pub(crate) async fn add_to_pool(
         &self,
         work: &Work,
         created: &Created,
         default_ttl: Duration,
+        longest_wait: Duration,
     ) -> Result<Written> {
         let add = work.claim.query(fenced!(
             "state = 'idle', actor = $1, reason = 'it is ready for the pool', claim = NULL, tries = 0,
              last_error = NULL, due_at = now() + keep_alive_interval, create_settles_at = $4,
              handle = $5, work_dir = $6, shell = $7, hard_deadline = $8, usable_until = $9,
-             expires_at = greatest($9 - $10, now() + ($9 - now()) / 2)"
+             expires_at = least(greatest($9 - $10, now() + ($9 - now()) / 2), now() + $11)"
         ));
         let add = add
             .bind(work.create_settles_at)
@@ -66,7 +68,8 @@ impl Store {
             .bind(&created.shell)
             .bind(created.hard_deadline)
             .bind(created.usable_until)
-            .bind(default_ttl);
+            .bind(default_ttl)
+            .bind(longest_wait);
         Ok(add.execute(&self.reserve).await?.into())
     }
 

@@ -8,7 +8,7 @@ use time::OffsetDateTime;
 use super::events::NewEvent;
 use super::needs::{Needed, first_need};
 use super::paging::{Listing, Page, Select, SortBy};
-use super::{Store, promptly, violates};
+use super::{Store, begin, promptly, violates};
 use crate::error::{Error, Reason, Result};
 
 #[derive(Clone, sqlx::FromRow)]
@@ -71,7 +71,7 @@ impl Store {
         name: &str,
         reach: &Reach,
     ) -> Result<Provider> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         let insert = "INSERT INTO providers (name, endpoints, sealed_token, ca_cert, client_cert,
                           sealed_client_key, allow_plaintext)
                       VALUES ($1, $2, $3, $4, $5, $6, $7) RETURNING *";
@@ -92,7 +92,7 @@ impl Store {
         name: &str,
         edit: impl FnOnce(Reach) -> Result<Reach>,
     ) -> Result<Provider> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         let select = sqlx::query_as("SELECT * FROM providers WHERE name = $1 FOR NO KEY UPDATE");
         let reach = select.bind(name).fetch_optional(&mut *tx).await?;
         let reach = edit(reach.ok_or_else(|| Error::not_found("provider", name))?)?;
@@ -106,7 +106,7 @@ impl Store {
     }
 
     pub(crate) async fn delete_provider(&self, actor: &str, name: &str) -> Result<()> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         // Deleting first waits for those who are about to use it, so the check below sees them.
         let delete = sqlx::query("DELETE FROM providers WHERE name = $1").bind(name);
         if delete.execute(&mut *tx).await?.rows_affected() == 0 {

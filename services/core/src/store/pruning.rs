@@ -6,7 +6,7 @@ use super::{BATCH, Store};
 use crate::error::Result;
 
 /// Each deletes up to `$2` rows that have been finished for `$1`. Those that refer come first.
-const PRUNINGS: [&str; 4] = [
+const PRUNINGS: [&str; 5] = [
     "DELETE FROM leases WHERE id = ANY(ARRAY(
         SELECT id FROM leases WHERE state = 'ended' AND ended_at < now() - $1
             AND (request_id IS NULL OR created_at < now() - interval '7 days')
@@ -25,6 +25,11 @@ const PRUNINGS: [&str; 4] = [
                     OR a.inventory_due_at IS NOT NULL
                         AND NOT EXISTS (SELECT FROM revisions WHERE account_id = a.id AND id > v.id)))
         LIMIT $2 FOR UPDATE SKIP LOCKED))",
+    // A TTL that an outage granted can outlast a short retention.
+    "DELETE FROM outages WHERE began_at = ANY(ARRAY(
+        SELECT began_at FROM outages WHERE began_at < now() - $1 - interval '1 year'
+            AND ended_at < now() - interval '1 year'
+        LIMIT $2))",
     // Only the oldest are looked at, which spares the log an index on time.
     "DELETE FROM events WHERE created_at < now() - $1 AND position = ANY(ARRAY(
         SELECT position FROM events ORDER BY position LIMIT $2 FOR UPDATE SKIP LOCKED))",

@@ -6,7 +6,7 @@ use sqlx::types::Json;
 use super::environments::{Environment, Findings, Hold, Revision, Spec, environment_by_id, hold};
 use super::events::NewEvent;
 use super::tenants::ensure_tenant;
-use super::{Store, Written, violates};
+use super::{Store, Written, begin, violates};
 use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, EnvironmentId, RevisionId};
 use crate::states::ResourceState;
@@ -29,7 +29,7 @@ impl Store {
         findings: &Findings,
     ) -> Result<Environment> {
         let (id, revision) = (EnvironmentId::generate(), RevisionId::generate());
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         ensure_tenant(&mut tx, tenant).await?;
         let insert =
             "INSERT INTO environments (id, tenant, name, revision_id) VALUES ($1, $2, $3, $4)";
@@ -59,7 +59,7 @@ impl Store {
         findings: &Findings,
         retires_kept: bool,
     ) -> Result<Option<Revised>> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         if hold(&mut tx, old, Hold::Exclusive).await? == Written::Stale {
             return Ok(None);
         }

@@ -7,7 +7,7 @@ use super::needs::{Needed, first_need};
 use super::paging::{Listing, Page, Select, SortBy};
 use super::providers::Provider;
 use super::tenants::ensure_tenant;
-use super::{BATCH, Store};
+use super::{BATCH, Store, begin};
 use crate::error::{Error, Reason, Result};
 use crate::ids::SecretId;
 use crate::keyring::Keyring;
@@ -19,6 +19,8 @@ pub(crate) struct Secret {
     pub(crate) name: String,
     pub(crate) version: i32,
     pub(crate) updated_at: OffsetDateTime,
+    pub(crate) closed_to_callers: bool,
+    pub(crate) is_credential: bool,
 }
 
 #[derive(sqlx::FromRow)]
@@ -55,14 +57,16 @@ impl Store {
         tenant: &str,
         name: &str,
         sealed: Vec<u8>,
+        closes: bool,
     ) -> Result<Secret> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         ensure_tenant(&mut tx, tenant).await?;
         let secret: Secret = sqlx::query_as(
             "WITH secret AS (
-                INSERT INTO secrets (id, tenant, name) VALUES ($1, $2, $3)
+                INSERT INTO secrets (id, tenant, name, closed_to_callers) VALUES ($1, $2, $3, $5)
                 ON CONFLICT (tenant, name)
-                    DO UPDATE SET version = secrets.version + 1, updated_at = now()
+                    DO UPDATE SET version = secrets.version + 1, updated_at = now(),
+                        closed_to_callers = secrets.closed_to_callers OR $5
                 RETURNING *
             ), stored AS (
                 INSERT INTO secret_versions (secret_id, version, sealed)
@@ -74,12 +78,45 @@ impl Store {
         .bind(tenant)
         .bind(name)
         .bind(sealed)
+        .bind(closes)
         .fetch_one(&mut *tx)
         .await?;
         let reason = &format!("version {}", secret.version);
         NewEvent { reason, ..event("secret_set", actor, tenant, name) }.record(&mut *tx).await?;
         tx.commit().await?;
         Ok(secret)
+    }
+
+    pub(crate) async fn close_secret(
+        &self,
+        actor: &str,
+        tenant: &str,
+        name: &str,
+        is_closed: bool,
+    ) -> Result<Secret> {
+        let mut tx = begin(&self.pool).await?;
+        let update = sqlx::query_as(
+            "UPDATE secrets SET closed_to_callers = $3 WHERE tenant = $1 AND name = $2 RETURNING *",
+        );
+        let secret =
+            update.bind(tenant).bind(name).bind(is_closed).fetch_optional(&mut *tx).await?;
+        let secret = secret.ok_or_else(|| Error::not_found("secret", name))?;
+        let kind = if is_closed { "secret_closed" } else { "secret_opened" };
+        event(kind, actor, tenant, name).record(&mut *tx).await?;
+        tx.commit().await?;
+        Ok(secret)
+    }
+
+    /// One of the named secrets that callers may not use.
+    pub(crate) async fn first_closed_secret(
+        &self,
+        tenant: &str,
+        names: &[&String],
+    ) -> Result<Option<Secret>> {
+        let select = sqlx::query_as(
+            "SELECT * FROM secrets WHERE tenant = $1 AND name = ANY($2) AND (closed_to_callers OR is_credential) LIMIT 1",
+        );
+        Ok(select.bind(tenant).bind(names).fetch_optional(&self.reserve).await?)
     }
 
     /// The newest version of each named secret, and those of them that are pinned.
@@ -109,7 +146,7 @@ impl Store {
     }
 
     pub(crate) async fn delete_secret(&self, actor: &str, tenant: &str, name: &str) -> Result<()> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         // Deleting first waits for those who are about to use it, so the check below sees them.
         let delete = sqlx::query("DELETE FROM secrets WHERE tenant = $1 AND name = $2");
         if delete.bind(tenant).bind(name).execute(&mut *tx).await?.rows_affected() == 0 {
@@ -142,7 +179,7 @@ impl Store {
             keyring
                 .seal(&owner, secrecy::ExposeSecret::expose_secret(&keyring.open(&owner, sealed)?))
         };
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         let providers: Vec<Provider> = sqlx::query_as(
             "SELECT * FROM providers
              WHERE substring(sealed_token FOR 8) <> $1 OR substring(sealed_client_key FOR 8) <> $1

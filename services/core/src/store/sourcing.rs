@@ -21,6 +21,8 @@ pub(super) const SPENT: &str = "the kept sandbox was too close to its hard deadl
 pub(crate) struct Blueprint {
     pub(crate) environment: Arc<Environment>,
     pub(crate) lifetime: Duration,
+    /// How long a lease without a reuse key may use a sandbox from the pool, which lasts longer.
+    pub(crate) keyless_use: Duration,
     pub(crate) margin: Duration,
     pub(crate) keep_alive_interval: Option<Duration>,
     pub(crate) settle_window: Duration,
@@ -97,16 +99,18 @@ pub(super) async fn take_kept(
 /// so whatever is in it is current.
 pub(super) async fn take_pooled(
     tx: &mut PgConnection,
-    environment: &Environment,
+    blueprint: &Blueprint,
     tenancies: &[Tenancy<'_>],
     needed: Duration,
 ) -> Result<HashMap<LeaseId, ResourceId>> {
+    let environment = &blueprint.environment;
     if environment.revision.spec.warm_pool_size == 0 || tenancies.is_empty() {
         return Ok(HashMap::new());
     }
     let take = sqlx::query_as(
         "UPDATE resources r SET state = 'leased', actor = taker.actor, reason = 'it was taken from the pool',
-            lease_id = taker.lease_id, reuse_key = taker.reuse_key, trace_parent = taker.trace_parent, expires_at = NULL
+            lease_id = taker.lease_id, reuse_key = taker.reuse_key, trace_parent = taker.trace_parent, expires_at = NULL,
+            usable_until = least(usable_until, CASE WHEN taker.reuse_key IS NULL THEN now() + $7 END)
          FROM unnest($1, $2, $3, $4, ARRAY(
                 SELECT id FROM resources
                 WHERE environment_id = $5 AND state = 'idle' AND lease_id IS NULL
@@ -121,7 +125,7 @@ pub(super) async fn take_pooled(
     .bind(column(tenancies, |it| it.reuse_key))
     .bind(column(tenancies, |it| it.trace_parent))
     .bind(environment.id)
-    .bind(needed);
+    .bind(needed).bind(blueprint.keyless_use);
     Ok(take.fetch_all(tx).await.map_err(or_key_busy)?.into_iter().collect())
 }
 

@@ -2,9 +2,9 @@
 
 use sqlx::PgConnection;
 
-use super::Store;
 use super::events::NewEvent;
 use super::paging::{Listing, Page, Select, SortBy};
+use super::{Store, begin};
 use crate::error::Result;
 
 #[derive(sqlx::FromRow)]
@@ -51,7 +51,7 @@ impl Store {
         name: &str,
         max_sandboxes: Option<i32>,
     ) -> Result<Tenant> {
-        let mut tx = self.pool.begin().await?;
+        let mut tx = begin(&self.pool).await?;
         sqlx::query(
             "INSERT INTO tenants (name, max_sandboxes) VALUES ($1, $2)
              ON CONFLICT (name) DO UPDATE SET max_sandboxes = $2",

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use leasehold_proto::provider::v1::SandboxState::{Recoverable, Stopped, Unrecoverable};
 use leasehold_proto::provider::v1::{self as pb, Capability, ERROR_DOMAIN, ErrorReason};
 use time::OffsetDateTime;
 use tonic::{Code, Status};
@@ -27,6 +28,14 @@ pub(crate) struct Seen {
     pub(crate) id: Option<ResourceId>,
     pub(crate) handle: String,
     pub(crate) condition: Condition,
+}
+
+impl Seen {
+    /// What is said of another resource is no evidence about this one.
+    fn of(self, asked: &Address) -> Result<Self, Fault> {
+        let nonsense = || Fault::nonsense(&asked.provider, "another id than was asked about");
+        (self.id == Some(asked.id)).then_some(self).ok_or_else(nonsense)
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -88,6 +97,11 @@ impl Workers {
         let answer =
             self.unary(&work.address, Purpose::Make, self.settings.acquire_timeout, send).await?;
         let sandbox = answer.into_inner().sandbox.unwrap_or_default();
+        let is_running = !matches!(sandbox.state(), Stopped | Recoverable | Unrecoverable);
+        if sandbox.id.parse().ok() != Some(work.address.id) || !is_running {
+            let what = "a sandbox that does not run, or is not the one that was asked for";
+            return Err(Fault::nonsense(&work.address.provider, what));
+        }
         let texts = [&sandbox.handle, &sandbox.work_dir, &sandbox.shell];
         if !sandbox.work_dir.starts_with('/')
             || sandbox.shell.is_empty()
@@ -126,7 +140,7 @@ impl Workers {
             };
             seen_template(client.capture_template(request).await?.into_inner().template, &secrets)
         };
-        self.unary(&work.address, Purpose::Make, MAX_CAPTURE_TIMEOUT, send).await
+        self.unary(&work.address, Purpose::Make, MAX_CAPTURE_TIMEOUT, send).await?.of(&work.address)
     }
 
     /// `None` is evidence that it is not there.
@@ -150,7 +164,7 @@ impl Workers {
         };
         match self.unary(address, Purpose::Reach, self.settings.call_timeout, send).await {
             Err(fault) if fault.reason() == Some(ErrorReason::NotFound) => Ok(None),
-            answer => answer.map(Some),
+            answer => answer?.of(address).map(Some),
         }
     }
 
@@ -302,7 +316,7 @@ fn not_found() -> Status {
 }
 
 fn seen_sandbox(sandbox: Option<pb::Sandbox>, secrets: &[String]) -> Result<Seen, Status> {
-    use pb::SandboxState::*;
+    use pb::SandboxState::{InTransition, Running, Unspecified};
     let sandbox = sandbox.ok_or_else(|| Status::unknown("its worker answered with no sandbox"))?;
     let condition = match sandbox.state() {
         Running => Condition::Ready,

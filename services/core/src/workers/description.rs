@@ -173,7 +173,7 @@ impl Workers {
         let values: Vec<_> = secrets.values().cloned().collect();
         let request = pb::DestroyRequest {
             scope: Some(pb::Scope {
-                deployment_id: self.store.deployment_id.to_string(),
+                deployment_id: self.store.identity().deployment_id.to_string(),
                 config: Some(json::to_struct(spec.config.clone())),
                 secrets,
                 account: findings.account.clone().unwrap_or_default(),

@@ -127,6 +127,7 @@ impl Workers {
 
     /// Any of the provider's endpoints that is ready.
     pub(super) async fn endpoint(&self, name: &str) -> Result<Endpoint, Fault> {
+        self.store.identity().ensure_confirmed()?;
         let look_up = || {
             let (store, name) = (self.store.clone(), name.to_owned());
             async move { Ok(store.provider(&name).await?.map(Arc::new)) }

@@ -118,7 +118,7 @@ impl Workers {
         ));
         for candidate in candidates {
             let scope = Scope {
-                deployment_id: self.store.deployment_id.to_string(),
+                deployment_id: self.store.identity().deployment_id.to_string(),
                 config: Some(json::to_struct(revision.spec.config.clone())),
                 secrets: candidate.secrets,
                 account: revision.findings.account.clone().unwrap_or_default(),

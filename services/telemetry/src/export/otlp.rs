@@ -1,7 +1,9 @@
 //! The standard `OTEL_*` variables that the OpenTelemetry crates leave to us.
 
 use opentelemetry::KeyValue;
-use opentelemetry_otlp::{ExporterBuildError, MetricExporter, SpanExporter, WithTonicConfig};
+use opentelemetry_otlp::{
+    ExporterBuildError, MetricExporter, Protocol, SpanExporter, WithExportConfig, WithTonicConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
 use tonic::transport::ClientTlsConfig;
@@ -27,16 +29,25 @@ pub(super) fn resource(service: &str) -> Resource {
         .build()
 }
 
+enum Transport {
+    Http,
+    Grpc,
+    GrpcWithTls,
+}
+
 /// `$signal` is as in the variables' names.
 macro_rules! exporter {
     ($exporter:ty, $signal:literal) => {
-        exporter($signal, |over_grpc_with_tls| {
-            if over_grpc_with_tls {
-                // Left to itself, it would trust no authority at all.
-                let tls = ClientTlsConfig::new().with_native_roots();
-                <$exporter>::builder().with_tonic().with_tls_config(tls).build()
-            } else {
-                <$exporter>::builder().build()
+        exporter($signal, |transport| {
+            let builder = <$exporter>::builder();
+            match transport {
+                Transport::Http => builder.with_http().with_protocol(Protocol::HttpBinary).build(),
+                Transport::Grpc => builder.with_tonic().with_protocol(Protocol::Grpc).build(),
+                Transport::GrpcWithTls => {
+                    // Left to itself, it would trust no authority at all.
+                    let tls = ClientTlsConfig::new().with_native_roots();
+                    builder.with_tonic().with_protocol(Protocol::Grpc).with_tls_config(tls).build()
+                }
             }
         })
     };
@@ -53,7 +64,7 @@ pub(super) fn metric_exporter() -> Result<Option<MetricExporter>, String> {
 /// Nothing is sent anywhere unless a variable asks for it.
 fn exporter<T>(
     signal: &str,
-    build: impl FnOnce(bool) -> Result<T, ExporterBuildError>,
+    build: impl FnOnce(Transport) -> Result<T, ExporterBuildError>,
 ) -> Result<Option<T>, String> {
     let option = |name: &str| {
         variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
@@ -63,22 +74,30 @@ fn exporter<T>(
     if variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
         return Ok(None);
     }
-    match variable(&format!("OTEL_{signal}_EXPORTER")).as_deref() {
+    // The specification has these names read in any case.
+    let name = |value: String| value.trim().to_ascii_lowercase();
+    match variable(&format!("OTEL_{signal}_EXPORTER")).map(name).as_deref() {
         None if option("ENDPOINT").is_some() => {}
         Some("otlp") => {}
         None | Some("none") => return Ok(None),
         Some(_) => return fault(&format!("OTEL_{signal}_EXPORTER must be `otlp` or `none`")),
     }
-    if !matches!(option("PROTOCOL").as_deref(), None | Some("grpc" | "http/protobuf")) {
+    let protocol = option("PROTOCOL").map(name);
+    if !matches!(protocol.as_deref(), None | Some("grpc" | "http/protobuf")) {
         return fault("OTEL_EXPORTER_OTLP_PROTOCOL must be `grpc` or `http/protobuf`");
     }
     // The HTTP client panics without one. This fails only if there is one already.
     #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
     rustls::crypto::ring::default_provider().install_default().ok();
-    let is_grpc = option("PROTOCOL").is_some_and(|it| it == "grpc");
+    let is_grpc = protocol.is_some_and(|it| it == "grpc");
     let has_tls = option("ENDPOINT").is_some_and(|it| !it.starts_with("http://"))
         && !option("INSECURE").is_some_and(|it| it.eq_ignore_ascii_case("true"));
-    build(is_grpc && has_tls)
+    let transport = match (is_grpc, has_tls) {
+        (false, _) => Transport::Http,
+        (true, false) => Transport::Grpc,
+        (true, true) => Transport::GrpcWithTls,
+    };
+    build(transport)
         .map(Some)
         .or_else(|error| fault(&format!("{error}; check the OTEL_* variables")))
 }

@@ -1,0 +1,107 @@
+//! Connections to Postgres: which to keep, how each is set up, and the migrations.
+
+use std::time::Duration;
+
+use sqlx::migrate::MigrateError;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{Connection, PgConnection, PgPool, Postgres, Row, Transaction};
+
+use crate::StartError;
+use crate::error::Error;
+
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A connection that has rested this long is checked before it is used.
+const CHECK_AFTER: Duration = Duration::from_millis(250);
+/// How often a migration gives way to the running replicas, and how long it leaves them each time.
+const MIGRATION_ATTEMPTS: u32 = 120;
+const MIGRATION_PAUSE: Duration = Duration::from_secs(1);
+
+/// Said each time, as a pooler may run the transaction in a session that is not ours.
+pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+
+/// Ledger-first needs a commit to be durable, and the statements' races are closed under `read committed`.
+/// The second timeout ends the transaction of a replica that froze, and so frees its locks.
+///
+/// The rest is about plans. Making one, compiling it or starting helpers for it costs more than running
+/// any of our statements, so each is made once. It must then suit tables that grow a thousandfold before they are next analyzed,
+/// which only lookups by index do.
+const SESSION_SETTINGS: &str = "SET default_transaction_isolation = 'read committed';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
+    SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s';
+    SET jit = off; SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off";
+
+pub(super) fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
+    PgPoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(CONNECT_TIMEOUT)
+        .test_before_acquire(false)
+        .before_acquire(|connection, metadata| {
+            Box::pin(async move {
+                Ok(metadata.idle_for < CHECK_AFTER || can_write(connection).await.unwrap_or(false))
+            })
+        })
+        .after_release(|connection, _| Box::pin(can_write(connection)))
+        .after_connect(|connection, _| {
+            Box::pin(
+                async move { sqlx::raw_sql(SESSION_SETTINGS).execute(connection).await.map(drop) },
+            )
+        })
+        .connect_lazy_with(options)
+}
+
+/// During a failover an address can lead to a standby, or to a server that has gone silent. Such a
+/// connection is dropped, so that the next goes wherever the address leads by then.
+async fn can_write(connection: &mut PgConnection) -> sqlx::Result<bool> {
+    let ask = sqlx::raw_sql("SHOW transaction_read_only").fetch_one(connection);
+    let answer = tokio::time::timeout(CONNECT_TIMEOUT, ask).await;
+    Ok(answer.map_err(|silence| sqlx::Error::Io(silence.into()))??.try_get::<&str, _>(0)? == "off")
+}
+
+pub(super) async fn begin(pool: &PgPool) -> sqlx::Result<Transaction<'static, Postgres>> {
+    pool.begin_with(BEGIN).await
+}
+
+/// Bounds a statement that others wait on, since a connection can go silent and stay open.
+pub(super) async fn promptly<T>(
+    statement: impl Future<Output = Result<T, impl Into<Error>>>,
+) -> Result<T, Error> {
+    let answer = tokio::time::timeout(CONNECT_TIMEOUT * 2, statement).await;
+    answer.map_err(|silence| sqlx::Error::Io(silence.into()))?.map_err(Into::into)
+}
+
+/// Renewals queue behind a migration that waits for a lock. So it waits only briefly, and starts over.
+pub(super) async fn migrate(connection: &mut PgConnection) -> Result<(), StartError> {
+    for _ in 1..MIGRATION_ATTEMPTS {
+        match try_to_migrate(connection).await {
+            Err(error) if is_contended(&error) => tokio::time::sleep(MIGRATION_PAUSE).await,
+            outcome => return outcome.map_err(explain),
+        }
+    }
+    try_to_migrate(connection).await.map_err(explain)
+}
+
+/// sqlx's own lock lasts for a session, which a pooler may hand to someone else.
+async fn try_to_migrate(connection: &mut PgConnection) -> Result<(), MigrateError> {
+    let mut tx = connection.begin_with(BEGIN).await?;
+    let turn = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0));
+        SET LOCAL lock_timeout = '250ms'";
+    sqlx::raw_sql(turn).execute(&mut *tx).await?;
+    match sqlx::migrate!("./migrations").set_locking(false).run(&mut *tx).await {
+        Ok(()) => Ok(tx.commit().await?),
+        // At once, since a rollback that a drop has queued would hold the locks through the pause.
+        Err(error) => tx.rollback().await.map_or_else(|cause| Err(cause.into()), |()| Err(error)),
+    }
+}
+
+fn is_contended(error: &MigrateError) -> bool {
+    let MigrateError::ExecuteMigration(error, _) = error else { return false };
+    matches!(error.as_database_error().and_then(|it| it.code()).as_deref(), Some("55P03" | "40P01"))
+}
+
+fn explain(error: MigrateError) -> StartError {
+    match error {
+        MigrateError::VersionMissing(version) => StartError::SchemaTooNew(version),
+        other => StartError::Migration(other.to_string()),
+    }
+}
