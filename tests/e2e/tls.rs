@@ -184,6 +184,33 @@ async fn postgres_is_verified_and_can_verify_the_core() {
     for line in [serve("rogue", "client"), serve("server", "rogue")] {
         Outcome::of(server(&deployment, &line), b"").await.fails_with(&["cannot use Postgres"]);
     }
+
+    // The system trusts the server, but the URL names another authority. As for psql, only that counts.
+    for (mode, host) in
+        [("verify-full", "127.0.0.1"), ("verify-ca", "localhost"), ("require", "localhost")]
+    {
+        let create_key = async |authority: &str| {
+            let url = format!(
+                "postgres://leasehold@{host}:{port}/postgres?sslmode={mode}&sslrootcert={authority}\
+                 &sslcert=client.pem&sslkey=client.key&sslpassword=hunter2"
+            );
+            let mut command =
+                server(&deployment, &format!("key create --role operator --database-url {url}"));
+            command.env("SSL_CERT_FILE", "server-ca.pem");
+            Outcome::of(command, b"").await
+        };
+        create_key("server-ca.pem").await.ok();
+        create_key("rogue-ca.pem").await.fails_with(&["cannot use Postgres", "UnknownIssuer"]);
+        assert_eq!(create_key("system").await.code == Some(0), host == "127.0.0.1");
+    }
+    let misnamed = serve("server", "client").replace("@127.0.0.1", "@localhost");
+    Outcome::of(server(&deployment, &misnamed), b"").await.fails_with(&["not valid for name"]);
+    let (core, _) = start(&deployment, &(serve("server", "client") + "&sslpassword=hunter2")).await;
+    assert!(
+        core.log().contains("sslpassword") && !core.log().contains("hunter2"),
+        "{}",
+        core.log()
+    );
 }
 
 #[tokio::test]

@@ -100,6 +100,13 @@ fn summarize_commits(place: &str, commits: &Result<Received, SyncError>) {
             note(format_args!("{place}fast-forwarded to {commit:.12}"))
         }
         Branch::Stayed(why) => note(format_args!("{place}your branch stays where it is: {why}")),
+        _ if received
+            .refs
+            .iter()
+            .any(|name| name.contains("/heads/") || name.ends_with("/HEAD")) =>
+        {
+            note(format_args!("{place}your branch stays where it is: the commits are not on it"))
+        }
         _ => {}
     }
     if !matches!(received.branch, Branch::FastForwarded(_)) || received.refs.len() > 1 {

@@ -56,6 +56,9 @@ pub enum StartError {
          ?sslmode=verify-full, or pass --allow-plaintext-database"
     )]
     PlaintextDatabase,
+    /// The URL asks for a protection that cannot be given.
+    #[error("the database URL cannot be used safely: {0}")]
+    DatabaseSecurity(String),
     /// Postgres cannot be reached, or refused us.
     #[error("cannot use Postgres ({0}); check that it runs, and the database URL")]
     Database(String),

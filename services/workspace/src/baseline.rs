@@ -34,8 +34,8 @@ pub struct Baseline {
     found: Tree,
     /// What the sandbox held outside the workspace before the first push.
     pub found_outside: Tree,
-    /// A digest of the refs of each repository that it held then, by its top in the sandbox.
-    pub(crate) found_repositories: BTreeMap<String, Vec<u8>>,
+    /// By its top in the sandbox, a digest of each repository's refs: as they were found then, or last pulled.
+    pub(crate) seen_repositories: BTreeMap<String, Vec<u8>>,
     /// True if this holds only the excludes of a first push that has not got further.
     pub is_unpushed: bool,
     /// The hashes of the host's files.
@@ -228,7 +228,7 @@ struct Stored {
     #[prost(message, repeated, tag = 10)]
     found_outside: Vec<Entry>,
     #[prost(btree_map = "string, bytes", tag = 11)]
-    found_repositories: BTreeMap<String, Vec<u8>>,
+    seen_repositories: BTreeMap<String, Vec<u8>>,
     #[prost(bool, tag = 12)]
     is_unpushed: bool,
     /// Written last, so that a file that was cut short lacks it.
@@ -251,7 +251,7 @@ impl Stored {
             no_default_excludes: baseline.no_default_excludes,
             git: baseline.git.iter().map(|(top, agreement)| agreement.store(top)).collect(),
             found_outside: batches(&baseline.found_outside).flatten().collect(),
-            found_repositories: baseline.found_repositories.clone(),
+            seen_repositories: baseline.seen_repositories.clone(),
             is_unpushed: baseline.is_unpushed,
             recovered: baseline.recovered,
             whole: true,
@@ -273,7 +273,7 @@ impl Stored {
             no_default_excludes: self.no_default_excludes,
             git: self.git.into_iter().map(StoredAgreement::load).collect::<Option<_>>()?,
             found_outside: tree(self.found_outside)?,
-            found_repositories: self.found_repositories,
+            seen_repositories: self.seen_repositories,
             is_unpushed: self.is_unpushed,
             recovered: self.recovered,
         })

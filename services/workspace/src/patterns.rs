@@ -52,6 +52,12 @@ pub(crate) fn lower(pattern: &str, dir: &RelPath) -> Vec<String> {
     })
 }
 
+/// Whether a pattern of the root matches the directory `dir`, or one above it.
+pub(crate) fn matches_above(pattern: &str, dir: &RelPath) -> bool {
+    let compiled = compile([pattern].into_iter(), false, &0.into());
+    compiled.is_ok_and(|it| dir.lineage().any(|dir| it.matched(dir.as_path(), true).is_ignore()))
+}
+
 fn descend(pattern: &str, name: &[u8]) -> Vec<String> {
     let (negation, glob) = split_negation(pattern);
     if !is_anchored(glob) {

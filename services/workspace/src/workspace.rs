@@ -56,7 +56,8 @@ impl Workspace {
             outer_patterns: Vec::new(),
         };
         let Some((top, prefix)) = Repo::enclosing(path)? else {
-            workspace.inherit_global_rules();
+            workspace.config = Config::global();
+            workspace.rules.default_excludes.extend(workspace.config.global_ignore_patterns(path));
             return Ok(workspace);
         };
         match Repo::open(top, Place::outermost(prefix.clone())) {
@@ -79,13 +80,13 @@ impl Workspace {
         let is_ignored = ignored.iter().any(|path| prefix.starts_with(path));
         // A directory in which git tracks nothing is not part of the repository around it.
         let is_part = prefix.is_root() || !repo.tracked(&[])?.is_empty();
+        let mut patterns = repo.ignore_patterns();
         if is_ignored && !is_part {
-            // To ask for an ignored directory by name is to want its files.
-            self.inherit_global_rules();
-            return Ok(());
+            // To ask for an ignored directory by name is to want its files, but for what else ignores them.
+            patterns.retain(|pattern| !patterns::matches_above(pattern, &prefix));
         }
         self.config = repo.config.clone();
-        self.inherit(repo.ignore_patterns(), &prefix);
+        self.inherit(patterns, &prefix);
         self.rules.ignored.extend(ignored.iter().filter_map(|path| repo.place.locate(path)));
         if is_part {
             let folders = self.folders.iter().map(|pattern| format!("--exclude={pattern}"));
@@ -98,11 +99,6 @@ impl Workspace {
             self.repos.push(repo);
         }
         Ok(())
-    }
-
-    fn inherit_global_rules(&mut self) {
-        self.config = Config::global();
-        self.rules.default_excludes.extend(self.config.global_ignore_patterns(&self.path));
     }
 
     fn inherit(&mut self, patterns: Vec<String>, prefix: &RelPath) {

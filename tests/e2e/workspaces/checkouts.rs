@@ -119,6 +119,41 @@ async fn the_branch_stays_if_the_sandboxs_git_has_forgotten_how_the_checkout_dif
 }
 
 #[tokio::test]
+async fn an_edit_after_the_commit_hides_nothing_from_the_check() {
+    let site = Site::start().await;
+    for (forget, moves) in [
+        ("git config core.autocrlf false; touch top.txt", false),
+        ("printf 'edit\\r\\n' >>top.txt", true),
+    ] {
+        let job = checkout(&site, "clone -c core.autocrlf=true").await;
+        job.push().await;
+        job.in_sandbox(&format!(
+            "{forget}; git add --renormalize top.txt; git commit -qm x; echo more >>top.txt"
+        ))
+        .await;
+        assert_eq!(matches!(pulled_branch(&job).await, Branch::FastForwarded(_)), moves);
+    }
+}
+
+#[tokio::test]
+async fn a_conversion_that_the_work_asks_for_is_work() {
+    let setup = r"clone -c core.fileMode=false -c user.name=A -c user.email=a@example.com; printf 'a\r\n' >dos; git add dos; git commit -qm dos";
+    let job = checkout(&Site::start().await, setup).await;
+    job.push().await;
+    job.in_sandbox("echo '* text=auto' >.gitattributes; git add --renormalize .; git add -A; git add --chmod=+x top.txt; git commit -qm x").await;
+    assert!(matches!(pulled_branch(&job).await, Branch::FastForwarded(_)));
+}
+
+#[tokio::test]
+async fn a_checkout_of_a_replaced_commit_is_clean_too() {
+    let replace = "clone; echo other >top.txt; git add top.txt
+        git replace HEAD $(git -c user.name=A -c user.email=a@example.com commit-tree -m other $(git write-tree))";
+    let job = checkout(&Site::start().await, replace).await;
+    job.push().await;
+    assert_eq!(job.in_sandbox("git status --porcelain; cat top.txt").await, "other\n");
+}
+
+#[tokio::test]
 async fn a_later_push_follows_the_checkout_as_it_changes() {
     let job = checkout(&Site::start().await, "clone; git sparse-checkout set src").await;
     job.push().await;
@@ -151,7 +186,7 @@ async fn what_the_sandbox_held_before_is_not_committed_with_the_work() {
 on_every_route! {
     async fn a_filter_runs_only_on_the_host_and_what_it_has_not_seen_moves_no_branch(job: Job) {
         job.on_host(&format!("{INIT}; echo 'tr a-z n-za-m' >cipher; echo 'secret* filter=x' >.gitattributes
-            git config filter.x.clean 'sh cipher'; git config filter.x.smudge 'sh cipher'
+            git config filter.x.clean 'sh \"$(git rev-parse --show-toplevel)/cipher\";true'; git config filter.x.smudge 'sh cipher'
             echo plain >secret; git add .; git commit -qm first"));
         job.push().await;
         assert_eq!(job.in_sandbox("git status --porcelain; ! grep cipher .git/config; echo more >>secret; git stash -q; cat secret").await, "plain\n");

@@ -62,3 +62,16 @@ async fn raw_content_moves_no_branch_and_a_damaged_object_is_refused_with_lfs() 
     assert!(job.pull().await.commits.unwrap_err().to_string().contains("damaged"));
     job.on_host("! grep -rqx bad .git/lfs/objects");
 }
+
+#[tokio::test]
+#[ignore = "needs git-lfs"]
+async fn a_version_that_the_sandbox_has_only_a_pointer_to_comes_home_whole_with_lfs() {
+    let job = pushed(&Site::start().await, "local", true).await;
+    let before =
+        job.on_host("sha256sum edited.bin; echo more >>edited.bin; git commit -qam second");
+    let job = job.afresh_in("").await;
+    job.push().await;
+    job.in_sandbox("git revert --no-edit HEAD; grep -q ^oid edited.bin").await;
+    assert!(matches!(pulled_branch(&job).await, Branch::FastForwarded(_)));
+    assert_eq!(job.on_host("sha256sum edited.bin; git status --porcelain"), before);
+}

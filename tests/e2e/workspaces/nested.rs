@@ -1,6 +1,6 @@
 //! Submodules, other repositories inside a workspace, and those that begin in the sandbox.
 
-use leasehold_client::workspace::Branch;
+use leasehold_client::workspace::{Branch, Notice};
 
 use super::git::{INIT, commit, pulled_branch};
 use super::job::{Job, Site, on_every_route};
@@ -111,5 +111,92 @@ async fn commits_that_no_branch_names_come_home_too() {
     assert_eq!(
         job.on_host(contents),
         "in-worktree\nnote\nonly-staged\nstash-one\nstash-three\nstash-two\n"
+    );
+}
+
+#[tokio::test]
+async fn a_submodule_that_either_side_removes_goes_from_the_other_and_takes_no_work_with_it() {
+    let site = Site::start().await;
+    let pushed = async || {
+        let job = site.job("local", false).await;
+        job.on_host(&submodules());
+        let job = job.afresh_in("top").await;
+        job.push().await;
+        job
+    };
+    let state =
+        "git status --porcelain --ignored; git submodule status | cut -c-41; git rev-parse HEAD";
+    for removal in
+        ["git rm -q vendor/lib", "git mv vendor/lib moved", "git submodule -q deinit -f vendor/lib"]
+    {
+        let remove = format!("{removal}; git commit -q --allow-empty -m gone");
+        let job = pushed().await;
+        job.in_sandbox(&remove).await;
+        assert!(job.pull().await.is_complete(), "{removal}");
+        assert_eq!(
+            job.on_host("git status --porcelain; find vendor -name .git 2>/dev/null || true"),
+            "",
+            "{removal}"
+        );
+
+        let job = pushed().await;
+        // What is ignored at home is left alone in the sandbox.
+        job.on_host(&format!("{remove}; rmdir vendor 2>/dev/null || true"));
+        job.push().await;
+        assert_eq!(
+            job.in_sandbox("git status --porcelain; find vendor -name .git 2>/dev/null || true")
+                .await,
+            "",
+            "{removal}"
+        );
+        let before = job.on_host(state);
+        assert!(job.pull().await.is_complete(), "{removal}");
+        assert_eq!(job.on_host(state), before, "{removal}");
+    }
+
+    let job = pushed().await;
+    job.in_sandbox(&format!(
+        "(cd vendor/lib; {}); git commit -qam bump; git rm -qf vendor/lib; git commit -qm gone",
+        commit("work")
+    ))
+    .await;
+    job.cli(&["pull"]).await.fails_with(&["no longer checked out"]);
+}
+
+#[tokio::test]
+async fn work_in_the_middle_of_things_is_neither_reset_by_a_push_nor_missed_by_a_pull() {
+    let job = Site::start().await.job("local", false).await;
+    job.on_host(&format!("{INIT}; {}; {}; echo dirty >>a", commit("a"), commit("b")));
+    job.push().await;
+    job.in_sandbox("git rebase -q --autostash --exec false HEAD~ 2>/dev/null || true").await;
+    assert!(job.pull().await.is_complete());
+    assert_ne!(job.on_host("git log --all -m --oneline -S dirty"), "");
+
+    job.on_host(&commit("c"));
+    assert_eq!(job.push().await.notices, [Notice::SandboxAhead]);
+    job.in_sandbox("git rebase --abort >/dev/null 2>&1; echo staged >b; git add b; echo later >b")
+        .await;
+    assert_eq!(job.push().await.notices, [Notice::SandboxAhead]);
+    job.pull().await;
+    assert_eq!(job.push().await.notices, []);
+    assert_eq!(job.in_sandbox("git rev-parse HEAD").await, job.on_host("git rev-parse HEAD"));
+    assert_ne!(job.on_host("git log --all --oneline -S staged"), "");
+
+    job.in_sandbox(&format!("rm -rf .git; {INIT}; {}", commit("anew"))).await;
+    assert!(matches!(pulled_branch(&job).await, Branch::Stayed(_)));
+}
+
+#[tokio::test]
+async fn a_few_trees_that_stand_for_millions_of_paths_move_no_branch() {
+    let job = Site::start().await.job("local", false).await;
+    job.on_host(&format!("{INIT}; {}", commit("a")));
+    job.push().await;
+    job.in_sandbox(r#"entry="100644 blob $(git rev-parse HEAD:a)"
+        for width in 100 100 200; do entry="040000 tree $(seq $width | sed "s/^/$entry\t/" | git mktree)"; done
+        git checkout -q --detach; git update-ref refs/heads/trunk $(git commit-tree -p HEAD -m wide ${entry##* })
+        printf '#!/bin/sh\n[ "$1" = diff ] || exec %s "$@"\n' $(command -v git) >/tmp/git
+        install -D /tmp/git ~/.local/bin/git"#).await;
+    assert!(
+        matches!(pulled_branch(&job).await, Branch::Stayed(why) if why.contains("cannot be checked"))
     );
 }

@@ -71,6 +71,7 @@ async fn what_git_ignores_stays_however_it_is_told() {
         format!("{global}; mkdir project"),
         format!("{global}; git init -q project/inner; cd project/inner; echo hunter2 >.env"),
         "git init -q .; echo .env >.gitignore; mkdir project".into(),
+        r"git init -q .; printf '*\n.env\n' >.gitignore; mkdir project".into(),
         "git init -q project; echo '.[[:lower:]]nv' >project/.gitignore".into(),
         "git init -q project; git -C project config core.ignoreCase true; echo .ENV >project/.gitignore".into(),
         r"git init -q project; printf '\357\273\277.env\r\n' >project/.git/info/exclude".into(),
@@ -151,6 +152,27 @@ async fn an_ignore_file_that_exposes_nothing_arrives_and_the_user_can_still_deci
     job.on_host("mv .gitignore.sandbox-* .gitignore");
     job.push().await;
     assert_eq!(leaks(&job).await, 1);
+}
+
+#[tokio::test]
+async fn a_commit_can_neither_add_what_is_excluded_nor_part_a_directory_from_its_rules() {
+    let site = Site::start().await;
+    for (work, moves) in [
+        ("echo 1 >db; echo 1 >n; git add -A; git add -f n", true),
+        ("echo 1 >db; git add -f db", false),
+        ("git rm -q --cached f", false),
+    ] {
+        let job = site.job("local", false).await;
+        job.on_host(&format!(
+            "{INIT}; mkdir app; {}; echo app/key >.gitignore; echo hunter2 >app/key",
+            commit("app/f")
+        ));
+        let app = job.afresh_in("app").await;
+        app.cli(&["push", "--exclude", "db"]).await.ok();
+        app.in_sandbox(&format!("cd app; {work}; git commit -qm x")).await;
+        assert_eq!(matches!(pulled_branch(&app).await, Branch::FastForwarded(_)), moves, "{work}");
+        assert_eq!(job.on_host("git status --short app"), "");
+    }
 }
 
 #[tokio::test]

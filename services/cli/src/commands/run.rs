@@ -82,7 +82,7 @@ impl Run {
             let dir = super::run_workspace::quoted(&dir);
             return outcome.map_err(|error| {
                 anyhow::anyhow!(
-                    "{error:#}\nFirst start its server again, and when done remove that directory:\n  \
+                    "{error:#}\nThose commands need its server running. Start that first, and when done remove its directory:\n  \
                      leasehold dev --state-dir {dir}"
                 )
             });

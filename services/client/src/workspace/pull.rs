@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use leasehold_workspace::git::{Received, Remote as _, Surveys};
+use leasehold_workspace::git::{self, Received, Remote as _, Surveys};
 use leasehold_workspace::{
     Action, Applied, Baseline, Guard, Node, RelPath, Rules, Stage, Step, Tree, Workspace, apply,
     leads_outside, scan,
@@ -31,7 +31,7 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
     let kept = Vec::from_iter(surveys.kept());
     let (host, sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &kept)?;
     let guard = Guard::new(&workspace, &host);
-    let sandbox = all_work(sandbox, &mut surveys, &baseline)?;
+    let sandbox = all_work(sandbox, &mut surveys, &workspace, &baseline)?;
     let host = with_counterparts(host, &sandbox, &workspace, &mut baseline)?;
 
     let mut changes = Changes::default();
@@ -60,6 +60,7 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
     let merged = merge.run(steps, &mut baseline, &mut pulled.changes);
     file.save(&baseline)?;
     merged?;
+    git::fill_pointers(&workspace, &baseline, &pulled.changes.written)?;
 
     if !options.no_git && !surveys.is_empty() {
         let refused = refused_paths(&pulled.changes);
@@ -80,12 +81,13 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
 fn all_work(
     mut scan: SandboxScan,
     surveys: &mut Surveys<Remote>,
+    workspace: &Workspace,
     baseline: &Baseline,
 ) -> Result<Tree> {
     scan.reveal(sides::moving(baseline.files()))?;
     // Each round can uncover a repository that was hidden inside another.
     while let Some(tree) = &scan.tree {
-        surveys.discover(tree)?;
+        surveys.discover(tree, workspace)?;
         if !scan.reveal(surveys.kept())? {
             break;
         }

@@ -129,7 +129,7 @@ pub enum Notice {
     Recovered,
     /// Only files were pushed, as the sandbox has no git.
     NoGit,
-    /// The sandbox's branch was left alone, as it has commits that were not pulled.
+    /// The sandbox's branch was left alone, as it has commits that were not pulled, or is in a merge.
     SandboxAhead,
     /// In a dry run: there are commits to move.
     CommitsPending,
@@ -227,8 +227,8 @@ impl fmt::Display for Notice {
             ),
             Self::NoGit => f.write_str("git cannot run in the sandbox, so only files went in"),
             Self::SandboxAhead => f.write_str(
-                "the sandbox has commits that were not pulled, so its branch stays; the host's \
-                 commit is there as refs/leasehold/host",
+                "the sandbox has commits or staged work that were not pulled, or is in the middle of a \
+                 merge, so its branch stays; the host's commit is there as refs/leasehold/host",
             ),
             Self::CommitsPending => f.write_str("commits would move too"),
         }

@@ -81,6 +81,7 @@ use sqlx::{ConnectOptions, Connection, PgPool};
 use self::batch::Batcher;
 use self::connections::{CONNECT_TIMEOUT, begin, migrate, pool, promptly};
 use self::identity::Identity;
+use crate::database::Tunnel;
 use crate::ids::{LeaseId, ResourceId};
 use crate::{Database, StartError};
 
@@ -95,6 +96,7 @@ pub(crate) struct Store {
     reserve: PgPool,
     batchers: Arc<Batchers>,
     identity: Arc<RwLock<Identity>>,
+    _tunnel: Option<Arc<Tunnel>>,
 }
 
 /// The statements that every lease goes through.
@@ -112,7 +114,8 @@ struct Batchers {
 impl Store {
     /// Connects, and brings the schema up to date. Replicas that start together take turns.
     pub(crate) async fn open(database: &Database, connections: u32) -> Result<Self, StartError> {
-        let options = database.0.clone().application_name("leasehold").disable_statement_logging();
+        let (options, tunnel) = database.open()?;
+        let options = options.application_name("leasehold").disable_statement_logging();
         let unreachable = |error: sqlx::Error| StartError::Database(error.to_string());
 
         let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, options.connect())
@@ -136,7 +139,8 @@ impl Store {
             teardowns: Batcher::new(&reserve),
         });
         let assumed = Arc::new(RwLock::new(Identity { is_unconfirmed: false, ..identity }));
-        let store = Self { pool, reserve, batchers, identity: assumed };
+        let store =
+            Self { pool, reserve, batchers, identity: assumed, _tunnel: tunnel.map(Arc::new) };
         store.note_identity(identity);
         Ok(store)
     }

@@ -17,6 +17,8 @@ pub(super) struct Position {
 pub(crate) struct Agreement {
     /// Where both sides last stood.
     pub(super) position: Position,
+    /// The last push could not move the sandbox there, so the next one tries again.
+    pub(super) is_owed: bool,
     /// The caller's patterns when the history was sent.
     pub(super) excludes: Vec<String>,
     /// The paths whose content was left out of that history.
@@ -65,9 +67,16 @@ pub(crate) struct StoredAgreement {
     staged: Vec<String>,
     #[prost(bytes = "vec", tag = 11)]
     digest: Vec<u8>,
+    #[prost(bool, tag = 12)]
+    is_owed: bool,
 }
 
 impl Agreement {
+    /// Both sides stand at `position`.
+    pub(super) fn arrive(&mut self, position: Position) {
+        (self.position, self.is_owed) = (position, false);
+    }
+
     pub(crate) fn store(&self, top: &RelPath) -> StoredAgreement {
         let paths = |set: &BTreeSet<RelPath>| set.iter().map(|it| it.as_bytes().into()).collect();
         StoredAgreement {
@@ -82,6 +91,7 @@ impl Agreement {
             ignored: paths(&self.masks.ignored),
             staged: self.staged.iter().cloned().collect(),
             digest: self.digest.clone(),
+            is_owed: self.is_owed,
         }
     }
 }
@@ -103,6 +113,7 @@ impl StoredAgreement {
             },
             staged: self.staged.into_iter().collect(),
             digest: self.digest,
+            is_owed: self.is_owed,
         };
         Some((RelPath::parse(&self.top).ok()?, agreement))
     }

@@ -6,9 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::status::{self, Change};
+use super::status::Change;
 use super::{Agreement, Repo};
-use crate::error::Doing;
 use crate::scan::node_at;
 use crate::{Baseline, Guard, Matcher, RelPath, Result};
 
@@ -49,20 +48,43 @@ impl Audit<'_> {
         let commits = self.repo.git(["rev-list", "--stdin"]).lines(revisions).text()?;
         let each = self.repo.changes_of(&commits)?;
         let all = Vec::from_iter(net.iter().chain(&each));
-        if let Some(objection) = self.exposure(net) {
+        if let Some(objection) = self.exposure(net).or_else(|| self.detachment(new)) {
             return Ok(Some(objection));
         }
         if let Some(objection) = self.out_of_sight(&all)? {
             return Ok(Some(objection));
         }
-        let filters = self.filters(&all)?;
+        let filters = self.repo.filters(all.iter().map(|change| &change.path))?;
         if let Some(objection) = self.unfiltered(&all, &filters)? {
             return Ok(Some(objection));
         }
-        let comparable = net.iter().filter(|Change { path, .. }| {
-            !uncommitted.contains(path) && !filters.contains_key(path)
-        });
-        self.converted_otherwise(old, comparable.filter(|it| self.is_same_here(it)).collect())
+        let unfiltered =
+            net.iter().filter(|it| it.entry.exists() && !filters.contains_key(&it.path));
+        let (here, elsewhere): (Vec<_>, Vec<_>) =
+            unfiltered.partition(|it| !uncommitted.contains(&it.path) && self.is_same_here(it));
+        let elsewhere = Vec::from_iter(elsewhere.into_iter().filter(|it| !it.entry.is_gitlink()));
+        let other = match self.repo.first_added_otherwise(old, &here)? {
+            None => self.repo.first_restored_otherwise(old, new, &elsewhere)?,
+            found => found,
+        };
+        Ok(other.and_then(|Change { path, entry, .. }| match entry.is_gitlink() {
+            true => objection(path, "and that submodule has not moved here"),
+            false => objection(
+                path,
+                "with another mode, line endings or encoding than git here would store",
+            ),
+        }))
+    }
+
+    /// A directory in which git tracks nothing is no part of the repository, and has fewer of its rules.
+    fn detachment(&self, new: &str) -> Option<Objection> {
+        let prefix = &self.repo.place.prefix;
+        if prefix.is_root() || !self.guard.has_private_below(&RelPath::default()) {
+            return None;
+        }
+        let left = self.repo.in_workspace(self.repo.git(["ls-tree", new])).bytes();
+        objection(prefix, "and leave nothing in it tracked")
+            .filter(|_| left.is_ok_and(|it| it.is_empty()))
     }
 
     /// A file that git tracks is pushed, whatever ignores it.
@@ -80,10 +102,10 @@ impl Audit<'_> {
         let masks = &self.agreed.masks;
         let is_refused =
             |path| self.repo.place.locate(path).is_some_and(|it| self.refused.contains(&it));
-        Ok(changes.iter().find_map(|Change { path, is_new, .. }| {
+        Ok(changes.iter().find_map(|Change { path, .. }| {
             let why = if self.repo.place.locate(path).is_none() {
                 "which is outside the workspace"
-            } else if !is_new && self.repo.withholds(path, false, self.matcher) {
+            } else if self.repo.withholds(path, false, self.matcher) {
                 "which was excluded"
             } else if is_refused(path) {
                 "which did not come home"
@@ -96,20 +118,6 @@ impl Audit<'_> {
             };
             objection(path, why)
         }))
-    }
-
-    /// The filter that the host has for each path that has one.
-    fn filters(&self, changes: &[&Change]) -> Result<BTreeMap<RelPath, String>> {
-        let defined = self.repo.config.filters();
-        let paths = status::path_list(changes.iter().map(|change| &change.path));
-        let listed =
-            self.repo.git(["check-attr", "-z", "--stdin", "filter"]).input(paths).bytes()?;
-        let fields = Vec::from_iter(listed.split(|&byte| byte == 0));
-        let filters = fields.as_chunks().0.iter().filter_map(|[path, _, name]| {
-            let name = defined.get(str::from_utf8(name).ok()?)?;
-            Some((RelPath::parse(path).ok()?, name.to_string()))
-        });
-        Ok(filters.collect())
     }
 
     /// Content that has not been through the host's filter. Only what LFS makes can be recognized.
@@ -139,33 +147,6 @@ impl Audit<'_> {
             return self.repo.top.join(change.path.as_path()).join(".git").exists();
         }
         let ours = node_at(&self.guard.workspace.root, &path, &self.baseline.hashes);
-        change.entry.exists()
-            && matches!(ours, Ok(Some(ours)) if !ours.is_dir() && self.baseline.files().get(&path) == Some(&ours))
-    }
-
-    /// Adds the same files to a copy of the commit `old`, and compares the result.
-    fn converted_otherwise(&self, old: &str, changes: Vec<&Change>) -> Result<Option<Objection>> {
-        if changes.is_empty() {
-            return Ok(None);
-        }
-        let git_dir = &self.repo.git_dir;
-        let scratch = tempfile::tempdir_in(git_dir).doing("write in", git_dir.display())?;
-        let git = |args: &[&str]| {
-            let plain = ["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"];
-            let git = self.repo.git(plain).args(args);
-            git.with(|command| command.env("GIT_INDEX_FILE", scratch.path().join("index")))
-        };
-        git(&["read-tree", &self.repo.commit_or_empty_tree(old)?]).bytes()?;
-        let paths = status::path_list(changes.iter().map(|change| &change.path));
-        git(&["update-index", "--add", "--replace", "--info-only", "-z", "--stdin"])
-            .input(paths)
-            .bytes()?;
-        let listed = self.repo.in_workspace(git(&["ls-files", "-z", "--stage"])).bytes()?;
-        let ours: BTreeMap<_, _> = status::entries(&listed).collect();
-        let other = changes.iter().find(|change| ours.get(&change.path) != Some(&change.entry));
-        Ok(other.and_then(|Change { path, entry, .. }| match entry.is_gitlink() {
-            true => objection(path, "and that submodule has not moved here"),
-            false => objection(path, "and git here would have committed the same file otherwise"),
-        }))
+        matches!(ours, Ok(Some(ours)) if !ours.is_dir() && self.baseline.files().get(&path) == Some(&ours))
     }
 }

@@ -1,12 +1,13 @@
 //! Records a sandbox's refs on the host, and moves the user's branch. The objects are there already.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::agreement::Position;
 use super::sandbox::Sandbox;
 use super::status::Change;
 use super::{Agreement, Repo};
-use crate::Result;
+use crate::error::Doing;
+use crate::{Dir, RelPath, Result};
 
 /// What became of a sandbox's commits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,6 +92,25 @@ impl Repo {
         self.place.is_nested && parent().is_ok_and(|top| !top.is_empty())
     }
 
+    /// For a submodule that the sandbox has removed: if the merge has emptied it, unlinks it as git would.
+    /// Its commits stay in the parent's `.git/modules`. `gone` are the directories that the sandbox no
+    /// longer has. Says whether it did.
+    pub(super) fn deinit(&self, root: &Dir, gone: &BTreeSet<RelPath>) -> Result<bool> {
+        let within = &self.place.within;
+        let Ok(dir) = root.descend(within) else { return Ok(false) };
+        let is_emptied = dir.names().is_ok_and(|names| names.count() == 1);
+        let is_link =
+            self.top.join(".git").is_file() && self.git_dir.iter().any(|name| name == "modules");
+        if !(self.place.is_nested && is_emptied && is_link) {
+            return Ok(false);
+        }
+        dir.remove(b".git").doing("remove the .git of", within)?;
+        for dir in gone.iter().rev().filter(|dir| within.starts_with(dir)) {
+            root.descend(&dir.parent())?.remove_dir(dir.name()).doing("remove", dir)?;
+        }
+        Ok(true)
+    }
+
     /// A repository that `follows` goes wherever the sandbox's `HEAD` is, as a submodule must. Any
     /// other stays on its branch.
     pub(super) fn plan_move(
@@ -162,7 +182,7 @@ impl Repo {
         let name = if to.branch.is_empty() { "HEAD" } else { &to.branch };
         let update = self.git(["update-ref", "-m", "leasehold pull: fast-forward", "--no-deref"]);
         update.args([name, &to.head, &agreed.position.head]).bytes()?;
-        agreed.position = to;
+        agreed.arrive(to);
         Ok(Branch::FastForwarded(agreed.position.head.clone()))
     }
 }

@@ -100,10 +100,13 @@ impl Config {
         all
     }
 
+    pub(super) fn attributes_file(&self) -> Option<PathBuf> {
+        Some(self.top.join(self.user_file("core.attributesfile", "attributes")?))
+    }
+
     /// The attributes that reach into `prefix` from the user's own file and from directories above.
     pub(super) fn outer_attributes(&self, prefix: &RelPath) -> Vec<String> {
-        let own = self.user_file("core.attributesfile", "attributes");
-        let mut all = own.map(|file| patterns::read(&self.top.join(file))).unwrap_or_default();
+        let mut all = self.attributes_file().map(|file| patterns::read(&file)).unwrap_or_default();
         for dir in dirs_above(prefix) {
             for line in patterns::read(&self.top.join(dir.as_path()).join(".gitattributes")) {
                 let Some((pattern, states)) = line.trim().split_once([' ', '\t']) else { continue };
@@ -126,9 +129,15 @@ impl Config {
             let is_include = key.starts_with("include") && key.ends_with(".path");
             Some(file.as_ref().filter(|_| is_include)?.parent()?.join(expand(value)?))
         });
-        let words = self.filter_commands().flat_map(|(_, command)| command.split_whitespace());
-        let scripts = words.filter_map(|word| expand(word.trim_matches(['"', '\''])));
-        let scripts = scripts.map(|path| self.top.join(path)).filter(|path| path.is_file());
+        // No shell is asked. A word is taken for a path as it stands, and as the end of one, since
+        // it may follow a variable or a substitution.
+        let is_separator = |c: char| c.is_whitespace() || "\"'`;&|<>(){}=".contains(c);
+        let words =
+            self.filter_commands().flat_map(move |(_, command)| command.split(is_separator));
+        let ends = words
+            .flat_map(|word| word.match_indices('/').map(|(at, _)| &word[at + 1..]).chain([word]));
+        let scripts =
+            ends.filter_map(expand).map(|path| self.top.join(path)).filter(|path| path.is_file());
         let ignore = self.user_file("core.excludesfile", "ignore").map(|it| self.top.join(it));
         let named: BTreeSet<_> = origins.chain(includes).chain(scripts).chain(ignore).collect();
         named.into_iter().flat_map(|path| {

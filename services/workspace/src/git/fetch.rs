@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::objects::Reader;
+use super::lfs;
 use super::sandbox::{Peer, Sandbox, is_id};
 use super::status::{self, Change};
 use super::{Agreement, Remote, Repo};
@@ -13,7 +13,6 @@ use crate::{Dir, Error, Matcher, Node, RelPath, Result, Stage};
 
 /// Stands for a file that is asked for by its name alone.
 const ANY_FILE: Node = Node::File { mode: 0o644, size: 0, hash: [0; 32] };
-const MAX_POINTER_BYTES: u64 = 1024;
 
 pub(super) struct Fetch<'a, R> {
     pub(super) repo: &'a Repo,
@@ -108,7 +107,7 @@ impl<R: Remote> Fetch<'_, R> {
         let mut wanted = BTreeMap::new();
         for oid in String::from_utf8_lossy(&listed).lines().filter(|it| it.len() == 64 && is_id(it))
         {
-            let path = RelPath::parse(format!("{}/{}/{oid}", &oid[..2], &oid[2..4]).as_bytes())?;
+            let path = lfs::object_path(oid)?;
             if !store.join(path.as_path()).exists() {
                 wanted.insert(oid.to_owned(), path);
             }
@@ -160,29 +159,6 @@ impl Repo {
 
     fn diff_tree(&self) -> super::repo::Git {
         self.git(["diff-tree", "-r", "-z", "--raw", "--no-renames", "--ignore-submodules=none"])
-    }
-
-    fn lfs_store(&self) -> PathBuf {
-        self.git_dir.join(self.config.get("lfs.storage").unwrap_or("lfs")).join("objects")
-    }
-
-    /// Those of `ids` that are LFS pointers, and what each points to.
-    pub(super) fn lfs_pointers<'a>(
-        &self,
-        ids: impl Iterator<Item = &'a str>,
-    ) -> Result<BTreeMap<String, String>> {
-        let sizes = self.git(["cat-file", "--batch-check"]).lines(ids).text()?;
-        let (mut reader, mut pointers) = (Reader::new(self)?, BTreeMap::new());
-        for (id, size) in sizes.lines().filter_map(|line| line.split_once(" blob ")) {
-            if size.parse().is_ok_and(|size: u64| size <= MAX_POINTER_BYTES) {
-                let content = reader.read(id).doing("read git's blob", id)?;
-                let text =
-                    str::from_utf8(&content).ok().filter(|it| it.starts_with("version https://"));
-                let oid = text
-                    .and_then(|it| it.lines().find_map(|line| line.strip_prefix("oid sha256:")));
-                pointers.extend(oid.map(|oid| (id.to_owned(), oid.to_owned())));
-            }
-        }
-        Ok(pointers)
+            .bounded()
     }
 }

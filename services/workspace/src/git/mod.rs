@@ -7,7 +7,7 @@
 //! | A push | A pull |
 //! |---|---|
 //! | `objects` chooses what history goes in | `fetch` brings objects, and checks them |
-//! | `parcel` describes the checkout | `audit` looks for changes that are not the work's |
+//! | `parcel` describes the checkout | `audit` looks for changes that are not the work's, with a `rehearsal` |
 //! | `mask` hides what differs only because of the transfer | `branch` records refs, and moves the user's |
 
 mod agreement;
@@ -15,12 +15,14 @@ mod audit;
 mod branch;
 mod config;
 mod fetch;
+mod lfs;
 mod mask;
 mod objects;
 mod parcel;
 mod place;
 mod pull;
 mod push;
+mod rehearsal;
 mod repo;
 mod sandbox;
 mod status;
@@ -28,6 +30,7 @@ mod status;
 pub(crate) use agreement::{Agreement, StoredAgreement};
 pub use branch::{Branch, Received};
 pub(crate) use config::Config;
+pub use lfs::fill_pointers;
 pub(crate) use place::Place;
 pub use pull::{Arrivals, Surveys};
 pub use push::{Push, Sent};

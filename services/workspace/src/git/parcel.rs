@@ -42,7 +42,10 @@ impl Parcel {
             ("filter.sh", include_bytes!("filter.sh").to_vec()),
             ("config", lines(settings(repo, agreed))),
             ("shallow", fs::read(repo.git_dir.join("shallow")).unwrap_or_default()),
-            ("exclude", [lines(ignore_patterns(repo)), literals(&masks.ignored)].concat()),
+            (
+                "exclude",
+                [lines(ignore_patterns(repo, &agreed.excludes)), literals(&masks.ignored)].concat(),
+            ),
             ("outer-attributes", lines(repo.config.outer_attributes(&repo.place.prefix))),
             ("attributes", lines(attributes.into_iter().chain(masks.pinned.iter().map(pin)))),
             ("absent", literals(&absent)),
@@ -102,7 +105,7 @@ fn settings(repo: &Repo, agreed: &Agreement) -> Vec<String> {
 }
 
 /// The rules that do not arrive as files, but for those about the inside of a sibling directory.
-fn ignore_patterns(repo: &Repo) -> impl Iterator<Item = String> {
+fn ignore_patterns(repo: &Repo, excludes: &[String]) -> impl Iterator<Item = String> {
     let dirs = Vec::from_iter(repo.place.prefix.lineage().chain([RelPath::default()]));
     let mut all = repo.ignore_patterns();
     all.retain(|pattern| {
@@ -111,7 +114,10 @@ fn ignore_patterns(repo: &Repo) -> impl Iterator<Item = String> {
             || dirs.iter().any(|dir| patterns::lower(pattern, dir).iter().any(is_direct))
     });
     let reserved = RESERVED_FOLDERS.iter().map(ToString::to_string);
-    all.into_iter().chain(reserved).chain([format!("{STAGE_PREFIX}*")])
+    // What never comes back as a file should not be swept into a commit.
+    let excludes = excludes.iter().flat_map(|pattern| patterns::lower(pattern, &repo.place.within));
+    let excludes = excludes.map(|pattern| patterns::lift(&pattern, &repo.place.prefix));
+    excludes.chain(all).chain(reserved).chain([format!("{STAGE_PREFIX}*")])
 }
 
 fn literals(paths: &BTreeSet<RelPath>) -> Vec<u8> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
+use super::agreement::Position;
 use super::audit::Audit;
 use super::branch::Move;
 use super::fetch::Fetch;
@@ -23,6 +24,8 @@ pub struct Surveys<'a, R: Remote> {
     folders: Vec<String>,
     /// The directories in which a scan saw a `.git`.
     seen: BTreeSet<RelPath>,
+    /// The directories, down to one of the host's repositories, that it did not see.
+    gone: BTreeSet<RelPath>,
     /// By their tops in the sandbox.
     all: BTreeMap<RelPath, (Place, Result<Survey, R::Error>)>,
 }
@@ -41,8 +44,8 @@ impl<'a, R: Remote> Surveys<'a, R> {
     /// Asks about the repository at the top of the work directory.
     pub fn new(remote: &'a R, directory: &RelPath, folders: &[&str]) -> Self {
         let folders = folders.iter().map(|pattern| format!("--exclude={pattern}")).collect();
-        let (seen, all) = Default::default();
-        let mut surveys = Self { remote, directory: directory.clone(), folders, seen, all };
+        let (seen, gone, all) = Default::default();
+        let mut surveys = Self { remote, directory: directory.clone(), folders, seen, gone, all };
         surveys.add(RelPath::default(), Place::outermost(directory.clone()));
         surveys
     }
@@ -57,7 +60,9 @@ impl<'a, R: Remote> Surveys<'a, R> {
     }
 
     /// Asks about the repositories in a scan of the sandbox that were not known before.
-    pub fn discover(&mut self, tree: &Tree) -> Result<()> {
+    pub fn discover(&mut self, tree: &Tree, workspace: &Workspace) -> Result<()> {
+        let dirs = workspace.repos.iter().flat_map(|repo| repo.place.within.lineage());
+        self.gone = dirs.filter(|dir| !dir.is_root() && !tree.contains_key(dir)).collect();
         for within in repositories(tree) {
             let top = self.directory.join(within.as_bytes())?;
             self.seen.insert(top.clone());
@@ -100,7 +105,7 @@ impl<'a, R: Remote> Surveys<'a, R> {
         for (top, place, sandbox) in self.found() {
             let known = match counterpart(workspace, place) {
                 Some(repo) => repo.known(sandbox.refs.values())?,
-                None if was_found(baseline, top, &sandbox.digest()) => continue,
+                None if baseline.has_seen(top, &sandbox.digest()) => continue,
                 None => Default::default(),
             };
             if sandbox.refs.values().any(|id| !known.contains(id)) {
@@ -147,17 +152,23 @@ impl<'a, R: Remote> Surveys<'a, R> {
                 arrivals.nested.insert(place.within, outcome);
             }
         }
+        if arrivals.outermost.is_ok() {
+            for repo in guard.workspace.repos.iter().rev() {
+                let top = repo.place.top_in_sandbox(&self.directory)?;
+                if !self.seen.contains(&top)
+                    && baseline.git.contains_key(&top)
+                    && repo.deinit(&guard.workspace.root, &self.gone)?
+                {
+                    baseline.git.remove(&top);
+                }
+            }
+        }
         Ok(arrivals)
     }
 }
 
 fn counterpart<'a>(workspace: &'a Workspace, place: &Place) -> Option<&'a Repo> {
     workspace.repos.iter().find(|repo| repo.place == *place)
-}
-
-/// Whether the sandbox had this repository before the first push, just as it is now.
-fn was_found(baseline: &Baseline, top: &RelPath, digest: &[u8]) -> bool {
-    baseline.found_repositories.get(&top.to_string()).is_some_and(|found| found == digest)
 }
 
 /// The pull of one repository.
@@ -180,23 +191,51 @@ impl<R: Remote> Pull<'_, R> {
         is_seen: bool,
     ) -> Result<Received, R::Error> {
         let (top, repo) = (self.peer.top, counterpart(self.guard.workspace, place));
-        let is_work = |digest: &[u8]| repo.is_some() || !was_found(self.baseline, top, digest);
+        let is_work = |digest: &[u8]| repo.is_some() || !self.baseline.has_seen(top, digest);
         let sandbox = match survey {
             // A linked worktree's commits are its repository's.
             Ok(Survey::Found(sandbox)) if !sandbox.is_linked && is_work(&sandbox.digest()) => {
                 sandbox
             }
-            Ok(Survey::NoGit) if is_seen && !was_found(self.baseline, top, &[]) => {
+            Ok(Survey::NoGit) if is_seen && !self.baseline.has_seen(top, &[]) => {
                 return Err(Error::Failed("the sandbox has a repository, but no git".into()).into());
             }
             Err(error) if is_work(&[]) => return Err(error),
             _ => return Ok(Received::default()),
         };
-        match repo {
-            _ if sandbox.refs.is_empty() => Ok(Received::default()),
-            Some(repo) => self.receive(repo, &sandbox, repo.is_submodule()),
-            None => self.adopt(place, &sandbox),
+        self.check_shelved(&sandbox)?;
+        let received = match repo {
+            _ if sandbox.refs.is_empty() => Received::default(),
+            Some(repo) => self.receive(repo, &sandbox, repo.is_submodule())?,
+            // The host has since removed or ignored its own.
+            None if self
+                .baseline
+                .git
+                .get(top)
+                .is_some_and(|it| sandbox.stands_at(&it.position)) =>
+            {
+                Received::default()
+            }
+            None => self.adopt(place, &sandbox)?,
+        };
+        self.baseline.seen_repositories.insert(top.to_string(), sandbox.digest());
+        Ok(received)
+    }
+
+    /// Git keeps a submodule's commits after `git rm` or `deinit`, where no scan leads to them.
+    fn check_shelved(&self, sandbox: &Sandbox) -> Result<()> {
+        let mut unknown = Vec::from_iter(&sandbox.shelved);
+        for repo in &self.guard.workspace.repos {
+            if !unknown.is_empty() {
+                let known = repo.known(unknown.iter().copied())?;
+                unknown.retain(|id| !known.contains(*id));
+            }
         }
+        let Some(id) = unknown.first() else { return Ok(()) };
+        Err(Error::Failed(format!(
+            "only the sandbox has {id:.12}, a commit of a submodule that is no longer checked out there; \
+             check that out again, or remove it from .git/modules"
+        )))
     }
 
     fn receive(
@@ -216,41 +255,45 @@ impl<R: Remote> Pull<'_, R> {
             Move::Needless => Branch::Unchanged,
             Move::Barred(why) => Branch::Stayed(why.into()),
             Move::Done(position) => {
-                agreed.position = position;
+                agreed.arrive(position);
                 Branch::Unchanged
             }
-            Move::To(target) => {
-                let (old, new) = (&agreed.position.head, &target.head);
-                let net = repo.changes_between(old, new)?;
-                let uncommitted = status::paths(&self.peer.run("differing", &[new], "")?).collect();
-                let Self { guard, matcher, refused, .. } = *self;
-                let audit = Audit {
-                    repo,
-                    agreed: &agreed,
-                    guard,
-                    matcher,
-                    baseline: self.baseline,
-                    refused,
-                };
-                match audit.run(old, new, &net, &uncommitted)? {
-                    None => repo.switch(&mut agreed, target, &net)?,
-                    Some(objection) => {
-                        // A conflict is reported once.
-                        self.exposed.extend(objection.exposed.filter(|_| !refs.is_empty()));
-                        Branch::Stayed(objection.reason)
-                    }
-                }
-            }
+            Move::To(target) => self.advance(repo, &mut agreed, target, !refs.is_empty())?,
         };
         self.baseline.git.insert(self.peer.top.clone(), agreed);
         Ok(Received { refs, branch })
+    }
+
+    /// Moves the branch to `target`, unless the audit objects. A conflict is reported only if it `is_new`.
+    fn advance(
+        &mut self,
+        repo: &Repo,
+        agreed: &mut Agreement,
+        target: Position,
+        is_new: bool,
+    ) -> Result<Branch, R::Error> {
+        let (old, new) = (&agreed.position.head, &target.head);
+        let uncommitted = status::paths(&self.peer.run("differing", &[new], "")?).collect();
+        let Self { guard, matcher, refused, .. } = *self;
+        let audit = Audit { repo, agreed, guard, matcher, baseline: self.baseline, refused };
+        let audited = repo
+            .changes_between(old, new)
+            .and_then(|net| Ok((audit.run(old, new, &net, &uncommitted)?, net)));
+        Ok(match audited {
+            Ok((None, net)) => repo.switch(agreed, target, &net)?,
+            Ok((Some(objection), _)) => {
+                self.exposed.extend(objection.exposed.filter(|_| is_new));
+                Branch::Stayed(objection.reason)
+            }
+            Err(error) => Branch::Stayed(format!("the commits cannot be checked: {error}")),
+        })
     }
 
     /// Makes a repository on the host for one that began in the sandbox. Only objects and refs come.
     fn adopt(&mut self, place: &Place, sandbox: &Sandbox) -> Result<Received, R::Error> {
         let workspace = self.guard.workspace;
         let dir = workspace.path.join(place.within.as_path());
-        workspace.root.descend(&place.within)?;
+        workspace.root.create_all(&place.within)?;
         if let Some(why) = self.obstacle(place)? {
             return Err(
                 Error::Failed(format!("the host has no repository for them, and {why}")).into()

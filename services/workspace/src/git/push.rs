@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
+use tempfile::TempDir;
+
 use super::mask::Checkout;
 use super::objects::Range;
 use super::parcel::Parcel;
@@ -11,7 +13,7 @@ use super::status::Status;
 use super::{Agreement, Remote, Repo};
 use crate::limits::MAX_REPOSITORIES;
 use crate::tree::repositories;
-use crate::{Baseline, BaselineFile, Matcher, RelPath, Result, Tree, Workspace};
+use crate::{Baseline, BaselineFile, Matcher, RelPath, Result, Tree, Workspace, is_excluded};
 
 /// A push whose files are in place.
 pub struct Push<'a> {
@@ -36,8 +38,8 @@ pub enum Sent {
     Installed,
     /// In a dry run: there are commits to move.
     Pending,
-    /// The sandbox has commits that the host lacks. Its branch stays, and the host's commit is there
-    /// as `refs/leasehold/host`.
+    /// The sandbox has commits that the host lacks, or is in the middle of a merge. Its branch stays,
+    /// and the host's commit is there as `refs/leasehold/host`.
     SandboxAhead,
     /// Git cannot run in the sandbox.
     NoGit,
@@ -48,7 +50,7 @@ impl Baseline {
     /// commits are not work. `tree` is its scan.
     pub fn note_repositories<R: Remote>(&mut self, remote: &R, tree: &Tree) -> Result<()> {
         self.git.clear();
-        self.found_repositories.clear();
+        self.seen_repositories.clear();
         let nested = repositories(tree).map(|within| self.directory.join(within.as_bytes()));
         // A scan of a subdirectory does not show the `.git` above it.
         let above = (!self.directory.is_root()).then(|| Ok(RelPath::default()));
@@ -58,9 +60,14 @@ impl Baseline {
                 Ok(Survey::Found(sandbox)) => sandbox.digest(),
                 _ => Vec::new(),
             };
-            self.found_repositories.insert(top.to_string(), digest);
+            self.seen_repositories.insert(top.to_string(), digest);
         }
         Ok(())
+    }
+
+    /// Whether a repository is just as it was found before the first push, or as it was last pulled.
+    pub(super) fn has_seen(&self, top: &RelPath, digest: &[u8]) -> bool {
+        self.seen_repositories.get(&top.to_string()).is_some_and(|seen| seen == digest)
     }
 }
 
@@ -73,6 +80,9 @@ impl Push<'_> {
         file: &BaselineFile,
     ) -> Result<BTreeSet<Sent>, R::Error> {
         let mut outcomes = BTreeSet::new();
+        if !self.dry_run && self.discard_removed(remote, baseline)? {
+            outcomes.insert(Sent::Installed);
+        }
         // Innermost first, or a submodule would pass for untracked files.
         for repo in self.workspace.repos.iter().rev() {
             let top = repo.place.top_in_sandbox(&baseline.directory)?;
@@ -82,12 +92,43 @@ impl Push<'_> {
             }
             let is_stale = self.has_moved_files || outcomes.iter().any(|it| *it != Sent::Nothing);
             let mut agreed = baseline.git.get(&top).cloned();
-            let found = baseline.found_repositories.get(&top.to_string());
-            let sender = Sender { push: self, repo, peer: Peer { remote, top: &top }, file, found };
+            let sender =
+                Sender { push: self, repo, peer: Peer { remote, top: &top }, file, baseline };
             outcomes.insert(sender.send(&mut agreed, is_stale)?);
             baseline.git.extend(agreed.map(|agreed| (top, agreed)));
         }
         Ok(outcomes)
+    }
+
+    /// Removes the nested repositories that the host no longer has, unless one holds new work. Says
+    /// whether it removed any.
+    fn discard_removed<R: Remote>(
+        &self,
+        remote: &R,
+        baseline: &mut Baseline,
+    ) -> Result<bool, R::Error> {
+        let removed = baseline.git.extract_if(.., |top, _| {
+            let within = top.strip_prefix(&baseline.directory).filter(|it| !it.is_root());
+            within
+                .and_then(|it| it.join(b".git").ok())
+                .is_some_and(|git| !self.tree.contains_key(&git) && !is_excluded(self.tree, &git))
+        });
+        let mut has_removed = false;
+        for (top, agreed) in Vec::from_iter(removed).into_iter().rev() {
+            let peer = Peer { remote, top: &top };
+            let Ok(Survey::Found(sandbox)) = peer.survey(&["--ignored", "--exclude-standard"])
+            else {
+                continue;
+            };
+            if sandbox.stands_at(&agreed.position) || baseline.has_seen(&top, &sandbox.digest()) {
+                let is_gone = top
+                    .strip_prefix(&baseline.directory)
+                    .is_some_and(|it| !self.tree.contains_key(&it));
+                peer.run("discard", &[&is_gone.to_string()], "")?;
+                has_removed = true;
+            }
+        }
+        Ok(has_removed)
     }
 }
 
@@ -96,14 +137,21 @@ struct Sender<'a, R> {
     repo: &'a Repo,
     peer: Peer<'a, R>,
     file: &'a BaselineFile,
-    /// The digest of the repository that was there before the first push.
-    found: Option<&'a Vec<u8>>,
+    baseline: &'a Baseline,
+}
+
+/// One run of `sandbox.sh install`. Only the first brings history.
+struct Round {
+    /// Holds the parcel.
+    scratch: TempDir,
+    refs: Vec<String>,
+    moves_head: bool,
 }
 
 impl<R: Remote> Sender<'_, R> {
     /// If `is_stale`, the sandbox's status is checked even where the host has nothing new to say.
     fn send(&self, saved: &mut Option<Agreement>, is_stale: bool) -> Result<Sent, R::Error> {
-        let Self { push, repo, peer, file, .. } = self;
+        let Self { push, repo, peer, .. } = self;
         let position = repo.position()?;
         if push.dry_run {
             let is_current = saved.as_ref().is_some_and(|it| it.position == position);
@@ -122,7 +170,7 @@ impl<R: Remote> Sender<'_, R> {
             ..old.cloned().unwrap_or_default()
         };
         checkout.unmask_changes(&mut agreed.masks);
-        let has_moved = old.is_none_or(|old| old.position != position);
+        let has_moved = old.is_none_or(|old| old.position != position || old.is_owed);
         let has_new_rules = old.is_none_or(|old| old.excludes != agreed.excludes);
         if !(is_stale || has_moved || has_new_rules)
             && agreed.digest == Parcel::new(&checkout, &agreed)?.digest()
@@ -131,40 +179,37 @@ impl<R: Remote> Sender<'_, R> {
             return Ok(Sent::Nothing);
         }
 
-        let git_dir =
-            sandbox.as_ref().map_or(peer.top.join(b".git"), |it| it.git_dir().cloned())?;
-        let sandbox = sandbox.unwrap_or_default();
+        let is_first = saved.is_none();
+        let sandbox = sandbox.unwrap_or_else(|| Sandbox::new_at(peer.top));
         let shared = repo.known(sandbox.refs.values())?;
-        let is_template = saved.is_none() && self.found == Some(&sandbox.digest());
-        let is_shared = |name: &str| sandbox.refs.get(name).is_none_or(|id| shared.contains(id));
-        let may_move = is_template || (is_shared("HEAD") && is_shared(&position.branch));
+        // A template's commits are nobody's work.
+        let may_move = (is_first && self.baseline.has_seen(peer.top, &sandbox.digest()))
+            || !sandbox.would_lose_work(&position.branch, &shared);
+        agreed.is_owed = has_moved && !may_move;
 
-        let mut scratch = file.scratch()?;
-        let mut refs = Vec::new();
+        let (scratch, mut refs) = (self.file.scratch()?, Vec::new());
+        if has_new_rules {
+            agreed.withheld.clear();
+        }
         if (has_moved || has_new_rules) && !position.head.is_empty() {
             // What was withheld under other rules may be due now.
             let shared = shared.iter().filter(|_| !(has_new_rules && sandbox.is_partial)).collect();
-            if has_new_rules {
-                agreed.withheld.clear();
-            }
             refs = self.pack(&sandbox, shared, &mut agreed, scratch.path())?;
         }
-        let (mut pins, mut moves) = (BTreeMap::new(), has_moved && may_move);
+        let mut round = Round { scratch, refs, moves_head: has_moved && may_move };
+        let mut pins = BTreeMap::new();
         // One round to find what differs, one to pin that, and one for what pins cannot mend.
         for _ in 0..3 {
             let parcel = Parcel::new(&checkout, &agreed)?;
             agreed.digest = parcel.digest();
-            parcel.write(scratch.path(), &pins, &std::mem::take(&mut refs))?;
-            peer.remote.upload_all(&git_dir.join(b"leasehold")?, scratch.path())?;
-            let status = self.install(&agreed, std::mem::take(&mut moves))?;
-            if !checkout.mask(&status, saved.is_none(), &mut agreed.masks, &mut pins) {
+            parcel.write(round.scratch.path(), &pins, &round.refs)?;
+            let status = self.install(&sandbox, &agreed, round)?;
+            if !checkout.mask(&status, is_first, &mut agreed.masks, &mut pins) {
                 break;
             }
-            drop(scratch);
-            scratch = file.scratch()?;
+            round = Round { scratch: self.file.scratch()?, refs: Vec::new(), moves_head: false };
         }
-        *saved = Some(agreed);
-        Ok(if has_moved && !may_move { Sent::SandboxAhead } else { Sent::Installed })
+        Ok(if saved.insert(agreed).is_owed { Sent::SandboxAhead } else { Sent::Installed })
     }
 
     /// Packs `HEAD` and its tags, and returns the commands that give the sandbox their refs.
@@ -193,13 +238,21 @@ impl<R: Remote> Sender<'_, R> {
         Ok(tips.chain(blanked).chain(restored).collect())
     }
 
-    fn install(&self, agreed: &Agreement, moves_head: bool) -> Result<Status, R::Error> {
+    fn install(
+        &self,
+        sandbox: &Sandbox,
+        agreed: &Agreement,
+        round: Round,
+    ) -> Result<Status, R::Error> {
+        self.peer
+            .remote
+            .upload_all(&sandbox.git_dir()?.join(b"leasehold")?, round.scratch.path())?;
         let setting = |key, default| self.repo.config.get(key).unwrap_or(default);
         let arguments = [
             setting("extensions.objectformat", "sha1"),
             &agreed.position.head,
             &agreed.position.branch,
-            if moves_head { "true" } else { "false" },
+            if round.moves_head { "true" } else { "false" },
             setting("user.name", "Leasehold sandbox"),
             setting("user.email", "sandbox@leasehold.invalid"),
         ];

@@ -2,21 +2,28 @@
 //!
 //! A sandbox can write any working file, and a repository's config may point hooks or filters at
 //! those. So git runs without hooks or monitors, and without filters but for the status that a push
-//! takes. It checks nothing out, reaches no remote, and never starts below the top of the working
+//! takes. It writes no working file, reaches no remote, and never starts below the top of the working
 //! tree, where a planted directory could pass for a repository.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
-use std::io::Write;
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use super::agreement::Position;
 use super::status::{self, Entry, Status};
 use super::{Config, Place};
+use crate::limits::MAX_NAME_BYTES;
 use crate::{Error, RelPath, Result};
+
+const MAX_COMPLAINT_BYTES: u64 = 2000;
+const MAX_MEMORY_BYTES: u64 = 512 << 20;
 
 /// These would point git at another repository, as they do within a hook, or clash with ours.
 const REDIRECTIONS: &[&str] = &[
@@ -55,14 +62,14 @@ impl Repo {
         Ok(Self { top: top.to_owned(), git_dir, place, config: Config::read(top)? })
     }
 
-    /// Git, with every filter turned off.
+    /// Git, with every filter turned off, and with objects as they are and not as they are replaced.
     pub(super) fn git<const N: usize>(&self, args: [&str; N]) -> Git {
         let off = |name| {
             ["clean=", "smudge=", "process=", "required=false"]
                 .map(|it| format!("filter.{name}.{it}"))
         };
         let settings = Vec::from_iter(self.config.filters().into_iter().flat_map(off));
-        Git::new(&self.top, &settings).args(args)
+        Git::new(&self.top, &settings).args(["--no-replace-objects"]).args(args)
     }
 
     /// Limits a command to the workspace.
@@ -112,6 +119,22 @@ impl Repo {
         Ok([with(|tag| tag.eq_ignore_ascii_case(&b'S')), with(u8::is_ascii_lowercase)])
     }
 
+    /// The filter that is defined for each path that has one.
+    pub(super) fn filters<'a>(
+        &self,
+        paths: impl IntoIterator<Item = &'a RelPath>,
+    ) -> Result<BTreeMap<RelPath, String>> {
+        let defined = self.config.filters();
+        let paths = status::path_list(paths);
+        let listed = self.git(["check-attr", "-z", "--stdin", "filter"]).input(paths).bytes()?;
+        let fields = Vec::from_iter(listed.split(|&byte| byte == 0));
+        let filters = fields.as_chunks().0.iter().filter_map(|[path, _, name]| {
+            let name = defined.get(str::from_utf8(name).ok()?)?;
+            Some((RelPath::parse(path).ok()?, name.to_string()))
+        });
+        Ok(filters.collect())
+    }
+
     pub(super) fn position(&self) -> Result<Position> {
         let head = self.git(["rev-parse", "--quiet", "--verify", "HEAD^{commit}"]).text();
         match (head, self.git(["symbolic-ref", "--quiet", "HEAD"]).text()) {
@@ -156,6 +179,7 @@ impl Repo {
 pub(super) struct Git {
     command: Command,
     input: Vec<u8>,
+    max_output: u64,
 }
 
 impl Git {
@@ -165,7 +189,7 @@ impl Git {
         for setting in safe.into_iter().chain(settings.iter().map(String::as_str)) {
             command.args(["-c", setting]);
         }
-        command.args(["--literal-pathspecs", "--no-optional-locks", "--no-replace-objects"]);
+        command.args(["--literal-pathspecs", "--no-optional-locks"]);
         command.current_dir(top).env("GIT_CEILING_DIRECTORIES", top.parent().unwrap_or(top));
         // A partial clone would go to its remote for what it lacks. Older gits know only the second.
         command.env("GIT_NO_LAZY_FETCH", "1").env("GIT_ALLOW_PROTOCOL", "");
@@ -173,7 +197,7 @@ impl Git {
             command.env_remove(name);
         }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self { command, input: Vec::new() }
+        Self { command, input: Vec::new(), max_output: u64::MAX }
     }
 
     pub(super) fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -184,6 +208,16 @@ impl Git {
     pub(super) fn with(mut self, change: impl FnOnce(&mut Command) -> &mut Command) -> Self {
         change(&mut self.command);
         self
+    }
+
+    /// For work whose size a sandbox decides: a few small trees can stand for any number of paths.
+    pub(super) fn bounded(mut self) -> Self {
+        let memory =
+            Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: getrlimit(Resource::Data).maximum };
+        // SAFETY: the closure makes one system call, and neither allocates nor locks. It fails only
+        // where the limit is lower already.
+        unsafe { self.command.pre_exec(move || Ok(_ = setrlimit(Resource::Data, memory))) };
+        Self { max_output: MAX_NAME_BYTES, ..self }
     }
 
     pub(super) fn input(self, input: impl Into<Vec<u8>>) -> Self {
@@ -201,18 +235,23 @@ impl Git {
     pub(super) fn bytes(mut self) -> Result<Vec<u8>> {
         let mut child = self.spawn()?;
         let stdin = child.stdin.take().filter(|_| !self.input.is_empty());
-        let output = thread::scope(|scope| {
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let (output, complaint) = thread::scope(|scope| {
             if let Some(mut stdin) = stdin {
                 // If git stops reading, its exit status tells why.
                 scope.spawn(move || stdin.write_all(&self.input));
             }
-            child.wait_with_output().map_err(cannot_run)
-        })?;
-        if output.status.success() {
-            return Ok(output.stdout);
+            let complaint = scope.spawn(|| read(stderr, MAX_COMPLAINT_BYTES, true));
+            (read(stdout, self.max_output, false), complaint.join().unwrap_or_default())
+        });
+        let status = child.wait().map_err(cannot_run)?;
+        if output.len() as u64 == self.max_output {
+            return Err(Error::Failed("they change too many paths".into()));
+        } else if status.success() {
+            return Ok(output);
         }
         // It may quote a name that a sandbox chose.
-        let said = String::from_utf8_lossy(&output.stderr).trim().replace(char::is_control, " ");
+        let said = String::from_utf8_lossy(&complaint).trim().replace(char::is_control, " ");
         Err(Error::Failed(format!("git failed on the host: {said}")))
     }
 
@@ -221,6 +260,16 @@ impl Git {
     }
 }
 
-fn cannot_run(cause: std::io::Error) -> Error {
+/// Up to `most` bytes. Unless it `drains` the rest, closing the pipe then stops git.
+fn read(pipe: Option<impl Read>, most: u64, drains: bool) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if let Some(mut pipe) = pipe {
+        let _ = pipe.by_ref().take(most).read_to_end(&mut bytes);
+        let _ = drains.then(|| io::copy(&mut pipe, &mut io::sink()));
+    }
+    bytes
+}
+
+fn cannot_run(cause: io::Error) -> Error {
     Error::Failed(format!("cannot run git on the host ({cause})"))
 }

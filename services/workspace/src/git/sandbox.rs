@@ -1,6 +1,6 @@
 //! A repository in a sandbox, as `sandbox.sh` reports it. Every answer is untrusted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use base64::Engine;
@@ -107,6 +107,10 @@ pub(super) struct Sandbox {
     /// Whether it is another repository's linked worktree.
     pub(super) is_linked: bool,
     pub(super) is_partial: bool,
+    /// Whether a merge, a rebase or the like is under way.
+    pub(super) is_busy: bool,
+    /// The unpublished commits of submodules that are no longer checked out.
+    pub(super) shelved: Vec<String>,
     pub(super) shallow: Vec<String>,
     /// The full ref of its branch, or nothing if `HEAD` is detached.
     pub(super) branch: String,
@@ -117,6 +121,11 @@ pub(super) struct Sandbox {
 }
 
 impl Sandbox {
+    /// The repository that a push is about to make at `top`.
+    pub(super) fn new_at(top: &RelPath) -> Self {
+        Self { git_dir: top.join(b".git").ok(), ..Self::default() }
+    }
+
     fn parse(output: &[u8]) -> Option<Self> {
         let mut sandbox = Self::default();
         let end = output.iter().position(|&byte| byte == 0)?;
@@ -125,6 +134,8 @@ impl Sandbox {
                 ("git-dir", path) => sandbox.git_dir = RelPath::parse(path.as_bytes()).ok(),
                 ("linked", _) => sandbox.is_linked = true,
                 ("partial", _) => sandbox.is_partial = true,
+                ("busy", _) => sandbox.is_busy = true,
+                ("shelved", id) if is_id(id) => sandbox.shelved.push(id.into()),
                 ("shallow", id) if is_id(id) => sandbox.shallow.push(id.into()),
                 ("branch", name) if name.starts_with("refs/heads/") => sandbox.branch = name.into(),
                 ("ref", pair) => {
@@ -157,6 +168,17 @@ impl Sandbox {
             head: self.refs.get("HEAD").cloned().unwrap_or_default(),
             branch: self.branch.clone(),
         }
+    }
+
+    /// Whether to reset it onto `branch` would drop something that is not among the `shared` objects.
+    pub(super) fn would_lose_work(&self, branch: &str, shared: &HashSet<String>) -> bool {
+        let at_stake = ["HEAD", branch, "refs/index"].map(|name| self.refs.get(name));
+        self.is_busy || at_stake.into_iter().flatten().any(|id| !shared.contains(id))
+    }
+
+    /// Whether it has no commit but the one that both sides agreed on, and tags.
+    pub(super) fn stands_at(&self, agreed: &Position) -> bool {
+        self.refs.iter().all(|(name, id)| name.starts_with("refs/tags/") || *id == agreed.head)
     }
 
     /// Changes whenever it gains a commit.

@@ -30,10 +30,29 @@ survey() {
     git rev-list --walk-reflogs --skip=1 refs/stash 2>/dev/null | sed 's|.*|ref refs/stashes/& &|'
     git worktree list --porcelain | sed -n '3,$s|^HEAD \(.*[^0].*\)|ref refs/worktrees/\1 \1|p'
     staged_only | sed 's|^|ref refs/index |'
+    for file in rebase-merge/autostash rebase-apply/autostash MERGE_AUTOSTASH; do
+        sed 's|.*|ref refs/stashes/& &|' "$(git rev-parse --git-path "$file")" 2>/dev/null || true
+    done
+    for file in rebase-merge rebase-apply MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD; do
+        [ ! -e "$(git rev-parse --git-path "$file")" ] || echo "busy true"
+    done
+    [ ! -d "$dir/modules" ] || find "$dir/modules" -name HEAD ! -path '*/logs/*' ! -path '*/refs/*' | shelved
     printf '\0'
     git ls-files -z --cached --stage "$@"
     printf '\0'
     [ "$top" = . ] || git ls-files -z --others --exclude-standard "$@"
+}
+
+# The unpublished tips of the submodules that are no longer checked out. The input is their HEAD files.
+shelved() {
+    while IFS= read -r file; do
+        export GIT_DIR="${file%/HEAD}"
+        tree=$(git config --file "$GIT_DIR/config" core.worktree) || tree=nowhere
+        [ -d "$GIT_DIR/objects" ] && [ ! -e "$GIT_DIR/$tree/.git" ] || continue
+        for tip in $(git rev-list --no-walk --branches --glob='refs/stas[h]' HEAD 2>/dev/null); do
+            git rev-list -1 "$tip" --not --remotes --tags | sed 's/^/shelved /'
+        done
+    done
 }
 
 # A commit of the index, if that has a version which is neither committed nor in a working file.
@@ -127,8 +146,14 @@ mark() {
 pack() {
     use_repository
     mkdir -p "$own"
-    { cat; ! git rev-list -1 --missing=allow-any "$1" >/dev/null 2>&1 || echo "^$1"; } |
+    { cat; git rev-list -1 --missing=allow-any "$1" 2>/dev/null | sed 's/^/^/'; } |
         git pack-objects --quiet --revs --stdout --delta-base-offset --missing=allow-any >"$own/out"
+}
+
+# discard EMPTIED: removes the repository, and if EMPTIED is true its directory, unless that has files.
+discard() {
+    rm -rf .git
+    [ "$1" = false ] || rmdir "$PWD" 2>/dev/null || true
 }
 
 # lfs_objects: the names of the files in the LFS store.
