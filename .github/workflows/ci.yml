@@ -30,7 +30,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # `buf breaking` reads the base branch and the release tags.
+          # `buf breaking` reads the base branch.
           fetch-depth: 0
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt

@@ -1,19 +1,12 @@
 //! A Postgres that is not the plain one: a standby, a copy, or one with other defaults.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use leasehold_client::Client;
 use leasehold_client::v1::*;
 use leasehold_postgres::Postgres;
-use sqlx::postgres::PgConnectOptions;
 
-use crate::harness::{Deployment, Link, Op, Outcome, Process, reason, request, until};
-
-fn socket_of(postgres: &Postgres) -> PathBuf {
-    let options: PgConnectOptions = postgres.url().parse().unwrap();
-    options.get_socket().unwrap().join(format!(".s.PGSQL.{}", options.get_port()))
-}
+use crate::harness::{Deployment, Link, Op, Outcome, Process, reason, request, socket_of, until};
 
 /// Starts one more replica, on another database.
 async fn replica_on(deployment: &Deployment, number: usize, url: &str) -> (Process, Client) {

@@ -257,21 +257,24 @@ async fn a_renewal_at_the_deadline_holds_or_is_refused_whole_and_a_restart_chang
 async fn of_many_renewals_around_the_deadline_each_holds_or_is_refused() {
     let deployment = Deployment::with("--outage-threshold 1h").await;
     let sim = deployment.simulated("sim").await;
+    // The first renews long before its deadline, and the last only after its end.
     let race = async |n: u64| {
-        let acquire = AcquireLeaseRequest {
-            ttl: Duration::from_millis(300).try_into().ok(),
-            ..request("sim")
-        };
         let mut leases = deployment.client.leases();
-        let lease = leases.acquire_lease(acquire).await.ok()?.into_inner().lease?;
-        let moment =
-            time(lease.expire_time) - Duration::from_millis(200) + Duration::from_millis(10 * n);
-        tokio::time::sleep(moment.duration_since(SystemTime::now()).unwrap_or_default()).await;
-        let renew = RenewLeaseRequest {
+        let lease = leases.acquire_lease(request("sim")).await.unwrap().into_inner().lease.unwrap();
+        let renew_for = |millis| RenewLeaseRequest {
             lease_id: lease.id.clone(),
-            ttl: Duration::from_secs(3600).try_into().ok(),
+            ttl: Duration::from_millis(millis).try_into().ok(),
         };
-        match leases.renew_lease(renew).await {
+        if n > 0 {
+            let short = leases.renew_lease(renew_for(300)).await.unwrap().into_inner().lease;
+            let moment = time(short.unwrap().expire_time) - Duration::from_millis(200)
+                + Duration::from_millis(10 * n);
+            tokio::time::sleep(moment.duration_since(SystemTime::now()).unwrap_or_default()).await;
+        }
+        if n == 39 {
+            deployment.until_ended(&lease).await;
+        }
+        match leases.renew_lease(renew_for(3_600_000)).await {
             Ok(_) => Some(lease.sandbox_id),
             refused => {
                 assert_eq!(reason(refused), ErrorReason::LeaseEnded);
@@ -279,7 +282,9 @@ async fn of_many_renewals_around_the_deadline_each_holds_or_is_refused() {
             }
         }
     };
-    let mut held: Vec<_> = join_all((0..40).map(race)).await.into_iter().flatten().collect();
+    let outcomes = join_all((0..40).map(race)).await;
+    assert!(outcomes[0].is_some() && outcomes[39].is_none());
+    let mut held: Vec<_> = outcomes.into_iter().flatten().collect();
     held.sort();
     until("exactly the renewed sandboxes are left", async || {
         let mut left = sim.ids();

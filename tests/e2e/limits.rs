@@ -69,7 +69,9 @@ async fn renewals_expiry_and_cleanup_go_on_while_every_other_call_is_shed() {
     let _flood = [(); 7].map(|()| {
         let client = flood.clone();
         tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
-            while list_secrets(client.clone()).await.is_err() {
+            let set =
+                SetSecretRequest { name: "a".into(), value: "b".into(), ..Default::default() };
+            while client.secrets().set_secret(set.clone()).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }))

@@ -36,4 +36,5 @@ mod streams;
 mod telemetry;
 mod templates;
 mod tls;
+mod upgrades;
 mod workspaces;

@@ -82,7 +82,7 @@ async fn a_pool_follows_its_size_and_config_and_takes_no_used_sandbox_back() {
     deployment.ok(&format!("lease release {} --wait", lease.id)).await;
     assert!(lease.origin() == Origin::Pool && sim.thing(&lease.sandbox_id).is_none());
     assert_eq!(
-        deployment.acquire("sim --ttl 24h").await.origin(),
+        deployment.acquire("sim --reuse-key k --min-lifetime 6d23h55m").await.origin(),
         Origin::Created,
         "no warm one lasts that long"
     );

@@ -4,22 +4,51 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use leasehold_proto::transport::Address;
+use prost::Message;
+use prost_types::FileDescriptorSet;
 use tempfile::TempDir;
 
 use crate::conformance::Report;
 use crate::harness::{Deployment, Outcome, Process, Worker, scratch, until};
 use crate::journeys::{self, Project};
+use crate::upgrades::{release_file, unpack_recording};
 
 const PYTHON: &str = "LEASEHOLD_TEST_PYTHON";
 
+/// Whose protos and example programs are used.
+#[derive(Clone, Copy)]
+pub(crate) enum Version {
+    Current,
+    Released,
+}
+
 /// The command for a program, which runs in `dir` with one package's stubs generated there.
-pub(crate) async fn with_stubs(program: &str, package: &str, dir: &Path) -> Command {
+pub(crate) async fn with_stubs(
+    version: Version,
+    program: &str,
+    package: &str,
+    dir: &Path,
+) -> Command {
     let python = std::env::var_os(PYTHON).unwrap_or_else(|| panic!("set {PYTHON}"));
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut protoc = Command::new(&python);
-    protoc.args(["-m", "grpc_tools.protoc", "--python_out=.", "--grpc_python_out=.", "-I"]);
-    protoc.arg(root.join("proto")).current_dir(dir);
-    protoc.args(root.join("proto").join(package).read_dir().unwrap().map(|it| it.unwrap().path()));
+    protoc.args(["-m", "grpc_tools.protoc", "--python_out=.", "--grpc_python_out=."]);
+    let root = match version {
+        Version::Current => {
+            let root = PathBuf::from(env!("CARGO_MANIFEST_DIR"));
+            let files = root.join("proto").join(package).read_dir().unwrap();
+            protoc.arg("-I").arg(root.join("proto")).args(files.map(|it| it.unwrap().path()));
+            root
+        }
+        Version::Released => {
+            let protos = release_file("protos.binpb");
+            let files = FileDescriptorSet::decode(&*std::fs::read(&protos).unwrap()).unwrap().file;
+            protoc.arg("--descriptor_set_in").arg(protos);
+            protoc.args(files.iter().map(|it| it.name()).filter(|it| it.starts_with(package)));
+            unpack_recording(&dir.join("released"));
+            dir.join("released")
+        }
+    };
+    protoc.current_dir(dir);
     Outcome::of(protoc, b"").await.ok();
 
     let mut command = Command::new(&python);
@@ -33,11 +62,15 @@ struct Example {
 }
 
 impl Example {
-    async fn start() -> Self {
+    async fn start(version: Version) -> Self {
         let dir = scratch();
-        let mut command =
-            with_stubs("plugins/examples/python/worker.py", "leasehold/provider/v1", dir.path())
-                .await;
+        let mut command = with_stubs(
+            version,
+            "plugins/examples/python/worker.py",
+            "leasehold/provider/v1",
+            dir.path(),
+        )
+        .await;
         let address = Address::Unix(dir.path().join("socket"));
         command.args(["--listen", &address.to_string(), "--state-dir", "state"]);
         let process = Process::spawn(command, dir.path().join("log"));
@@ -63,7 +96,7 @@ impl Example {
 #[tokio::test]
 #[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
 async fn it_passes_conformance_with_the_required_calls_and_plain_exec() {
-    let example = Example::start().await;
+    let example = Example::start(Version::Current).await;
     let report = Report::of(example.dir.path(), &example.worker.address, "").await;
     report.assert_passed_but_for(&[
         "create.repeated",
@@ -86,7 +119,7 @@ async fn it_passes_conformance_with_the_required_calls_and_plain_exec() {
 #[tokio::test]
 #[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
 async fn the_core_gives_it_detached_commands_that_outlive_the_worker() {
-    let mut example = Example::start().await;
+    let mut example = Example::start(Version::Current).await;
     let (deployment, lease) = example.leased().await;
     journeys::detach_across_a_crash(&deployment, &lease, &mut example.worker).await;
     deployment.ok(&format!("lease release {lease}")).await;
@@ -96,7 +129,18 @@ async fn the_core_gives_it_detached_commands_that_outlive_the_worker() {
 #[tokio::test]
 #[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
 async fn the_core_gives_it_push_and_pull() {
-    let example = Example::start().await;
+    let example = Example::start(Version::Current).await;
     let (deployment, lease) = example.leased().await;
     Project::push_and_run(&deployment, &lease).await.pull(&deployment, &lease).await;
+}
+
+#[tokio::test]
+#[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
+async fn as_it_was_released_it_still_serves_the_core() {
+    let mut example = Example::start(Version::Released).await;
+    let (deployment, lease) = example.leased().await;
+    Project::push_and_run(&deployment, &lease).await.pull(&deployment, &lease).await;
+    journeys::detach_across_a_crash(&deployment, &lease, &mut example.worker).await;
+    deployment.ok(&format!("lease release {lease}")).await;
+    until("the sandbox is gone", async || example.sandboxes().is_empty()).await;
 }

@@ -115,6 +115,8 @@ async fn it_needs_a_known_key_and_its_role_and_no_more() {
                 (code(Some(key)).await, format!("{} as {}", method.name(), ROLES[rank]));
             if rank < least {
                 assert_eq!(code, Code::PermissionDenied, "{what}");
+            } else if method.name() == "DeclareCopy" {
+                assert_eq!(code, Code::FailedPrecondition, "{what}: this database is no copy");
             } else {
                 assert!(matches!(code, Code::Ok | Code::InvalidArgument), "{what}: {code:?}");
             }

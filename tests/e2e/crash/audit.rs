@@ -5,26 +5,41 @@ use std::collections::HashMap;
 use leasehold_client::v1::{Lease, ListLeasesRequest};
 
 use super::load::{Load, Tenure};
+use super::rig::Rig;
 use crate::harness::backend::Deed;
 use crate::harness::{Backend, Deployment, Op, time};
 
-pub(super) async fn violations(
-    deployment: &Deployment,
-    backends: &[Backend],
-    load: &Load,
-) -> Vec<String> {
-    let leases = all_leases(deployment).await;
-    let mut deeds = HashMap::<_, Vec<Deed>>::new();
-    for deed in backends.iter().flat_map(|backend| backend.world().deeds.clone()) {
-        deeds.entry(deed.id.clone()).or_default().push(deed);
+pub(super) async fn violations(rig: &Rig, load: &Load) -> Vec<String> {
+    let deeds = rig.backends.iter().flat_map(|backend| backend.world().deeds.clone());
+    let deeds = (!rig.backends.is_empty()).then(|| deeds.collect());
+    judge(&History { tenures: load.promises(), deeds, leases: all_leases(&rig.deployment).await })
+}
+
+#[derive(Clone)]
+pub(super) struct History {
+    pub(super) tenures: Vec<Tenure>,
+    /// `None` if the provider is a real one, which keeps no record.
+    pub(super) deeds: Option<Vec<Deed>>,
+    /// What the ledger says in the end, by id.
+    pub(super) leases: HashMap<String, Lease>,
+}
+
+pub(super) fn judge(History { tenures, deeds: all_deeds, leases }: &History) -> Vec<String> {
+    let mut deeds = HashMap::<_, Vec<_>>::new();
+    for deed in all_deeds.iter().flatten() {
+        deeds.entry(&deed.id).or_default().push(deed);
     }
-    let mut tenures = load.promises();
-    tenures.sort_by_key(|it| (it.lease.sandbox_id.clone(), time(it.lease.create_time)));
+    let mut tenures: Vec<_> = tenures.iter().collect();
+    tenures.sort_by_key(|it| (&it.lease.sandbox_id, time(it.lease.create_time)));
 
     let mut found = Vec::new();
     for tenure in &tenures {
         let deeds = deeds.get(&tenure.lease.sandbox_id).map_or(&[][..], Vec::as_slice);
-        let faults = broken_promises(tenure, deeds, leases.get(&tenure.lease.id));
+        let faults = broken_promises(
+            tenure,
+            all_deeds.as_ref().map(|_| deeds),
+            leases.get(&tenure.lease.id),
+        );
         found.extend(faults.map(|fault| {
             format!("{fault}: the lease {} of {}", tenure.lease.id, tenure.lease.sandbox_id)
         }));
@@ -33,7 +48,7 @@ pub(super) async fn violations(
         tenures.windows(2).filter(|pair| pair[0].lease.sandbox_id == pair[1].lease.sandbox_id)
     {
         found.extend(
-            bad_successions(&pair[0], &pair[1])
+            bad_successions(pair[0], pair[1])
                 .map(|fault| format!("{fault}: {}", pair[0].lease.sandbox_id)),
         );
     }
@@ -42,16 +57,19 @@ pub(super) async fn violations(
 
 fn broken_promises(
     tenure: &Tenure,
-    deeds: &[Deed],
+    deeds: Option<&[&Deed]>,
     record: Option<&Lease>,
 ) -> impl Iterator<Item = &'static str> {
-    let did = |op| deeds.iter().filter(move |deed| deed.op == op).map(|deed| deed.time);
+    let did = |op| deeds.into_iter().flatten().filter(move |it| it.op == op).map(|it| it.time);
     let is_honoured = |record: &Lease| {
         record.sandbox_id == tenure.lease.sandbox_id
             && record.end_time.is_none_or(|end| time(Some(end)) + CLOCK_GRAIN >= tenure.until)
     };
     failing([
-        (did(Op::Create).all(|time| time > tenure.from), "active before its sandbox existed"),
+        (
+            deeds.is_some() && did(Op::Create).all(|time| time > tenure.from),
+            "active before its sandbox existed",
+        ),
         (did(Op::Destroy).any(|time| time < tenure.until), "destroyed under a live lease"),
         (
             did(Op::Stop).any(|time| tenure.from < time && time < tenure.until),

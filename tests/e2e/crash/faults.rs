@@ -1,32 +1,55 @@
-//! What goes wrong: to processes, to Postgres, and to calls at the backends.
+//! What goes wrong: to processes, to links, to Postgres, and to calls at the backends.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use leasehold_proto::provider::v1::ErrorReason;
 use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
 
 use super::SETTLE_WINDOW;
+use super::rig::Rig;
 use crate::harness::backend::Call;
-use crate::harness::workers::Worker;
-use crate::harness::{Backend, Behavior, Deployment, Gate, Op, Process, until};
+use crate::harness::{Backend, Behavior, Gate, Op, until};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Harm {
+    Kill,
+    Freeze,
+    GracefulRestart,
+    CutLink,
+    SilentLink,
+    PostgresRestart,
+    Failover,
+}
+
+/// How many of each there are in 200.
+const HARMS: [(Harm, u32); 7] = [
+    (Harm::Kill, 100),
+    (Harm::Freeze, 24),
+    (Harm::GracefulRestart, 24),
+    (Harm::CutLink, 28),
+    (Harm::SilentLink, 20),
+    (Harm::PostgresRestart, 3),
+    (Harm::Failover, 1),
+];
 
 pub(super) struct Faults {
     rng: StdRng,
     /// Opens when the faults end.
     calm: Gate,
-    /// For each core and then each worker: until when it stays dead or frozen.
+    /// These come first, so that even a short run has each kind.
+    unseen: Vec<Harm>,
+    /// By the number of a process, until when it stays dead or frozen.
     out_until: HashMap<usize, Instant>,
-    pub(super) kills: usize,
-    freezes: usize,
-    postgres_restarts: usize,
-}
-
-fn processes<'a>(cores: &'a mut [Process], workers: &'a mut [Worker]) -> Vec<&'a mut Process> {
-    cores.iter_mut().chain(workers.iter_mut().map(|it| &mut it.process)).collect()
+    /// By the number of a link, when the connections that it swallows are closed.
+    silent_until: HashMap<usize, Instant>,
+    /// By the number of a process, the last one that was asked to stop.
+    stopping: HashMap<usize, Pid>,
+    done: BTreeMap<Harm, usize>,
 }
 
 fn millis(rng: &mut StdRng, range: std::ops::Range<u64>) -> Duration {
@@ -40,20 +63,30 @@ impl Faults {
             let (mut rng, calm) = (StdRng::from_rng(&mut rng), calm.clone());
             backend.world().chaos = Some(Box::new(move |call| misbehave(&mut rng, call, &calm)));
         }
-        Self { rng, calm, out_until: HashMap::new(), kills: 0, freezes: 0, postgres_restarts: 0 }
+        let mut unseen = HARMS.map(|(harm, _)| harm).to_vec();
+        unseen.shuffle(&mut rng);
+        let (out_until, silent_until, stopping, done) = Default::default();
+        Self { rng, calm, unseen, out_until, silent_until, stopping, done }
     }
 
-    pub(super) fn leases_until_next(&mut self) -> usize {
-        self.rng.random_range(0..28)
+    pub(super) fn count(&self) -> usize {
+        self.done.values().sum()
     }
 
-    /// Brings back the processes that have been out for long enough.
-    pub(super) fn revive_due(&mut self, deployment: &mut Deployment, workers: &mut [Worker]) {
-        for (number, process) in processes(&mut deployment.cores, workers).into_iter().enumerate() {
+    pub(super) fn leases_until_next(&mut self, on_average: usize) -> usize {
+        self.rng.random_range(0..2 * on_average)
+    }
+
+    /// Brings back the processes and links that have been out for long enough.
+    pub(super) fn mend_due(&mut self, rig: &mut Rig) {
+        for (number, process) in rig.processes().into_iter().enumerate() {
             if !self.is_out(number) {
                 process.signal(Signal::CONT);
                 process.start();
             }
+        }
+        for (number, _) in self.silent_until.extract_if(|_, end| *end <= Instant::now()) {
+            rig.links[number].cut();
         }
     }
 
@@ -61,65 +94,77 @@ impl Faults {
         self.out_until.get(&number).is_some_and(|end| *end > Instant::now())
     }
 
-    /// Does one harm.
-    pub(super) async fn strike(&mut self, deployment: &mut Deployment, workers: &mut [Worker]) {
-        let Deployment { cores, postgres, .. } = deployment;
-        let core_count = cores.len();
-        let mut processes = processes(cores, workers);
-        let is_core = self.rng.random_bool(0.5);
-        let victim = self.rng.random_range(if is_core {
-            0..core_count
-        } else {
-            core_count..processes.len()
-        });
-        match self.rng.random_range(0..100) {
-            0..2 => {
-                self.postgres_restarts += 1;
+    /// Does one harm, unless its victim is out already.
+    pub(super) async fn strike(&mut self, rig: &mut Rig) {
+        let drawn = HARMS.choose_weighted(&mut self.rng, |(_, weight)| *weight).unwrap().0;
+        let harm = self.unseen.last().copied().unwrap_or(drawn);
+        let link = self.rng.random_range(0..rig.links.len());
+        let (cores, all) = (rig.deployment.cores.len(), rig.processes().len());
+        let victims = if self.rng.random() { 0..cores } else { cores..all };
+        let victim = self.rng.random_range(victims);
+        let mut after = |range| Instant::now() + millis(&mut self.rng, range);
+        let (soon, later) = (after(0..100), after(200..2000));
+        match harm {
+            Harm::CutLink => rig.links[link].cut(),
+            Harm::SilentLink => {
+                rig.links[link].silence();
+                self.silent_until.entry(link).or_insert(later);
+            }
+            Harm::PostgresRestart => {
+                let postgres = &rig.deployment.postgres;
                 if self.rng.random() { postgres.crash().await } else { postgres.stop().await }
                     .unwrap();
                 tokio::time::sleep(millis(&mut self.rng, 0..1000)).await;
                 postgres.restart().await.unwrap();
             }
+            Harm::Failover => rig.fail_over().await,
             // One that is out already is left to come back: a frozen one must wake to do harm.
-            _ if self.is_out(victim) || !processes[victim].is_running() => {}
-            2..18 => {
-                self.freezes += 1;
-                processes[victim].signal(Signal::STOP);
-                self.out_until.insert(victim, Instant::now() + millis(&mut self.rng, 200..2000));
+            _ if self.is_out(victim) || !rig.processes()[victim].is_running() => return,
+            Harm::Freeze => {
+                rig.processes()[victim].signal(Signal::STOP);
+                self.out_until.insert(victim, later);
             }
-            _ => {
-                self.kills += 1;
-                processes[victim].kill();
-                self.out_until.insert(victim, Instant::now() + millis(&mut self.rng, 0..100));
+            Harm::GracefulRestart => {
+                self.stopping.insert(victim, rig.processes()[victim].pid());
+                rig.processes()[victim].signal(Signal::TERM);
+            }
+            Harm::Kill => {
+                rig.processes()[victim].kill();
+                self.out_until.insert(victim, soon);
             }
         }
+        self.unseen.pop();
+        *self.done.entry(harm).or_default() += 1;
     }
 
     /// Mends everything, and says what there was.
-    pub(super) async fn end(
-        self,
-        deployment: &mut Deployment,
-        workers: &mut [Worker],
-        backends: &[Backend],
-    ) -> String {
-        backends.iter().for_each(|backend| backend.world().chaos = None);
+    pub(super) async fn end(self, rig: &mut Rig) -> String {
+        rig.backends.iter().for_each(|backend| backend.world().chaos = None);
         self.calm.open();
-        for worker in workers {
-            worker.process.signal(Signal::CONT);
+        rig.links.iter().for_each(|link| link.cut());
+        // Only those that are on their way out, since a restart could hide what is stuck in another.
+        for (number, process) in rig.processes().into_iter().enumerate() {
+            process.signal(Signal::CONT);
+            if self
+                .stopping
+                .get(&number)
+                .is_some_and(|&pid| process.is_running() && process.pid() == pid)
+            {
+                process.exit().await;
+            }
+        }
+        for worker in &mut rig.workers {
             worker.revive().await;
         }
-        // All first, since one that froze while starting may hold the migrations' lock.
-        deployment.cores.iter_mut().for_each(|core| core.signal(Signal::CONT));
-        for number in 0..deployment.cores.len() {
+        for number in 0..rig.deployment.cores.len() {
             // One that began to start while Postgres was down is about to exit.
             until("the core is back", async || {
-                deployment.cores[number].start();
-                deployment.answers(number).await
+                rig.deployment.cores[number].start();
+                rig.deployment.answers(number).await
             })
             .await;
         }
-        let Self { kills, freezes, postgres_restarts, .. } = self;
-        format!("{kills} kills, {freezes} freezes, {postgres_restarts} restarts of Postgres")
+        format!("{} in all, {:?}", self.count(), self.done)
     }
 }
 

@@ -15,12 +15,14 @@ use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tonic::{Response, Status};
 
-use super::{POOL_SIZE, PROVIDERS, TENANTS};
-use crate::harness::{Deployment, PATIENCE, time};
+use super::rig::Rig;
+use super::{POOL_SIZE, TENANTS};
+use crate::harness::{PATIENCE, time};
 
 const CALLERS: usize = 40;
+/// Real sandboxes cost far more.
+const CALLERS_WHO_WORK: usize = 6;
 const DELETERS: usize = 2;
-const REUSE_KEYS: usize = 12;
 const TTL: Duration = Duration::from_secs(3);
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -42,44 +44,51 @@ pub(super) struct Load {
     tenures: Mutex<Vec<Tenure>>,
     /// When the delete of each environment was first asked for.
     deletes: Mutex<HashMap<String, SystemTime>>,
+    providers: Vec<&'static str>,
+    /// Whether the sandboxes are real, so that there is work to do in them.
+    works: bool,
+    pub(super) jobs: AtomicUsize,
+    pub(super) complaints: Mutex<Vec<String>>,
     captures: AtomicUsize,
     is_stopped: AtomicBool,
 }
 
-struct Caller {
-    load: Arc<Load>,
+pub(super) struct Caller {
+    pub(super) load: Arc<Load>,
     tenant: &'static str,
     rng: StdRng,
 }
 
 impl Load {
-    pub(super) async fn new(deployment: &Deployment) -> Self {
-        let mut clients = HashMap::new();
+    pub(super) async fn new(rig: &Rig, works: bool) -> Self {
+        let (deployment, mut clients) = (&rig.deployment, HashMap::new());
         for tenant in TENANTS {
             let token = deployment.ok(&format!("key create --tenant {tenant} --role admin")).await;
-            let of_core = |number| Client::new(deployment.core_address(number), &token).unwrap();
-            clients.insert(tenant, (0..deployment.cores.len()).map(of_core).collect());
-            for name in PROVIDERS {
+            let clients_of = rig.fronts.iter().map(|it| Client::new(it.clone(), &token).unwrap());
+            clients.insert(tenant, clients_of.collect());
+            for name in &rig.providers {
                 let flags = format!(
                     "--tenant {tenant} --provider {name} --keep-duration 3s --warm-pool {POOL_SIZE}"
                 );
                 deployment.ok(&format!("env create {name} {flags}")).await;
             }
         }
-        let (tenures, deletes, captures, is_stopped) = Default::default();
-        Self { clients, tenures, deletes, captures, is_stopped }
+        let (tenures, deletes, jobs, complaints, captures, is_stopped) = Default::default();
+        let providers = rig.providers.clone();
+        Self { clients, tenures, deletes, providers, works, jobs, complaints, captures, is_stopped }
     }
 
     pub(super) fn start(self: &Arc<Self>, seed: u64, tasks: &mut JoinSet<()>) {
         let mut seeds = StdRng::seed_from_u64(!seed);
-        for number in 0..CALLERS + DELETERS {
+        let callers = self.callers();
+        for number in 0..callers + DELETERS {
             let tenant = TENANTS[number % TENANTS.len()];
             let mut caller =
                 Caller { load: self.clone(), tenant, rng: StdRng::from_rng(&mut seeds) };
             tasks.spawn(async move {
                 while !caller.load.is_stopped.load(Ordering::Relaxed) {
-                    let provider = PROVIDERS.choose(&mut caller.rng).unwrap();
-                    if number < CALLERS {
+                    let provider = *caller.load.providers.choose(&mut caller.rng).unwrap();
+                    if number < callers {
                         caller.live(provider, false).await
                     } else {
                         caller.use_and_delete(provider).await
@@ -87,6 +96,10 @@ impl Load {
                 }
             });
         }
+    }
+
+    fn callers(&self) -> usize {
+        if self.works { CALLERS_WHO_WORK } else { CALLERS }
     }
 
     pub(super) fn stop(&self) {
@@ -107,6 +120,12 @@ impl Load {
         tenures
     }
 
+    /// What callers found wrong in their sandboxes.
+    pub(super) fn complaints(&self) -> Vec<String> {
+        assert!(!self.works || self.jobs.load(Ordering::Relaxed) > 0, "no job ever got to its end");
+        self.complaints.lock().clone()
+    }
+
     pub(super) fn summary(&self) -> String {
         let mut origins = BTreeMap::<_, usize>::new();
         self.tenures
@@ -116,8 +135,9 @@ impl Load {
         let (captures, deletes) =
             (self.captures.load(Ordering::Relaxed), self.deletes.lock().len());
         format!(
-            "{} acknowledged leases {origins:?}, {captures} captures, {deletes} environment deletes",
-            self.tenures()
+            "{} acknowledged leases {origins:?}, {captures} captures, {deletes} environment deletes, {} jobs",
+            self.tenures(),
+            self.jobs.load(Ordering::Relaxed)
         )
     }
 }
@@ -131,10 +151,11 @@ macro_rules! call {
         $caller.call(send).await
     }};
 }
+pub(super) use call;
 
 impl Caller {
     /// Makes a call through one core after another, until one gives an answer of its own.
-    async fn call<T, F>(&mut self, send: impl Fn(Client) -> F) -> Result<T, Error>
+    pub(super) async fn call<T, F>(&mut self, send: impl Fn(Client) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
@@ -169,7 +190,7 @@ impl Caller {
     async fn live(&mut self, environment: &str, may_capture: bool) {
         let has_key = self.rng.random_bool(0.25);
         let reuse_key = if has_key {
-            format!("key-{}", self.rng.random_range(0..REUSE_KEYS))
+            format!("key-{}", self.rng.random_range(0..self.load.callers().div_ceil(4)))
         } else {
             String::new()
         };
@@ -214,6 +235,9 @@ impl Caller {
     }
 
     async fn hold(&mut self, tenure: &mut Tenure, may_capture: bool) {
+        if self.load.works {
+            self.work(tenure).await.ok();
+        }
         let lease_id = &tenure.lease.id;
         if may_capture && self.rng.random_bool(0.5) {
             self.capture(&tenure.lease).await;

@@ -82,7 +82,7 @@ fn has_passed(limit: Option<Timestamp>, slack: Duration) -> bool {
 }
 
 impl Backend {
-    pub(super) async fn serve(&self, address: &Address) {
+    pub(crate) async fn serve(&self, address: &Address) {
         let (listener, routes) =
             (address.bind().await.unwrap(), Routes::new(WorkerServiceServer::new(self.clone())));
         tokio::spawn(listener.serve(routes, std::future::pending(), Duration::ZERO));

@@ -45,8 +45,19 @@ impl Deployment {
         let mut create = leasehold(dir.path());
         create.args(["key", "create", "--role", "operator", "--database-url", postgres.url()]);
         let token = Outcome::of(create, b"").await.ok();
+        Self::on(dir, postgres, token, Keyring::generate_key(), flags).await
+    }
+
+    /// As [`Self::with`], on a database that has this operator's token.
+    pub(crate) async fn on(
+        dir: TempDir,
+        postgres: Postgres,
+        token: String,
+        encryption_key: String,
+        flags: &str,
+    ) -> Self {
         let client = Client::new(Address::Unix(dir.path().join("core-0")), &token).unwrap();
-        let (encryption_key, flags) = (Keyring::generate_key(), flags.to_owned());
+        let flags = flags.to_owned();
         let mut deployment =
             Self { cores: Vec::new(), client, token, encryption_key, postgres, flags, dir };
         deployment.add_core().await;

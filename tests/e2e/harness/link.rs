@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use leasehold_postgres::Postgres;
+use sqlx::postgres::PgConnectOptions;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
@@ -21,6 +23,11 @@ struct Route {
     idle_limit: Duration,
     cut: CancellationToken,
     silence: CancellationToken,
+}
+
+pub(crate) fn socket_of(postgres: &Postgres) -> PathBuf {
+    let options: PgConnectOptions = postgres.url().parse().unwrap();
+    options.get_socket().unwrap().join(format!(".s.PGSQL.{}", options.get_port()))
 }
 
 impl Link {

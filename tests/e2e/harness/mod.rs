@@ -18,7 +18,7 @@ use tonic::transport::Channel;
 
 pub(crate) use self::backend::{Backend, Behavior, Gate, Op};
 pub(crate) use self::deployment::Deployment;
-pub(crate) use self::link::Link;
+pub(crate) use self::link::{Link, socket_of};
 pub(crate) use self::process::{Outcome, Process, leasehold, scratch};
 pub(crate) use self::workers::{Local, Simulated, Worker};
 

@@ -1,5 +1,7 @@
 //! Workers for a deployment: the real local one, and one before a simulated backend.
 
+use std::path::Path;
+
 use leasehold_client::transport::Address;
 use leasehold_proto::provider::v1::Capability;
 use tempfile::TempDir;
@@ -26,15 +28,28 @@ impl Worker {
     }
 }
 
-/// `leasehold worker local`. Its sandboxes are destroyed when this is dropped.
+/// `leasehold worker local`.
 pub(crate) struct Local {
     pub(crate) worker: Worker,
-    pub(crate) dir: TempDir,
+    pub(crate) dir: LocalDir,
+}
+
+/// It has a local worker's `state`, whose sandboxes are destroyed when this is dropped.
+pub(crate) struct LocalDir(TempDir);
+
+impl LocalDir {
+    pub(crate) fn path(&self) -> &Path {
+        self.0.path()
+    }
 }
 
 impl Local {
     pub(crate) async fn start() -> Self {
-        let dir = scratch();
+        Self::start_in(scratch()).await
+    }
+
+    pub(crate) async fn start_in(dir: TempDir) -> Self {
+        let dir = LocalDir(dir);
         let address = Address::Unix(dir.path().join("socket"));
         let mut command = leasehold(dir.path());
         command.args(["worker", "local", "--listen", &address.to_string(), "--state-dir"]);
@@ -46,10 +61,9 @@ impl Local {
     }
 }
 
-impl Drop for Local {
+impl Drop for LocalDir {
     fn drop(&mut self) {
-        self.worker.process.kill();
-        leasehold_local::destroy_all(&self.dir.path().join("state")).unwrap();
+        leasehold_local::destroy_all(&self.path().join("state")).unwrap();
     }
 }
 

@@ -6,6 +6,7 @@ use std::process::Command;
 use leasehold_client::v1::*;
 
 use crate::harness::{Deployment, Outcome, time, until};
+use crate::python::{Version, with_stubs};
 use crate::tls;
 
 const SECRET: &str = "a secret's value";
@@ -30,7 +31,7 @@ async fn leases(deployment: &Deployment) -> Vec<Lease> {
     deployment.client.leases().list_leases(request).await.unwrap().into_inner().leases
 }
 
-async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
+async fn does_the_whole_job(version: Version, program: impl AsyncFn(&Path) -> Command) {
     let mut deployment = Deployment::start().await;
     let _local = deployment.local().await;
     deployment.ok("env update local --default-ttl 15s").await;
@@ -99,6 +100,11 @@ async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
     assert_eq!(reasons, [EndReason::Released; 3]);
     until("the sandboxes are gone", async || deployment.sandboxes(&[]).await.is_empty()).await;
 
+    if let Version::Released = version {
+        // Its stubs have `exit_code` and `signal` in one oneof.
+        assert_eq!(job(&address, "github", "kill -9 $$").await.code, Some(137));
+        return;
+    }
     // Neither can bring back this link, so each keeps its sandbox.
     let stranded = job(&address, "github", "ln -s /etc/precious link").await;
     let key = deployment.sandboxes(&[]).await.remove(0).reuse_key;
@@ -112,8 +118,17 @@ async fn does_the_whole_job(program: impl AsyncFn(&Path) -> Command) {
 #[tokio::test]
 #[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
 async fn in_python() {
-    does_the_whole_job(async |dir| {
-        crate::python::with_stubs("examples/python/job.py", "leasehold/v1", dir).await
+    does_the_whole_job(Version::Current, async |dir| {
+        with_stubs(Version::Current, "examples/python/job.py", "leasehold/v1", dir).await
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
+async fn in_python_as_it_was_released() {
+    does_the_whole_job(Version::Released, async |dir| {
+        with_stubs(Version::Released, "examples/python/job.py", "leasehold/v1", dir).await
     })
     .await;
 }
@@ -122,5 +137,5 @@ async fn in_python() {
 #[ignore = "needs the example, which `cargo test --workspace` builds and `--test e2e` does not"]
 async fn in_rust() {
     let example = Path::new(env!("CARGO_BIN_EXE_leasehold")).with_file_name("examples/job");
-    does_the_whole_job(async |_| Command::new(&example)).await;
+    does_the_whole_job(Version::Current, async |_| Command::new(&example)).await;
 }

@@ -29,7 +29,7 @@ async fn admits(core: &Address, key: &str, method: &MethodDescriptor) -> bool {
     let codec = tonic_prost::ProstCodec::<(), ()>::default();
     match grpc.streaming(request, path.parse().unwrap(), codec).await.map_err(|it| it.code()) {
         Err(Code::PermissionDenied) => false,
-        Ok(_) | Err(Code::InvalidArgument | Code::NotFound) => true,
+        Ok(_) | Err(Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition) => true,
         Err(other) => panic!("{path} answered {other:?}, which says nothing of its role"),
     }
 }

@@ -1,0 +1,151 @@
+//! What a release stored opens whole, and what was built from its protos still works.
+//!
+//! `tests/releases/record` made the recording, with the release's own binary.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use leasehold_postgres::Postgres;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tempfile::TempDir;
+
+use crate::harness::{Deployment, Local, Outcome, Process, leasehold, scratch, until};
+
+/// Where the project was when it was recorded.
+const RECORDED_PROJECT: &str = "/tmp/leasehold-recording/project";
+
+pub(crate) fn release_file(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/releases/0.1.0").join(name)
+}
+
+pub(crate) fn unpack_recording(into: &Path) {
+    tar::Archive::new(fs::File::open(release_file("stored.tar")).unwrap()).unpack(into).unwrap();
+}
+
+/// The recording, and its database as the release left it.
+async fn restored() -> (TempDir, Postgres) {
+    let (dir, postgres) = (scratch(), Postgres::throwaway().await.unwrap());
+    unpack_recording(dir.path());
+    let dump = fs::read_to_string(dir.path().join("database.sql")).unwrap();
+    let mut database = PgConnection::connect(postgres.url()).await.unwrap();
+    sqlx::raw_sql(AssertSqlSafe(dump)).execute(&mut database).await.unwrap();
+    (dir, postgres)
+}
+
+/// Today's core and worker, on what the release stored.
+async fn upgraded() -> (Deployment, Local) {
+    let ((dir, postgres), of_worker) = (restored().await, scratch());
+    let stored = dir.path().join("leasehold");
+    fs::rename(stored.join("local"), of_worker.path().join("state")).unwrap();
+    if rustix::process::geteuid().is_root() {
+        // Root's worker gives a sandbox's files to this user, and the recording has no owners.
+        let mut hand_over = Command::new("sh");
+        hand_over
+            .args(["-c", "chown -hR 65530:65530 state/sandboxes/*/*/*/"])
+            .current_dir(&of_worker);
+        Outcome::of(hand_over, b"").await.ok();
+    }
+    let local = Local::start_in(of_worker).await;
+    let read = |name| fs::read_to_string(stored.join(name)).unwrap().trim().to_owned();
+    let (token, encryption_key) = (read("token"), read("encryption-key"));
+    let flags = "--retention 3650days";
+    let deployment = Deployment::on(dir, postgres, token, encryption_key, flags).await;
+    deployment.ok(&format!("provider update local --endpoint {}", local.worker.address)).await;
+    (deployment, local)
+}
+
+/// Whether `new` has all that `old` has. Fields may have been added.
+fn covers(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(_), Value::Object(old)) => old.iter().all(|(key, it)| covers(&new[key], it)),
+        (Value::Array(new), Value::Array(old)) => {
+            old.iter().all(|old| new.iter().any(|new| covers(new, old)))
+        }
+        _ => new == old,
+    }
+}
+
+#[tokio::test]
+async fn every_list_shows_all_that_the_release_showed() {
+    let (deployment, _local) = upgraded().await;
+    let shown: serde_json::Map<String, Value> =
+        serde_json::from_slice(&fs::read(deployment.path("shown.json")).unwrap()).unwrap();
+    assert_eq!(shown.len(), 7);
+    for (list, old) in shown {
+        let new = deployment.json(&list).await;
+        assert!(covers(&new, &old[0]), "{list} showed {old:#}\nand now shows {new:#}");
+    }
+}
+
+#[tokio::test]
+async fn a_live_lease_a_key_a_secret_and_a_template_still_work_and_all_can_be_destroyed() {
+    let (deployment, local) = upgraded().await;
+    let held = &deployment.json("lease list --holder held").await["leases"][0]["id"];
+    for line in [format!("exec {}", held.as_str().unwrap()), "run".into()] {
+        let line = format!("{line} --token-file caller-key -- sh -c 'echo $TOKEN; cat ~/tool'");
+        assert_eq!(deployment.ok(&line).await, "stored\ninstalled");
+    }
+    deployment.ok("env delete local --revoke-leases --destroy-sandboxes --destroy-templates").await;
+    for shelf in ["sandboxes", "templates"] {
+        for of_deployment in local.dir.path().join("state").join(shelf).read_dir().unwrap() {
+            assert_eq!(of_deployment.unwrap().path().read_dir().unwrap().count(), 0);
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_work_in_a_kept_sandbox_comes_home_by_the_releases_baseline() {
+    let (deployment, _local) = upgraded().await;
+    let lease = deployment.acquire("local --reuse-key kept").await;
+    let project = deployment.path("project").canonicalize().unwrap();
+    let baseline = |dir: &str| {
+        let key = Sha256::digest(format!("{}\0{dir}", lease.sandbox_id));
+        let key: String = key[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        deployment.path("leasehold/sync").join(format!("baseline-{key}"))
+    };
+    fs::rename(baseline(RECORDED_PROJECT), baseline(project.to_str().unwrap())).unwrap();
+    fs::write(project.join("mine"), "meanwhile\n").unwrap();
+    let git = async |line: &str| {
+        let mut git = Command::new("git");
+        git.args(line.split(' ')).current_dir(&project);
+        Outcome::of(git, b"").await.ok()
+    };
+
+    deployment.ok(&format!("pull {} project", lease.id)).await;
+    assert_eq!(git("log --format=%an:%s").await, "Agent:work\nHost:base");
+    assert_eq!(git("show --format= --name-status").await, "D\tdeleted\nM\tedited");
+    assert_eq!(git("status --porcelain").await, " M mine\n?? excluded\n?? untracked");
+
+    deployment.ok(&format!("push {} project", lease.id)).await;
+    let inside = format!("exec {} -- sh -c 'ls; cat mine ~/runs; git status -s'", lease.id);
+    assert_eq!(
+        deployment.ok(&inside).await,
+        "edited\nmine\nuntracked\nmeanwhile\nran\n M mine\n?? untracked"
+    );
+}
+
+#[tokio::test]
+async fn a_migration_that_waits_for_a_lock_lets_renewals_pass() {
+    let (dir, postgres) = restored().await;
+    let connect = async || PgConnection::connect(postgres.url()).await.unwrap();
+    let (mut slow, mut old_replica) = (connect().await, connect().await);
+    sqlx::raw_sql("BEGIN; LOCK leases IN ROW EXCLUSIVE MODE").execute(&mut slow).await.unwrap();
+    let mut migrate = leasehold(dir.path());
+    migrate.args(["key", "create", "--role", "operator", "--database-url", postgres.url()]);
+    let mut migrating = Process::spawn(migrate, dir.path().join("log"));
+
+    let waits =
+        "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'leases'::regclass AND NOT granted";
+    until("the migration waits", async || {
+        sqlx::query_scalar(waits).fetch_one(&mut old_replica).await.unwrap()
+    })
+    .await;
+    let renew = "SET lock_timeout = '30s'; UPDATE leases SET ttl = ttl WHERE ended_at IS NULL";
+    assert_eq!(sqlx::raw_sql(renew).execute(&mut old_replica).await.unwrap().rows_affected(), 1);
+    assert!(migrating.is_running());
+    slow.close().await.unwrap();
+    assert!(migrating.exit().await.success(), "{}", migrating.log());
+}
