@@ -1,4 +1,4 @@
-//! A Postgres that is not the plain one: a standby, a copy, or one with other defaults.
+//! A Postgres that is not the plain one: a standby, a copy, one behind a pooler, or one with other defaults.
 
 use std::time::Duration;
 
@@ -190,4 +190,56 @@ async fn one_tenants_lists_take_few_connections_and_hold_up_no_other_tenant() {
     };
     let (listed, ()) = tokio::join!(futures::future::join_all(lists), meanwhile);
     assert!(listed.iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+#[ignore = "needs PgBouncer 1.21 or later"]
+async fn with_pgbouncer_in_transaction_mode_replicas_migrate_keep_a_quota_and_clean_up() {
+    let mut deployment = Deployment::start().await;
+    let manual = include_str!("../../docs/operations.md");
+    let for_the_role = manual.lines().filter(|line| line.starts_with("ALTER ROLE"));
+    let mut database = deployment.database().await;
+    for statement in for_the_role.chain(["CREATE DATABASE pooled"]) {
+        sqlx::raw_sql(statement).execute(&mut database).await.unwrap();
+    }
+    let (open, _link) = Link::for_any_user(&deployment.postgres);
+    let (url, dir) = (deployment.postgres.url().to_owned(), open.path().display());
+    let password = url.split([':', '@']).nth(2).unwrap();
+    let user = if rustix::process::geteuid().is_root() { "user = nobody" } else { "" };
+    // Fewer than the replicas open, so that every session is shared.
+    let settings = format!(
+        "[databases]\npooled = host={dir} user=leasehold password={password}\n[pgbouncer]\n{user}\n\
+         unix_socket_dir = {dir}\nlisten_port = 6432\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 5\n\
+         max_prepared_statements = 200\nignore_startup_parameters = extra_float_digits\n"
+    );
+    std::fs::write(open.path().join("pgbouncer.ini"), settings).unwrap();
+    let mut pooler = std::process::Command::new("pgbouncer");
+    pooler.arg(open.path().join("pgbouncer.ini"));
+    let mut pooler = Process::spawn(pooler, deployment.path("pgbouncer.log"));
+    pooler.word_after("process up").await;
+
+    let url = format!("{url}&host={dir}&port=6432&dbname=pooled");
+    deployment.token =
+        deployment.ok(&format!("key create --role operator --database-url '{url}'")).await;
+    deployment.client = Client::new(deployment.core_address(0), &deployment.token).unwrap();
+    deployment.cores[0].command.env("DATABASE_URL", &url);
+    deployment.crash_core().await;
+    let (_core, second) = replica_on(&deployment, 1, &url).await;
+    let sim = deployment.simulated("sim").await;
+    deployment.ok("env update sim --max-sandboxes 30").await;
+
+    let replicas = [&deployment.client, &second];
+    let acquires =
+        (0..60).map(async |n| replicas[n % 2].leases().acquire_lease(request("sim")).await);
+    let (granted, refused): (Vec<_>, Vec<_>) =
+        futures::future::join_all(acquires).await.into_iter().partition(Result::is_ok);
+    assert!(refused.into_iter().all(|it| reason(it) == ErrorReason::QuotaExceeded));
+    assert_eq!((granted.len(), sim.ids().len()), (30, 30));
+    for (n, answer) in granted.into_iter().enumerate() {
+        let lease = answer.unwrap().into_inner().lease.unwrap();
+        let end = if n % 2 == 0 { "release" } else { "renew --ttl 1ms" };
+        deployment.ok(&format!("lease {end} {}", lease.id)).await;
+    }
+    sim.until_empty().await;
+    assert_eq!(deployment.events("lease_ended").await.len(), 30);
 }

@@ -193,7 +193,8 @@ mod tests {
             fs::write(file.with_extension("new"), "two").unwrap();
             fs::rename(file.with_extension("new"), file).unwrap();
         };
-        let edits: [(&dyn Fn(&std::path::Path), bool); 4] =
+        type Edit<'a> = &'a dyn Fn(&std::path::Path);
+        let edits: [(Edit<'_>, bool); 4] =
             [(&|_| {}, true), (&append, false), (&overwrite, false), (&replace, false)];
         for (edit, is_untouched) in edits {
             let temp = tempfile::tempdir().unwrap();

@@ -1,13 +1,12 @@
 //! A failover that loses no commit, as a managed Postgres does it.
 
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
-use std::time::Duration;
 
 use leasehold_postgres::Postgres;
 use sqlx::{Connection, PgConnection};
 
-use crate::harness::{Link, Outcome, scratch, socket_of, until};
+use crate::harness::{Link, Outcome, until};
 
 /// Gives `primary` a synchronous standby, crashes it, and returns the promoted standby.
 ///
@@ -19,13 +18,7 @@ pub(super) async fn fail_over(primary: &Postgres, url: &str) -> Postgres {
     let data = standby.private_dirs()[0].join("cluster/data");
     let owner = data.metadata().unwrap();
     std::fs::remove_dir_all(&data).unwrap();
-    // Under root, Postgres runs as a user who cannot reach another server's directory.
-    let (open, far) = (scratch(), socket_of(primary));
-    let near = open.path().join(far.file_name().unwrap());
-    let _replication = Link::new(&near, far, Duration::MAX);
-    for (path, mode) in [(open.path(), 0o711), (&near, 0o666)] {
-        std::fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
-    }
+    let (open, _replication) = Link::for_any_user(primary);
     let mut copy = Command::new(primary.bin_dir().join("pg_basebackup"));
     copy.args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]);
     copy.args(["--dbname", &format!("{url}&host={}", open.path().display()), "--pgdata"])

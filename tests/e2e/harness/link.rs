@@ -1,12 +1,14 @@
 //! Stands between two parts as a load balancer does: it can lead elsewhere, close what is idle, or
 //! swallow all bytes.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use leasehold_postgres::Postgres;
 use sqlx::postgres::PgConnectOptions;
+use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::sync::CancellationToken;
@@ -42,6 +44,17 @@ impl Link {
             }
         });
         Self { route, _accepting: AbortOnDropHandle::new(accepting) }
+    }
+
+    /// A socket of Postgres in a new directory, for servers that give up root and so cannot reach its own.
+    pub(crate) fn for_any_user(postgres: &Postgres) -> (TempDir, Self) {
+        let (dir, far) = (super::scratch(), socket_of(postgres));
+        let near = dir.path().join(far.file_name().unwrap());
+        let link = Self::new(&near, far, Duration::MAX);
+        for (path, mode) in [(dir.path(), 0o1777), (&near, 0o666)] {
+            std::fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+        }
+        (dir, link)
     }
 
     /// Only new connections go there.
