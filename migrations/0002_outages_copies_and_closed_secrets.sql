@@ -21,40 +21,60 @@ $$;
 -- Copies ----------------------------------------------------------------------------------------
 
 -- Which database this is. A standby and a promoted one have their primary's; a restored dump does not.
-CREATE FUNCTION database_identity() RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION database_identity() RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    database oid := (SELECT oid FROM pg_database WHERE datname = current_database());
+    cluster text;
 BEGIN
     -- Some hosts keep the cluster's identifier from their customers.
-    IF NOT has_function_privilege('pg_control_system()', 'EXECUTE') THEN
-        RETURN '/' || database;
+    IF has_function_privilege('pg_control_system()', 'EXECUTE') THEN
+        cluster := (SELECT system_identifier FROM pg_control_system());
     END IF;
-    RETURN (SELECT system_identifier FROM pg_control_system()) || '/' || database;
+    RETURN jsonb_build_object('cluster', cluster, 'table', 'deployment'::regclass::oid,
+        'database', (SELECT oid FROM pg_database WHERE datname = current_database()));
+END $$;
+
+-- Without both clusters' identifiers, a table's OID is the next best sign: a restore makes it anew.
+CREATE FUNCTION is_another_database(recorded jsonb) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    this jsonb := database_identity();
+BEGIN
+    RETURN recorded->>'database' <> this->>'database'
+        OR coalesce(recorded->>'cluster' <> this->>'cluster', recorded->>'table' <> this->>'table');
 END $$;
 
 -- The database whose ledger this is. In any other, nothing expires and no provider is called.
-ALTER TABLE deployment ADD identity text;
+ALTER TABLE deployment ADD identity jsonb;
 UPDATE deployment SET identity = database_identity();
 ALTER TABLE deployment ALTER identity SET NOT NULL;
 
 -- Secrets ---------------------------------------------------------------------------------------
 
-ALTER TABLE secrets
-    ADD closed_to_callers boolean NOT NULL DEFAULT false,
-    -- It stays set, since a credential outlives the revision that named it.
-    ADD is_credential boolean NOT NULL DEFAULT false;
+-- Why callers may not use a secret. New columns in `secrets` would fail the previous release's
+-- prepared statements.
+CREATE TABLE secret_closures (
+    secret_id uuid NOT NULL REFERENCES secrets ON DELETE CASCADE,
+    -- A credential stays closed, since it outlives the revision that named it.
+    cause text NOT NULL CHECK (cause IN ('admin', 'credential')),
+    PRIMARY KEY (secret_id, cause)
+);
+
+CREATE VIEW secrets_with_access AS SELECT s.*,
+    EXISTS (SELECT FROM secret_closures WHERE secret_id = s.id AND cause = 'admin') AS closed_to_callers,
+    EXISTS (SELECT FROM secret_closures WHERE secret_id = s.id AND cause = 'credential') AS is_credential
+FROM secrets s;
 
 CREATE FUNCTION mark_credentials() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE secrets SET is_credential = true
+    INSERT INTO secret_closures SELECT id, 'credential' FROM secrets
     WHERE tenant = (SELECT tenant FROM environments WHERE id = NEW.environment_id)
-        AND name IN (SELECT value FROM jsonb_each_text(NEW.secrets)) AND NOT is_credential;
+        AND name IN (SELECT value FROM jsonb_each_text(NEW.secrets))
+    ON CONFLICT DO NOTHING;
     RETURN NULL;
 END $$;
 CREATE TRIGGER mark_credentials AFTER INSERT ON revisions
     FOR EACH ROW EXECUTE FUNCTION mark_credentials();
 
-UPDATE secrets SET is_credential = true WHERE (tenant, name) IN (
+INSERT INTO secret_closures SELECT id, 'credential' FROM secrets WHERE (tenant, name) IN (
     SELECT e.tenant, named.value
     FROM revisions v JOIN environments e ON e.id = v.environment_id, jsonb_each_text(v.secrets) named
 );
@@ -64,7 +84,7 @@ UPDATE secrets SET is_credential = true WHERE (tenant, name) IN (
 -- No statement can expire a lease within its grace, not even one that knows nothing of `outages`.
 CREATE FUNCTION check_expiry() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN CASE WHEN graced_expiry(OLD) = OLD.expires_at THEN NEW END;
+    RETURN CASE WHEN graced_expiry(OLD) <= greatest(OLD.expires_at, now()) THEN NEW END;
 END $$;
 CREATE TRIGGER check_expiry BEFORE UPDATE ON leases FOR EACH ROW
     WHEN (NEW.end_reason = 'expired' AND OLD.end_reason IS NULL) EXECUTE FUNCTION check_expiry();

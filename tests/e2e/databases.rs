@@ -6,7 +6,9 @@ use leasehold_client::Client;
 use leasehold_client::v1::*;
 use leasehold_postgres::Postgres;
 
-use crate::harness::{Deployment, Link, Op, Outcome, Process, reason, request, socket_of, until};
+use crate::harness::{
+    Deployment, Link, Op, Outcome, Process, dial, reason, request, socket_of, until,
+};
 
 /// Starts one more replica, on another database.
 async fn replica_on(deployment: &Deployment, number: usize, url: &str) -> (Process, Client) {
@@ -242,4 +244,40 @@ async fn with_pgbouncer_in_transaction_mode_replicas_migrate_keep_a_quota_and_cl
     }
     sim.until_empty().await;
     assert_eq!(deployment.events("lease_ended").await.len(), 30);
+}
+
+#[tokio::test]
+async fn lists_whose_requests_never_end_take_no_turn() {
+    let deployment = Deployment::start().await;
+    let stall = async |_| {
+        let mut grpc = tonic::client::Grpc::new(dial(&deployment.core_address(0)));
+        grpc.ready().await.unwrap();
+        let mut request = tonic::Request::new(tokio_stream::pending::<()>());
+        let bearer = format!("Bearer {}", deployment.token).parse().unwrap();
+        request.metadata_mut().insert("authorization", bearer);
+        let path = "/leasehold.v1.LeaseService/ListLeases".parse().unwrap();
+        grpc.streaming(request, path, tonic_prost::ProstCodec::<(), ()>::default()).await.err()
+    };
+    let lists = async {
+        for _ in 0..5 {
+            deployment.ok("lease list").await;
+        }
+    };
+    tokio::select! {
+        ended = futures::future::join_all((0..4).map(stall)) => panic!("they went first: {ended:?}"),
+        () = lists => {}
+    }
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_ask_for_the_clusters_identifier_still_tells_a_copy() {
+    let deployment = Deployment::start().await;
+    let mut database = deployment.database().await;
+    let demote = "CREATE ROLE tenant; REVOKE EXECUTE ON FUNCTION pg_control_system FROM PUBLIC;
+        GRANT SELECT ON deployment TO tenant; SET ROLE tenant";
+    sqlx::raw_sql(demote).execute(&mut database).await.unwrap();
+    let verdicts = r#"SELECT is_another_database(identity),
+        is_another_database(identity || '{"cluster": "another", "table": "1"}') FROM deployment"#;
+    let verdicts: (bool, bool) = sqlx::query_as(verdicts).fetch_one(&mut database).await.unwrap();
+    assert_eq!(verdicts, (false, true));
 }

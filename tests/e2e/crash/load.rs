@@ -312,9 +312,17 @@ impl Caller {
             ..Default::default()
         };
         let deleted = self.call(|client| {
+            let get = GetEnvironmentRequest { name: request.name.clone(), ..Default::default() };
             let mut request = tonic::Request::new(request.clone());
             request.set_timeout(CALL_TIMEOUT / 2);
-            async move { client.environments().delete_environment(request).await }
+            async move {
+                // On a busy machine, a delete that waits for a hung teardown never answers in time.
+                let found = client.environments().get_environment(get).await?.into_inner();
+                match found.environment.unwrap().state() {
+                    EnvironmentState::Deleting => Ok(Response::new(Default::default())),
+                    _ => client.environments().delete_environment(request).await,
+                }
+            }
         });
         // One that cannot finish now must finish by itself.
         if let Err(error) = deleted.await {

@@ -16,6 +16,9 @@ use super::access::Call;
 use crate::Settings;
 use crate::error::Error;
 
+/// gRPC's own limit, and the five bytes before a message.
+const MAX_REQUEST_BYTES: usize = (4 << 20) + 5;
+
 pub(super) struct Turns {
     /// Half of the connections that are not reserved.
     of_replica: Arc<Semaphore>,
@@ -40,10 +43,11 @@ impl Turns {
     }
 }
 
-/// `GetStatus` is left out, since it also waits for workers.
+/// Those that wait for workers are left out.
 fn reads_many_rows(path: &str) -> bool {
     let method = path.rsplit('/').next().unwrap_or_default();
-    method == "GetDeleteImpact" || (method.starts_with("List") && method != "ListExecs")
+    method == "GetDeleteImpact"
+        || (method.starts_with("List") && !matches!(method, "ListExecs" | "ListProviders"))
 }
 
 /// The layer. It goes inside that of `load`, which bounds how many calls wait here and for how long.
@@ -55,6 +59,15 @@ pub(super) async fn take_turn(
     if !reads_many_rows(request.uri().path()) {
         return next.run(request).await;
     }
+    // First, or a caller who never finishes its request would keep its turn.
+    let (head, body) = request.into_parts();
+    let request = match axum::body::to_bytes(body, MAX_REQUEST_BYTES).await {
+        Ok(bytes) => Request::from_parts(head, bytes.into()),
+        Err(cause) => {
+            return Status::out_of_range(format!("the request cannot be read: {cause}"))
+                .into_http();
+        }
+    };
     let tenant = request.extensions().get::<Call>().map_or("", |call| call.caller.own_tenant());
     let of_tenant = turns.of_tenant(tenant).acquire_owned().await;
     let permits = (of_tenant, turns.of_replica.clone().acquire_owned().await);

@@ -136,24 +136,26 @@ fn destination(
 ) -> Result<Destination, StartError> {
     let unusable = |cause: &dyn fmt::Display| StartError::DatabaseSecurity(cause.to_string());
     // As sqlx has it, a variable may hold the PEM itself.
-    let read = |source: &str| match source.trim_start().starts_with("-----BEGIN") {
+    let read = |name: &str, source: &str| match source.contains("-----BEGIN") {
         true => Ok(source.as_bytes().to_vec()),
-        false => {
-            fs::read(source).map_err(|cause| unusable(&format!("cannot read {source}: {cause}")))
-        }
+        // Not by its path, which may be a key that is not quite PEM.
+        false => fs::read(source)
+            .map_err(|cause| unusable(&format!("cannot read the file that {name} names: {cause}"))),
     };
     let chain = parameter(url, &["sslcert", "ssl-cert"], "PGSSLCERT");
     let identity = match (chain, parameter(url, &["sslkey", "ssl-key"], "PGSSLKEY")) {
-        (Some(chain), Some(key)) => Some((read(&chain)?, read(&key)?)),
+        (Some(chain), Some(key)) => Some((read("sslcert", &chain)?, read("sslkey", &key)?)),
         (None, None) => None,
         _ => return Err(unusable(&"sslcert and sslkey go together")),
     };
     let checks_name = matches!(options.get_ssl_mode(), PgSslMode::VerifyFull);
-    let tls = tunnel::connector(&read(authority)?, checks_name, identity).map_err(|cause| {
-        unusable(&format!(
-            "sslrootcert, sslcert and sslkey must be PEM, and not encrypted: {cause}"
-        ))
-    })?;
+    let tls = tunnel::connector(&read("sslrootcert", authority)?, checks_name, identity).map_err(
+        |cause| {
+            unusable(&format!(
+                "sslrootcert, sslcert and sslkey must be PEM, and not encrypted: {cause}"
+            ))
+        },
+    )?;
     let bare = |host: &str| host.trim_matches(['[', ']']).to_owned();
     let name = bare(options.get_host()).try_into().map_err(|cause| unusable(&cause))?;
     Ok(Destination { address: (bare(address), options.get_port()), name, tls })

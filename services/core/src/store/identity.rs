@@ -19,7 +19,7 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub(super) async fn read(connection: &mut PgConnection) -> sqlx::Result<Self> {
-        let select = "SELECT id AS deployment_id, identity <> database_identity() AS is_unconfirmed FROM deployment";
+        let select = "SELECT id AS deployment_id, is_another_database(identity) AS is_unconfirmed FROM deployment";
         sqlx::query_as(select).fetch_one(connection).await
     }
 
@@ -51,7 +51,7 @@ impl Store {
     /// Makes this the deployment's database, with the ledger as it is.
     pub(crate) async fn confirm_restore(&self, actor: &str) -> Result<()> {
         let mut tx = begin(&self.pool).await?;
-        let confirm = "UPDATE deployment SET identity = database_identity() WHERE identity <> database_identity()";
+        let confirm = "UPDATE deployment SET identity = database_identity() WHERE is_another_database(identity)";
         if sqlx::query(confirm).execute(&mut *tx).await?.rows_affected() > 0 {
             NewEvent { kind: "database_restored", actor, ..NewEvent::default() }
                 .record(&mut *tx)
@@ -68,7 +68,7 @@ impl Store {
     pub(crate) async fn declare_copy(&self, actor: &str) -> Result<Option<Uuid>> {
         let mut tx = begin(&self.pool).await?;
         let part = "UPDATE deployment SET id = gen_random_uuid(), identity = database_identity()
-                    WHERE identity <> database_identity()";
+                    WHERE is_another_database(identity)";
         if sqlx::query(part).execute(&mut *tx).await?.rows_affected() == 0 {
             return Ok(None);
         }

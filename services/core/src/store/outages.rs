@@ -25,7 +25,7 @@ impl Store {
     pub(crate) async fn heartbeat(&self, outage: Duration) -> Result<Beat> {
         let beat = sqlx::query_as::<_, Beat>(
             "WITH deployed AS MATERIALIZED (
-                SELECT id AS deployment_id, identity <> database_identity() AS is_unconfirmed FROM deployment
+                SELECT id AS deployment_id, is_another_database(identity) AS is_unconfirmed FROM deployment
             ), last AS (
                 SELECT heartbeat_at FROM deployment
                 WHERE heartbeat_at < now() AND NOT (SELECT is_unconfirmed FROM deployed)

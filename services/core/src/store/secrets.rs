@@ -1,5 +1,6 @@
 //! Secrets and their versions. The store sees them only sealed.
 
+use sqlx::PgConnection;
 use time::OffsetDateTime;
 
 use super::events::NewEvent;
@@ -50,6 +51,13 @@ fn event<'a>(kind: &'static str, actor: &'a str, tenant: &'a str, name: &'a str)
     NewEvent { kind, actor, tenant: Some(tenant), subject: Some(name), ..NewEvent::default() }
 }
 
+async fn secret(tx: &mut PgConnection, tenant: &str, name: &str) -> Result<Secret> {
+    let select =
+        sqlx::query_as("SELECT * FROM secrets_with_access WHERE tenant = $1 AND name = $2");
+    let found = select.bind(tenant).bind(name).fetch_optional(tx).await?;
+    found.ok_or_else(|| Error::not_found("secret", name))
+}
+
 impl Store {
     pub(crate) async fn insert_secret_version(
         &self,
@@ -61,26 +69,25 @@ impl Store {
     ) -> Result<Secret> {
         let mut tx = begin(&self.pool).await?;
         ensure_tenant(&mut tx, tenant).await?;
-        let secret: Secret = sqlx::query_as(
+        sqlx::query(
             "WITH secret AS (
-                INSERT INTO secrets (id, tenant, name, closed_to_callers) VALUES ($1, $2, $3, $5)
+                INSERT INTO secrets (id, tenant, name) VALUES ($1, $2, $3)
                 ON CONFLICT (tenant, name)
-                    DO UPDATE SET version = secrets.version + 1, updated_at = now(),
-                        closed_to_callers = secrets.closed_to_callers OR $5
-                RETURNING *
-            ), stored AS (
-                INSERT INTO secret_versions (secret_id, version, sealed)
-                SELECT id, version, $4 FROM secret
+                    DO UPDATE SET version = secrets.version + 1, updated_at = now()
+                RETURNING id, version
+            ), closed AS (
+                INSERT INTO secret_closures SELECT id, 'admin' FROM secret WHERE $5 ON CONFLICT DO NOTHING
             )
-            SELECT * FROM secret",
+            INSERT INTO secret_versions (secret_id, version, sealed) SELECT id, version, $4 FROM secret",
         )
         .bind(SecretId::generate())
         .bind(tenant)
         .bind(name)
         .bind(sealed)
         .bind(closes)
-        .fetch_one(&mut *tx)
+        .execute(&mut *tx)
         .await?;
+        let secret = secret(&mut tx, tenant, name).await?;
         let reason = &format!("version {}", secret.version);
         NewEvent { reason, ..event("secret_set", actor, tenant, name) }.record(&mut *tx).await?;
         tx.commit().await?;
@@ -95,12 +102,16 @@ impl Store {
         is_closed: bool,
     ) -> Result<Secret> {
         let mut tx = begin(&self.pool).await?;
-        let update = sqlx::query_as(
-            "UPDATE secrets SET closed_to_callers = $3 WHERE tenant = $1 AND name = $2 RETURNING *",
+        let update = sqlx::query(
+            "WITH secret AS (
+                SELECT id FROM secrets WHERE tenant = $1 AND name = $2 FOR NO KEY UPDATE
+            ), opened AS (
+                DELETE FROM secret_closures WHERE secret_id = (SELECT id FROM secret) AND cause = 'admin' AND NOT $3
+            )
+            INSERT INTO secret_closures SELECT id, 'admin' FROM secret WHERE $3 ON CONFLICT DO NOTHING",
         );
-        let secret =
-            update.bind(tenant).bind(name).bind(is_closed).fetch_optional(&mut *tx).await?;
-        let secret = secret.ok_or_else(|| Error::not_found("secret", name))?;
+        update.bind(tenant).bind(name).bind(is_closed).execute(&mut *tx).await?;
+        let secret = secret(&mut tx, tenant, name).await?;
         let kind = if is_closed { "secret_closed" } else { "secret_opened" };
         event(kind, actor, tenant, name).record(&mut *tx).await?;
         tx.commit().await?;
@@ -114,7 +125,7 @@ impl Store {
         names: &[&String],
     ) -> Result<Option<Secret>> {
         let select = sqlx::query_as(
-            "SELECT * FROM secrets WHERE tenant = $1 AND name = ANY($2) AND (closed_to_callers OR is_credential) LIMIT 1",
+            "SELECT * FROM secrets_with_access WHERE tenant = $1 AND name = ANY($2) AND (closed_to_callers OR is_credential) LIMIT 1",
         );
         Ok(select.bind(tenant).bind(names).fetch_optional(&self.reserve).await?)
     }
@@ -139,7 +150,7 @@ impl Store {
         tenant: Option<String>,
         page: Page<SecretId>,
     ) -> Result<Listing<Secret>> {
-        Select::new("SELECT * FROM secrets WHERE true")
+        Select::new("SELECT * FROM secrets_with_access WHERE true")
             .filter("tenant =", tenant)
             .page(&self.pool, SortBy::Descending("id"), page, |secret: &Secret| secret.id)
             .await
