@@ -159,7 +159,7 @@ impl Caller {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let began = SystemTime::now();
+        let (began, granted) = (SystemTime::now(), self.load.tenures());
         loop {
             let client = self.load.clients[self.tenant].choose(&mut self.rng).unwrap().clone();
             let answer = tokio::time::timeout(CALL_TIMEOUT, send(client)).await;
@@ -176,7 +176,8 @@ impl Caller {
             let call = std::any::type_name::<T>();
             assert!(
                 began.elapsed().unwrap_or_default() < PATIENCE,
-                "no {call} for a minute: {error}"
+                "no {call} for a minute, in which others had {} leases: {error}",
+                self.load.tenures() - granted
             );
             self.pause(10..40).await;
         }
