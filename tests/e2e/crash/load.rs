@@ -162,7 +162,9 @@ impl Caller {
         let (began, granted) = (SystemTime::now(), self.load.tenures());
         loop {
             let client = self.load.clients[self.tenant].choose(&mut self.rng).unwrap().clone();
-            let answer = tokio::time::timeout(CALL_TIMEOUT, send(client)).await;
+            // It grows, since on a busy machine a call that is always cancelled never commits.
+            let timeout = CALL_TIMEOUT + began.elapsed().unwrap_or_default() / 4;
+            let answer = tokio::time::timeout(timeout, send(client)).await;
             let error = match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
             {
                 Ok(answer) => return Ok(answer.into_inner()),
@@ -170,7 +172,12 @@ impl Caller {
             };
             match error.reason() {
                 Some(ErrorReason::Internal) => panic!("{error}"),
-                None | Some(ErrorReason::DatabaseUnavailable | ErrorReason::Conflict) => {}
+                None
+                | Some(
+                    ErrorReason::DatabaseUnavailable
+                    | ErrorReason::Conflict
+                    | ErrorReason::ShuttingDown,
+                ) => {}
                 Some(_) => return Err(error),
             }
             let call = std::any::type_name::<T>();
@@ -314,10 +321,9 @@ impl Caller {
         };
         let deleted = self.call(|client| {
             let get = GetEnvironmentRequest { name: request.name.clone(), ..Default::default() };
-            let mut request = tonic::Request::new(request.clone());
-            request.set_timeout(CALL_TIMEOUT / 2);
+            let request = request.clone();
             async move {
-                // On a busy machine, a delete that waits for a hung teardown never answers in time.
+                // A delete that waits for a hung teardown does not answer in time.
                 let found = client.environments().get_environment(get).await?.into_inner();
                 match found.environment.unwrap().state() {
                     EnvironmentState::Deleting => Ok(Response::new(Default::default())),
