@@ -103,6 +103,9 @@ async fn commits_that_no_branch_names_come_home_too() {
     job.in_sandbox(
         "for n in one two three; do echo stash-$n >f; git stash -q; done; git notes add -m note
         git worktree add -q --detach side; (cd side; echo in-worktree >f; git commit -qam side; echo later >f)
+        git checkout -q --detach; for n in early detached; do echo $n >f; git commit -qam $n; done; git checkout -q -
+        echo amended >f; git commit -qam draft; echo reset >f; git commit -qa --amend -m final; git reset -q --hard HEAD~
+        (cd side; git commit -qam later; git checkout -q HEAD~)
         echo only-staged >f; git add f; echo f >f",
     )
     .await;
@@ -110,8 +113,20 @@ async fn commits_that_no_branch_names_come_home_too() {
     let contents = "for id in $(git for-each-ref --format='%(objectname)' refs/leasehold); do git grep -h . $id; done | sort";
     assert_eq!(
         job.on_host(contents),
-        "in-worktree\nnote\nonly-staged\nstash-one\nstash-three\nstash-two\n"
+        "detached\nin-worktree\nlater\nnote\nonly-staged\nreset\nstash-one\nstash-three\nstash-two\n"
     );
+}
+
+#[tokio::test]
+async fn a_commit_that_the_host_pushed_and_then_dropped_does_not_come_back() {
+    let job = Site::start().await.job("local", false).await;
+    job.on_host(&format!("{INIT}; {}; {}", commit("f"), commit("dropped")));
+    job.push().await;
+    job.in_sandbox("git checkout -q --detach; git checkout -q -").await;
+    job.on_host("git reset -q --hard HEAD~");
+    job.push().await;
+    assert!(job.pull().await.is_complete());
+    assert_eq!(job.on_host("git for-each-ref refs/leasehold"), "");
 }
 
 #[tokio::test]

@@ -53,8 +53,10 @@ impl Repo {
         let mut updates = BTreeMap::new();
         for (name, id) in &sandbox.refs {
             let to = format!("{home}/{}", name.trim_start_matches("refs/"));
-            let is_old =
-                ours.get(name) == Some(id) || ours.get(&to) == Some(id) || agreed.head == *id;
+            let is_old = ours.get(name) == Some(id)
+                || ours.get(&to) == Some(id)
+                || agreed.head == *id
+                || (name.starts_with("refs/left/") && self.is_reachable(id)?);
             if !is_old && (name != "HEAD" || sandbox.branch.is_empty()) {
                 updates.insert(to, id);
             }
@@ -81,6 +83,10 @@ impl Repo {
             }
         }
         Ok(updates.into_keys().collect())
+    }
+
+    fn is_reachable(&self, commit: &str) -> Result<bool> {
+        Ok(self.git(["rev-list", "-1", commit, "--not", "--all"]).text()?.is_empty())
     }
 
     pub(super) fn is_submodule(&self) -> bool {

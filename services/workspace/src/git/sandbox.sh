@@ -29,6 +29,7 @@ survey() {
     # The rest of the commits that hold work, and that no ref names.
     git rev-list --walk-reflogs --skip=1 refs/stash 2>/dev/null | sed 's|.*|ref refs/stashes/& &|'
     git worktree list --porcelain | sed -n '3,$s|^HEAD \(.*[^0].*\)|ref refs/worktrees/\1 \1|p'
+    left_behind | sed 's|.*|ref refs/left/& &|'
     staged_only | sed 's|^|ref refs/index |'
     for file in rebase-merge/autostash rebase-apply/autostash MERGE_AUTOSTASH; do
         sed 's|.*|ref refs/stashes/& &|' "$(git rev-parse --git-path "$file")" 2>/dev/null || true
@@ -53,6 +54,25 @@ shelved() {
             git rev-list -1 "$tip" --not --remotes --tags | sed 's/^/shelved /'
         done
     done
+}
+
+# The tips of the commits that only a reflog names, as after a reset, or a checkout that leaves a
+# detached HEAD. What a push brought is the host's already, and what was amended lives on.
+left_behind() {
+    for head in HEAD "$dir"/worktrees/*/HEAD; do
+        was_amended=false
+        reflog --format='%H %gs' "${head#"$dir"/}" | while read -r id action; do
+            $was_amended || echo "$id"
+            case $action in 'commit (amend)'*) was_amended=true ;; *) was_amended=false ;; esac
+        done
+    done | {
+        cat
+        reflog --format='^%H' --grep-reflog='^leasehold push' --all
+    } | git rev-list --stdin --not --all | xargs -r git merge-base --independent
+}
+
+reflog() {
+    git log --walk-reflogs --no-show-signature "$@" -- 2>/dev/null || true
 }
 
 # A commit of the index, if that has a version which is neither committed nor in a working file.
