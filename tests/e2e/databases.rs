@@ -79,6 +79,22 @@ async fn writes_work_again_once_the_address_leads_from_a_standby_to_the_primary(
 }
 
 #[tokio::test]
+async fn renewals_expiry_and_teardowns_go_on_after_every_connection_has_gone_silent_for_good() {
+    let mut deployment = Deployment::with("--database-connections 4").await;
+    let sim = deployment.simulated("sim").await;
+    let far = socket_of(&deployment.postgres);
+    let link = Link::new(&deployment.dir.path().join(far.file_name().unwrap()), far, Duration::MAX);
+    let url = format!("{}&host={}", deployment.postgres.url(), deployment.dir.path().display());
+    deployment.cores[0].command.env("DATABASE_URL", url);
+    deployment.crash_core().await;
+    let renew = format!("lease renew {} --ttl 1ms", deployment.acquire("sim").await.id);
+
+    link.silence();
+    until("a renewal works", async || deployment.cli(&renew).await.code == Some(0)).await;
+    sim.until_empty().await;
+}
+
+#[tokio::test]
 async fn a_quota_holds_whatever_isolation_the_database_defaults_to() {
     let mut deployment = Deployment::start().await;
     let mut database = deployment.database().await;
@@ -274,10 +290,17 @@ async fn a_role_that_may_not_ask_for_the_clusters_identifier_still_tells_a_copy(
     let deployment = Deployment::start().await;
     let mut database = deployment.database().await;
     let demote = "CREATE ROLE tenant; REVOKE EXECUTE ON FUNCTION pg_control_system FROM PUBLIC;
-        GRANT SELECT ON deployment TO tenant; SET ROLE tenant";
+        GRANT SELECT ON deployment TO tenant; GRANT ALL ON identity_stamp TO tenant; SET ROLE tenant";
     sqlx::raw_sql(demote).execute(&mut database).await.unwrap();
     let verdicts = r#"SELECT is_another_database(identity),
         is_another_database(identity || '{"cluster": "another", "table": "1"}') FROM deployment"#;
     let verdicts: (bool, bool) = sqlx::query_as(verdicts).fetch_one(&mut database).await.unwrap();
     assert_eq!(verdicts, (false, true));
+
+    // A restore that draws the same OIDs still writes every row anew.
+    let restore = "DELETE FROM identity_stamp; INSERT INTO identity_stamp DEFAULT VALUES";
+    sqlx::raw_sql(restore).execute(&mut database).await.unwrap();
+    let verdict =
+        sqlx::query_scalar::<_, bool>("SELECT is_another_database(identity) FROM deployment");
+    assert!(verdict.fetch_one(&mut database).await.unwrap());
 }

@@ -26,6 +26,7 @@ mod local;
 mod manual;
 mod nonsense;
 mod outages;
+mod plans;
 mod pools;
 mod python;
 mod restarts;

@@ -5,12 +5,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use leasehold_postgres::Postgres;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::{Deployment, Local, Outcome, Process, leasehold, scratch, until};
 
@@ -148,4 +150,61 @@ async fn a_migration_that_waits_for_a_lock_lets_renewals_pass() {
     assert!(migrating.is_running());
     slow.close().await.unwrap();
     assert!(migrating.exit().await.success(), "{}", migrating.log());
+}
+
+/// A heartbeat as a replica of the release makes it.
+const OLD_HEARTBEAT: &str =
+    "SET application_name = 'leasehold'; UPDATE deployment SET heartbeat_at = now()";
+
+#[tokio::test]
+async fn beside_an_old_replica_its_indexes_stay_and_what_it_would_undo_is_refused() {
+    let (dir, postgres) = restored().await;
+    let read = |name| {
+        fs::read_to_string(dir.path().join("leasehold").join(name)).unwrap().trim().to_owned()
+    };
+    let (token, key) = (read("token"), read("encryption-key"));
+    let mut old = PgConnection::connect(postgres.url()).await.unwrap();
+    // An index that a crash left half built, and labels that the release never indexed.
+    let prepare = r#"UPDATE leases SET labels = '{"team": "old"}';
+        CREATE INDEX leases_of_tenant ON leases (tenant, state, id);
+        UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'leases_of_tenant'::regclass"#;
+    sqlx::raw_sql(prepare).execute(&mut old).await.unwrap();
+    let beating = AbortOnDropHandle::new(tokio::spawn(async move {
+        loop {
+            sqlx::raw_sql(OLD_HEARTBEAT).execute(&mut old).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }));
+    let deployment = Deployment::on(dir, postgres, token, key, "--retention 3650days").await;
+    let all = deployment.json("lease list --all").await;
+    assert_eq!(deployment.json("lease list --all --label team=old").await, all);
+
+    let (change, close) = ("env update local --reset template_id", "secret set shut --close");
+    let closed = Outcome::of(deployment.command(close), b"x");
+    for outcome in <[_; 2]>::from(tokio::join!(deployment.cli(change), closed)) {
+        outcome.fails_with(&["WRONG_STATE", "finish the upgrade"]);
+    }
+    let mut database = deployment.database().await;
+    let mut holds = async |condition: &str| {
+        sqlx::query_scalar(AssertSqlSafe(format!("SELECT {condition}")))
+            .fetch_one(&mut database)
+            .await
+            .unwrap()
+    };
+    until("the new indexes are built", async || {
+        holds("bool_and(waits_for_old_replicas) FROM migration_steps").await
+    })
+    .await;
+    assert!(
+        holds("to_regclass('cleanup_queue') IS NOT NULL AND bool_and(indisvalid) FROM pg_index")
+            .await
+    );
+    assert_eq!(deployment.json("lease list --all --label team=old").await, all);
+
+    drop(beating);
+    deployment.ok(change).await;
+    until("the old ones are gone", async || {
+        holds("count(*) = 0 AND to_regclass('cleanup_queue') IS NULL FROM migration_steps").await
+    })
+    .await;
 }

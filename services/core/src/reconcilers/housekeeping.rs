@@ -24,10 +24,22 @@ pub(super) async fn tidy(core: Arc<Core>) -> Result<()> {
 }
 
 pub(super) async fn prune(core: Arc<Core>) -> Result<()> {
+    core.store.mark_events().await?;
     for _ in 0..PRUNE_BATCHES {
         if core.store.prune(core.settings.retention).await? < BATCH as u64 {
             break;
         }
+    }
+    Ok(())
+}
+
+pub(super) async fn analyze(core: Arc<Core>) -> Result<()> {
+    core.store.analyze_grown_tables().await
+}
+
+pub(super) async fn finish_migration(core: Arc<Core>) -> Result<()> {
+    while let Some(subject) = core.store.take_migration_step().await? {
+        tracing::info!(subject, "took a step of the migration");
     }
     Ok(())
 }

@@ -31,6 +31,8 @@ use crate::store::work::Work;
 
 /// A task that takes longer is stuck on a dead connection.
 const TASK_TIMEOUT: Duration = Duration::from_secs(120);
+/// But to index a large table takes long.
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
 /// Starts every task. They run until `core.stopped`.
 pub(crate) fn start(core: &Arc<Core>) {
@@ -42,6 +44,8 @@ pub(crate) fn start(core: &Arc<Core>) {
     every(core, "pools", poll, pools::refill);
     every(core, "housekeeping", poll * 2, housekeeping::tidy);
     every(core, "pruning", poll * 20, housekeeping::prune);
+    every(core, "statistics", poll * 4, housekeeping::analyze);
+    every_within(core, "migration", poll * 10, MIGRATION_TIMEOUT, housekeeping::finish_migration);
     every(core, "inventory", poll * 4, rounds::take_due_inventories);
     if leasehold_telemetry::has_metrics() {
         every(core, "census", core.settings.gauge_interval, census::take);
@@ -52,11 +56,23 @@ fn every<F>(core: &Arc<Core>, name: &'static str, period: Duration, task: fn(Arc
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
+    every_within(core, name, period, TASK_TIMEOUT, task);
+}
+
+fn every_within<F>(
+    core: &Arc<Core>,
+    name: &'static str,
+    period: Duration,
+    timeout: Duration,
+    task: fn(Arc<Core>) -> F,
+) where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
     let (core, stopped) = (core.clone(), core.stopped.clone());
     tokio::spawn(stopped.run_until_cancelled_owned(async move {
         let mut was_failing = false;
         loop {
-            let failure = match tokio::time::timeout(TASK_TIMEOUT, task(core.clone())).await {
+            let failure = match tokio::time::timeout(timeout, task(core.clone())).await {
                 Ok(outcome) => outcome.err().map(|error| error.message),
                 Err(_) => Some("it took too long".into()),
             };

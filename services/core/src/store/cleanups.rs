@@ -177,8 +177,9 @@ impl Store {
         let mark = sqlx::query(
             "UPDATE resources SET stuck_at = now() WHERE id = ANY(ARRAY(
                 SELECT id FROM resources
-                WHERE state = 'pending_cleanup' AND stuck_at IS NULL AND state_changed_at <= now() - $1
-                LIMIT $2 FOR UPDATE SKIP LOCKED))",
+                WHERE indexed_by('unstuck_cleanups', id)
+                    AND state = 'pending_cleanup' AND stuck_at IS NULL AND state_changed_at <= now() - $1
+                ORDER BY state_changed_at LIMIT (SELECT $2) FOR UPDATE SKIP LOCKED))",
         );
         Ok(mark.bind(limit).bind(BATCH).execute(&self.pool).await?.rows_affected())
     }
@@ -195,35 +196,37 @@ impl Store {
         scope: &RetryScope,
     ) -> Result<Vec<Owed>> {
         macro_rules! select {
-            ($condition:literal) => {
+            ($($condition:literal),+) => {
                 sqlx::query_as(concat!(
                     "SELECT id, provider, account_id, CASE state WHEN 'abandoned' THEN 0 ELSE tries END AS tries
                      FROM resources WHERE ($1 IS NULL OR tenant = $1) AND ",
-                    $condition
+                    $($condition),+
                 ))
                 .bind(tenant)
+            };
+        }
+        macro_rules! owed {
+            ($condition:literal) => {
+                select!(
+                    "indexed_by('resources_in_state', id) AND state = 'pending_cleanup' AND ",
+                    $condition
+                )
             };
         }
         let select = match scope {
             RetryScope::Resource(id) => {
                 select!("state IN ('pending_cleanup', 'abandoned') AND id = $2").bind(id)
             }
-            RetryScope::Lease(id) => {
-                select!("state = 'pending_cleanup' AND lease_id = $2").bind(id)
-            }
-            RetryScope::Holder(holder) => select!(
-                "state = 'pending_cleanup' AND (SELECT holder FROM leases WHERE id = lease_id) = $2"
+            RetryScope::Environment(id) => select!(
+                "indexed_by('resources_of_environment', id) AND state = 'pending_cleanup' AND environment_id = $2"
             )
-            .bind(holder),
-            RetryScope::EnvironmentNamed(name) => {
-                select!("state = 'pending_cleanup' AND environment = $2").bind(name)
+            .bind(id),
+            RetryScope::Lease(id) => owed!("lease_id = $2").bind(id),
+            RetryScope::Holder(holder) => {
+                owed!("(SELECT holder FROM leases WHERE id = lease_id) = $2").bind(holder)
             }
-            RetryScope::Environment(id) => {
-                select!("state = 'pending_cleanup' AND environment_id = $2").bind(id)
-            }
-            RetryScope::Provider(name) => {
-                select!("state = 'pending_cleanup' AND provider = $2").bind(name)
-            }
+            RetryScope::EnvironmentNamed(name) => owed!("environment = $2").bind(name),
+            RetryScope::Provider(name) => owed!("provider = $2").bind(name),
         };
         Ok(select.fetch_all(&self.pool).await?)
     }

@@ -22,14 +22,11 @@ pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 /// Ledger-first needs a commit to be durable, and the statements' races are closed under `read committed`.
 /// The second timeout ends the transaction of a replica that froze, and so frees its locks.
 ///
-/// The rest is about plans. Making one, compiling it or starting helpers for it costs more than running
-/// any of our statements, so each is made once. It must then suit tables that grow a thousandfold before they are next analyzed,
-/// which only lookups by index do.
+/// The last two only save time: to make a plan or compile it costs more than to run most of our statements.
 const SESSION_SETTINGS: &str = "SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
-    SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s';
-    SET jit = off; SET max_parallel_workers_per_gather = 0; SET plan_cache_mode = force_generic_plan;
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off";
+    SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '10s'; SET jit = off;
+    SELECT set_config('plan_cache_mode', 'force_generic_plan', false) WHERE current_setting('plan_cache_mode') = 'auto'";
 
 pub(super) fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
     PgPoolOptions::new()

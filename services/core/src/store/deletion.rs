@@ -34,7 +34,8 @@ async fn holdings(executor: impl PgExecutor<'_>, id: EnvironmentId) -> Result<Ho
             SELECT 'protected', e.id FROM environments e JOIN revisions v ON v.id = e.revision_id
             WHERE e.id = $1 AND v.protected
             UNION ALL
-            SELECT 'leases', id FROM leases WHERE environment_id = $1 AND state <> 'ended'
+            SELECT 'leases', id FROM leases
+            WHERE indexed_by('leases_of_environment', id) AND environment_id = $1 AND state IN ('acquiring', 'active')
             UNION ALL
             SELECT CASE
                 WHEN kind = 'template' THEN 'templates'
@@ -42,7 +43,7 @@ async fn holdings(executor: impl PgExecutor<'_>, id: EnvironmentId) -> Result<Ho
                 WHEN lease_id IS NULL THEN 'pool'
                 WHEN state IN ('parking', 'idle') THEN 'kept'
                 ELSE 'leased'
-            END, id FROM resources WHERE environment_id = $1 AND",
+            END, id FROM resources WHERE indexed_by('resources_of_environment', id) AND environment_id = $1 AND",
         costs_money!(),
         ") held (name, id) GROUP BY name"
     ))
@@ -93,7 +94,8 @@ impl Store {
         sqlx::query(concat!(
             "UPDATE resources SET ",
             owe_teardown!("'its environment was deleted'"),
-            "WHERE environment_id = $2 AND state IN ('creating', 'parking', 'idle', 'ready')"
+            "WHERE indexed_by('resources_of_environment', id) AND environment_id = $2
+                AND state IN ('creating', 'parking', 'idle', 'ready')"
         ))
         .bind(actor)
         .bind(id)
@@ -112,9 +114,11 @@ impl Store {
             "WITH deleted AS (
                 UPDATE environments e SET state = 'deleted', deleted_at = now()
                 WHERE e.state = 'deleting' AND ($2 IS NULL OR e.id = $2)
-                    AND NOT EXISTS (SELECT FROM resources WHERE environment_id = e.id AND",
+                    AND (SELECT true FROM resources
+                        WHERE indexed_by('resources_of_environment', id) AND environment_id = e.id AND",
             costs_money!(),
-            ") RETURNING tenant, name
+            "LIMIT 1) IS NULL
+                RETURNING tenant, name
             )
             INSERT INTO new_events (type, actor, tenant, environment)
             SELECT 'environment_deleted', $1, tenant, name FROM deleted"

@@ -9,7 +9,7 @@ use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::leases::{Lease, lease_columns};
 use super::sourcing::or_key_busy;
 use super::work::Claim;
-use super::{BATCH, Store};
+use super::{BATCH, Store, promptly};
 use crate::caller::SYSTEM;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{EnvironmentId, LeaseId, ResourceId};
@@ -80,9 +80,6 @@ impl<'a> Ending<'a> {
 /// A sandbox is kept only if it has been ready and has a reuse key.
 /// A failed resume puts it back as it was: a passing outage must not cost its files.
 /// A lease whose sandbox is replaced at the same moment is passed over, so callers look again.
-///
-/// It tests `ended_at` and not `state`, so that a lookup by id cannot be planned as a scan of one of
-/// the indexes of unended leases. A `$which` that needs those tests `state` as well.
 macro_rules! end_leases {
     ($($which:literal),+) => {
         concat!(
@@ -135,7 +132,10 @@ pub(super) async fn end_leases_of_environment(
     id: EnvironmentId,
 ) -> Result<()> {
     let end = ending.query(end_leases!(
-        "l.state <> 'ended' AND l.environment_id = $8 ORDER BY l.id FOR UPDATE OF l, r"
+        "l.id = ANY(ARRAY(
+            SELECT id FROM leases WHERE indexed_by('leases_of_environment', id)
+                AND environment_id = $8 AND state IN ('acquiring', 'active')))
+         ORDER BY l.id FOR UPDATE OF l, r"
     ));
     Ok(end.bind(id).fetch(tx).try_for_each(|_| async { Ok(()) }).await?)
 }
@@ -215,7 +215,7 @@ impl Store {
         claim: Claim,
     ) -> Result<Option<Lease>> {
         let end = ending.query(end_leases!(
-            "l.state <> 'ended' AND r.id = $8 AND r.claim = $9 FOR UPDATE OF l, r"
+            "l.id = r.lease_id AND r.id = $8 AND r.claim = $9 FOR UPDATE OF l, r"
         ));
         Ok(end.bind(claim.id).bind(claim.token).fetch_optional(&self.reserve).await?)
     }
@@ -228,7 +228,7 @@ impl Store {
         version: i64,
     ) -> Result<Option<Lease>> {
         let end = ending.query(end_leases!(
-            "l.state = 'active' AND r.id = $8 AND r.version = $9 FOR UPDATE OF l, r"
+            "l.id = r.lease_id AND l.state = 'active' AND r.id = $8 AND r.version = $9 FOR UPDATE OF l, r"
         ));
         Ok(end.bind(sandbox).bind(version).fetch_optional(&self.reserve).await?)
     }
@@ -239,7 +239,9 @@ impl Store {
         holder: &str,
     ) -> Result<Vec<LeaseId>> {
         let select = sqlx::query_scalar(
-            "SELECT id FROM leases WHERE tenant = $1 AND holder = $2 AND state <> 'ended' LIMIT $3",
+            "SELECT id FROM leases WHERE indexed_by('leases_of_holder', id)
+                AND tenant = $1 AND holder = $2 AND state < 'ended'
+             ORDER BY state, id LIMIT (SELECT $3)",
         );
         Ok(select.bind(tenant).bind(holder).bind(BATCH).fetch_all(&self.reserve).await?)
     }
@@ -259,10 +261,11 @@ impl Store {
         let end = ending.query(end_leases!(
             "l.id = ANY(ARRAY(
                 SELECT id FROM leases
-                WHERE state <> 'ended' AND expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
-                ORDER BY expires_at LIMIT $8 FOR UPDATE SKIP LOCKED))
+                WHERE indexed_by('expiring_leases', id) AND state <> 'ended'
+                    AND expires_at <= (SELECT least(heartbeat_at, now()) FROM deployment)
+                ORDER BY expires_at LIMIT (SELECT $8) FOR UPDATE SKIP LOCKED))
              AND graced_expiry(l) = l.expires_at FOR UPDATE OF l, r SKIP LOCKED"
         ));
-        Ok(end.bind(BATCH).fetch_all(&self.reserve).await?)
+        promptly(end.bind(BATCH).fetch_all(&self.reserve)).await
     }
 }

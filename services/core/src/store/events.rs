@@ -1,9 +1,9 @@
 //! The event log: writing the events that no trigger writes, ordering them, and reading them.
 
-use sqlx::PgExecutor;
+use sqlx::{AssertSqlSafe, PgExecutor};
 use time::OffsetDateTime;
 
-use super::paging::{Listing, Page, Select, SortBy};
+use super::paging::{Listing, Page};
 use super::{BATCH, Store};
 use crate::error::Result;
 use crate::ids::{LeaseId, ResourceId};
@@ -63,32 +63,28 @@ pub(crate) struct EventFilter {
     pub(crate) since: Option<OffsetDateTime>,
 }
 
-impl EventFilter {
-    fn select(&self) -> Select {
-        Select::new("SELECT * FROM events WHERE true")
-            .filter("tenant =", self.tenant.as_ref())
-            .filter("environment =", self.environment.as_ref())
-            .filter("lease_id =", self.lease)
-            .filter("resource_id =", self.resource)
-            .filter("type = ANY", Some(&self.kinds).filter(|kinds| !kinds.is_empty()))
-            .filter("created_at >=", self.since)
-    }
+#[derive(Clone, Copy)]
+enum Order {
+    OldestFirst,
+    NewestFirst,
 }
 
 impl Store {
     /// Moves committed events to the log, and returns its last position.
     ///
-    /// The lock on `event_head` is held until commit, so positions become visible in order. Of two who
-    /// do this at once, the later waits at the first event that the earlier has taken.
+    /// The lock on `event_head` is held until commit, so positions become visible in order. Those who
+    /// do this at once take turns, or they could lock the same events in different orders.
     pub(crate) async fn sequence_events(&self) -> Result<i64> {
         let mut connection = self.pool.acquire().await?;
         // Bounded, so that a reader is not held up for as long as writers keep writing.
         for _ in 0..50 {
             let sequence = sqlx::query_scalar::<_, i64>(
-                "WITH batch AS (
-                    SELECT count(*), max(id) FROM (SELECT id FROM new_events ORDER BY id LIMIT $1) oldest
+                "WITH batch AS MATERIALIZED (
+                    SELECT count(*), min(id), max(id), pg_advisory_xact_lock(hashtextextended('events', 0))
+                    FROM (SELECT id FROM new_events ORDER BY id LIMIT (SELECT $1)) oldest
                 ), moved AS (
-                    DELETE FROM new_events WHERE id <= (SELECT max FROM batch) RETURNING *
+                    DELETE FROM new_events WHERE id BETWEEN (SELECT min FROM batch) AND (SELECT max FROM batch)
+                    RETURNING *
                 ), head AS (
                     UPDATE event_head SET position = position + (SELECT count(*) FROM moved)
                     WHERE EXISTS (SELECT FROM moved)
@@ -115,7 +111,7 @@ impl Store {
         self.sequence_events().await?;
         let select = sqlx::query_scalar(
             "SELECT reason FROM events
-             WHERE resource_id = $1 AND type = 'template_pending_cleanup'
+             WHERE indexed_by('events_of_resource', position) AND resource_id = $1 AND type = 'template_pending_cleanup'
              ORDER BY position LIMIT 1",
         );
         Ok(select.bind(template).fetch_optional(&self.pool).await?.unwrap_or_default())
@@ -127,8 +123,9 @@ impl Store {
         page: Page<i64>,
     ) -> Result<Listing<Event>> {
         self.sequence_events().await?;
-        let order = SortBy::Descending("position");
-        filter.select().page(&self.pool, order, page, |event: &Event| event.position).await
+        let range = (0, page.after.unwrap_or(i64::MAX));
+        let events = self.events_between(filter, range, Order::NewestFirst, page.limit()).await?;
+        Ok(Listing::new(events, &page, |event| event.position))
     }
 
     /// The next events after `cursor`, oldest first. Moves `cursor` past all that it looked at.
@@ -138,14 +135,51 @@ impl Store {
         cursor: &mut i64,
     ) -> Result<Vec<Event>> {
         let head = self.sequence_events().await?;
-        let page = Page { size: BATCH as usize, after: Some(*cursor) };
-        let select = filter.select().filter("position <=", Some(head));
-        let order = SortBy::Ascending("position");
-        let listing = select.page(&self.pool, order, page, |event: &Event| event.position).await?;
-        *cursor = match listing.items.last() {
-            Some(last) if !listing.next_page_token.is_empty() => last.position,
-            _ => head,
+        let range = (*cursor, head + 1);
+        let events = self.events_between(filter, range, Order::OldestFirst, BATCH).await?;
+        *cursor = events.get(BATCH as usize - 1).map_or(head, |last| last.position);
+        Ok(events)
+    }
+
+    /// Neither end is included.
+    async fn events_between(
+        &self,
+        filter: &EventFilter,
+        (after, before): (i64, i64),
+        order: Order,
+        limit: i64,
+    ) -> Result<Vec<Event>> {
+        let index = match filter {
+            EventFilter { lease: Some(_), .. } => "lease",
+            EventFilter { resource: Some(_), .. } => "resource",
+            EventFilter { kinds, .. } if !kinds.is_empty() => "type",
+            EventFilter { environment: Some(_), .. } => "environment",
+            EventFilter { tenant: Some(_), .. } => "tenant",
+            _ => "position",
         };
-        Ok(listing.items)
+        let order = match order {
+            Order::OldestFirst => "ASC",
+            Order::NewestFirst => "DESC",
+        };
+        let select =
+            sqlx::query_as(AssertSqlSafe(format!(include_str!("list_events.sql"), order = order)))
+                .bind(after)
+                .bind(before)
+                .bind(limit)
+                .bind(&filter.tenant)
+                .bind(&filter.environment)
+                .bind(filter.lease)
+                .bind(filter.resource)
+                .bind(&filter.kinds)
+                .bind(filter.since)
+                .bind(index);
+        Ok(select.fetch_all(&self.pool).await?)
+    }
+
+    /// Notes how far the log has come by now, so that a search by time knows where to stop.
+    pub(crate) async fn mark_events(&self) -> Result<()> {
+        let mark = "INSERT INTO event_marks SELECT position FROM event_head ON CONFLICT DO NOTHING";
+        sqlx::query(mark).execute(&self.pool).await?;
+        Ok(())
     }
 }

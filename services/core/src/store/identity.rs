@@ -51,7 +51,8 @@ impl Store {
     /// Makes this the deployment's database, with the ledger as it is.
     pub(crate) async fn confirm_restore(&self, actor: &str) -> Result<()> {
         let mut tx = begin(&self.pool).await?;
-        let confirm = "UPDATE deployment SET identity = database_identity() WHERE is_another_database(identity)";
+        let confirm =
+            "UPDATE deployment SET identity = new_identity() WHERE is_another_database(identity)";
         if sqlx::query(confirm).execute(&mut *tx).await?.rows_affected() > 0 {
             NewEvent { kind: "database_restored", actor, ..NewEvent::default() }
                 .record(&mut *tx)
@@ -67,12 +68,12 @@ impl Store {
     /// is not a copy.
     pub(crate) async fn declare_copy(&self, actor: &str) -> Result<Option<Uuid>> {
         let mut tx = begin(&self.pool).await?;
-        let part = "UPDATE deployment SET id = gen_random_uuid(), identity = database_identity()
+        let part = "UPDATE deployment SET id = gen_random_uuid(), identity = new_identity()
                     WHERE is_another_database(identity)";
         if sqlx::query(part).execute(&mut *tx).await?.rows_affected() == 0 {
             return Ok(None);
         }
-        let empty = "TRUNCATE leases, resources, cleanup_attempts, orphans;
+        let empty = "TRUNCATE leases, lease_labels, resources, cleanup_attempts, orphans;
             WITH revised AS (
                 INSERT INTO revisions
                 SELECT (jsonb_populate_record(v, jsonb_build_object(

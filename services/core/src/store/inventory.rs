@@ -31,12 +31,15 @@ pub(crate) struct Orphan {
 /// True of an account `a` with no environment and no unfinished row.
 macro_rules! is_unused {
     () => {
-        " NOT EXISTS (
-            SELECT FROM revisions v WHERE v.account_id = a.id AND (
-                EXISTS (SELECT FROM environments WHERE revision_id = v.id AND state <> 'deleted')
-                OR EXISTS (
-                    SELECT FROM resources
-                    WHERE revision_id = v.id AND state NOT IN ('destroyed', 'abandoned')))) "
+        concat!(
+            " NOT EXISTS (
+                SELECT FROM environments e JOIN revisions v ON v.id = e.revision_id
+                WHERE v.account_id = a.id AND e.state <> 'deleted'
+            ) AND (
+                SELECT true FROM resources WHERE indexed_by('resources_of_account', id) AND account_id = a.id AND",
+            is_unfinished!(),
+            "LIMIT 1) IS NULL "
+        )
     };
 }
 
@@ -93,10 +96,11 @@ impl Store {
         sqlx::query(concat!(
             "UPDATE accounts a SET inventory_due_at = NULL WHERE id = $1 AND $3 AND",
             is_unused!(),
-            "AND NOT EXISTS (
-                SELECT FROM revisions v JOIN resources r ON r.revision_id = v.id
-                WHERE v.account_id = $1
-                    AND greatest(r.state_changed_at, coalesce(r.hard_deadline, r.requested_deadline)) > $2)"
+            // Newest first, so that it reads all of the account's rows only once: when it leaves.
+            "AND (
+                SELECT true FROM resources WHERE indexed_by('resources_of_account', id) AND account_id = a.id
+                    AND greatest(state_changed_at, coalesce(hard_deadline, requested_deadline)) > $2
+                ORDER BY state DESC, kind DESC, id DESC LIMIT 1) IS NULL"
         ))
         .bind(account.id)
         .bind(account.now)

@@ -101,6 +101,7 @@ impl Store {
         page: Page<KeyId>,
     ) -> Result<Listing<Key>> {
         Select::new("SELECT * FROM keys WHERE true")
+            .and(tenant.is_some(), "indexed_by('keys_of_tenant', id)")
             .filter("tenant =", tenant)
             .page(&self.pool, SortBy::Descending("id"), page, |key: &Key| key.id)
             .await

@@ -9,7 +9,7 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
 use super::ledger::Address;
-use super::paging::{Listing, Page, Select, SortBy};
+use super::paging::{Listing, Page};
 use super::{Interval, Store, Written, promptly};
 use crate::error::Result;
 use crate::ids::{LeaseId, ResourceId, RevisionId};
@@ -63,12 +63,12 @@ macro_rules! lease_columns {
 pub(super) use lease_columns;
 
 macro_rules! select_leases {
-    ($condition:literal) => {
+    ($($condition:tt)*) => {
         concat!(
             "SELECT",
             lease_columns!(),
             "FROM leases l JOIN resources r ON r.id = l.sandbox_id WHERE ",
-            $condition
+            $($condition)*
         )
     };
 }
@@ -130,14 +130,31 @@ impl Store {
         filter: LeaseFilter,
         page: Page<LeaseId>,
     ) -> Result<Listing<Lease>> {
-        Select::new(select_leases!("true"))
-            .and(!filter.include_ended, "l.state <> 'ended'")
-            .filter("l.tenant =", filter.tenant)
-            .filter("l.environment =", filter.environment)
-            .filter("l.holder =", filter.holder)
-            .filter("l.labels @>", Some(Json(filter.labels)).filter(|labels| !labels.is_empty()))
-            .page(&self.pool, SortBy::Descending("l.id"), page, |lease: &Lease| lease.id)
-            .await
+        let index = match &filter {
+            LeaseFilter { holder: Some(_), .. } => "holder",
+            LeaseFilter { labels, .. }
+                if !labels.is_empty() && !self.has_migration_step("lease_labels").await? =>
+            {
+                "label"
+            }
+            LeaseFilter { environment: Some(_), .. } => "environment",
+            LeaseFilter { tenant: Some(_), .. } => "tenant",
+            _ => "state",
+        };
+        let select = sqlx::query_as(select_leases!(
+            "l.id = ANY(ARRAY(",
+            include_str!("list_leases.sql"),
+            ")) ORDER BY l.id DESC"
+        ))
+        .bind(page.after)
+        .bind(page.limit())
+        .bind(filter.include_ended)
+        .bind(filter.tenant)
+        .bind(filter.environment)
+        .bind(filter.holder)
+        .bind(Json(filter.labels))
+        .bind(index);
+        Ok(Listing::new(select.fetch_all(&self.pool).await?, &page, |lease: &Lease| lease.id))
     }
 
     /// Renews a lease unless it has ended, is at its end of life, or is another tenant's.

@@ -5,8 +5,8 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Mode, Outcomes};
 use super::environments::environment_by_id;
-use super::paging::{Listing, Page, Select, SortBy};
-use super::{BATCH, Store, Written, begin};
+use super::paging::{Listing, Page};
+use super::{BATCH, Store, Written, begin, promptly};
 use crate::caller::SYSTEM;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{AccountId, EnvironmentId, LeaseId, ResourceId, RevisionId};
@@ -68,9 +68,11 @@ pub(crate) struct Resource {
 }
 
 macro_rules! select_resources {
-    ($condition:literal) => {
+    ($($condition:tt)*) => {
         concat!(
-            "SELECT r.*, r.id AS resource_id, v.number AS revision, a.name AS account, now(),
+            "SELECT r.*, r.id AS resource_id, now(),
+                (SELECT number FROM revisions WHERE id = r.revision_id) AS revision,
+                (SELECT name FROM accounts WHERE id = r.account_id) AS account,
                 r.claim IS NOT NULL AND r.due_at > now() AS is_claimed,
                 r.state IN ('pending_cleanup', 'parking') AND",
             has_dependent!(),
@@ -79,10 +81,8 @@ macro_rules! select_resources {
                     SELECT FROM environments e JOIN revisions current ON current.id = e.revision_id
                     WHERE e.id = r.environment_id AND current.template_id = r.id
                 ) AS is_current_template
-            FROM resources r JOIN revisions v ON v.id = r.revision_id
-                JOIN accounts a ON a.id = r.account_id
-            WHERE ",
-            $condition
+            FROM resources r WHERE ",
+            $($condition)*
         )
     };
 }
@@ -143,7 +143,7 @@ impl Store {
         ids: &[ResourceId],
     ) -> Result<Vec<(ResourceId, i64)>> {
         let select = sqlx::query_as("SELECT id, version FROM resources WHERE id = ANY($1)");
-        Ok(select.bind(ids).fetch_all(&self.reserve).await?)
+        promptly(select.bind(ids).fetch_all(&self.reserve)).await
     }
 
     pub(crate) async fn list_resources(
@@ -151,18 +151,34 @@ impl Store {
         filter: &ResourceFilter,
         page: Page<ResourceId>,
     ) -> Result<Listing<Resource>> {
-        Select::new(select_resources!("true"))
-            .and(!filter.states.contains(&ResourceState::Destroyed), "r.state <> 'destroyed'")
-            .and(filter.stuck_only, "r.state = 'pending_cleanup' AND r.stuck_at IS NOT NULL")
-            .filter("r.state = ANY", Some(&filter.states).filter(|states| !states.is_empty()))
-            .filter("r.kind =", filter.kind)
-            .filter("r.tenant =", filter.tenant.as_ref())
-            .filter("r.environment =", filter.environment.as_ref())
-            .filter("r.provider =", filter.provider.as_ref())
-            .filter("r.account_id =", filter.account)
-            .filter("r.reuse_key =", filter.reuse_key.as_ref())
-            .page(&self.pool, SortBy::Descending("r.id"), page, |it: &Resource| it.address.id)
-            .await
+        let index = match filter {
+            ResourceFilter { stuck_only: true, .. } => "stuck",
+            ResourceFilter { reuse_key: Some(_), .. } => "reuse_key",
+            ResourceFilter { environment: Some(_), .. }
+            | ResourceFilter { tenant: Some(_), provider: Some(_), .. } => "environment",
+            ResourceFilter { provider: Some(_), .. } | ResourceFilter { account: Some(_), .. } => {
+                "account"
+            }
+            ResourceFilter { tenant: Some(_), .. } => "tenant",
+            _ => "state",
+        };
+        let select = sqlx::query_as(select_resources!(
+            "r.id = ANY(ARRAY(",
+            include_str!("list_resources.sql"),
+            ")) ORDER BY r.id DESC"
+        ))
+        .bind(page.after)
+        .bind(page.limit())
+        .bind(&filter.states)
+        .bind(filter.kind)
+        .bind(&filter.tenant)
+        .bind(&filter.environment)
+        .bind(&filter.provider)
+        .bind(filter.account)
+        .bind(&filter.reuse_key)
+        .bind(filter.stuck_only)
+        .bind(index);
+        Ok(Listing::new(select.fetch_all(&self.pool).await?, &page, |it: &Resource| it.address.id))
     }
 
     /// Sends a resource that has no unended lease to cleanup, if it is still as `seen` has it.
@@ -224,11 +240,13 @@ impl Store {
                     ELSE 'nobody came for it in time'
                 END"
             ),
-            "WHERE id = ANY(ARRAY(SELECT id FROM resources WHERE expires_at <= now() LIMIT $2 FOR UPDATE SKIP LOCKED))
+            "WHERE id = ANY(ARRAY(
+                SELECT id FROM resources WHERE indexed_by('expiring_resources', id) AND expires_at <= now()
+                ORDER BY expires_at LIMIT (SELECT $2) FOR UPDATE SKIP LOCKED))
              RETURNING",
             address_columns!()
         ));
-        Ok(retire.bind(SYSTEM).bind(BATCH).fetch_all(&self.reserve).await?)
+        promptly(retire.bind(SYSTEM).bind(BATCH).fetch_all(&self.reserve)).await
     }
 
     pub(crate) async fn retire_pools(&self, actor: &str, provider: Option<&str>) -> Result<i64> {

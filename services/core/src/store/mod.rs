@@ -2,6 +2,10 @@
 //! its methods. Times come from the database's clock.
 //!
 //! Changes of state write their own events, by triggers in the schema.
+//!
+//! No plan may depend on statistics. So a statement reads a large table by its primary key, or names its
+//! index with `indexed_by`. A limit is written `LIMIT (SELECT $n)` after an `ORDER BY`: a planner that knew
+//! it, and expected fewer rows, might read all that match and sort them.
 
 /// Assignments that send a resource to cleanup, whoever had a claim on it. `$1` is the actor.
 macro_rules! owe_teardown {
@@ -22,17 +26,26 @@ macro_rules! costs_money {
     };
 }
 
+/// The states in which a resource needs its provider and its credentials.
+macro_rules! is_unfinished {
+    () => {
+        " state IN ('creating', 'leased', 'parking', 'idle', 'ready', 'pending_cleanup', 'unconfirmed') "
+    };
+}
+
 /// True of a sandbox that is in a warm pool, or on its way there.
 macro_rules! in_pool {
     () => {
-        " (state IN ('creating', 'idle') AND kind = 'sandbox' AND lease_id IS NULL) "
+        " (state IN ('creating', 'idle') AND kind = 'sandbox' AND lease_id IS NULL
+            AND indexed_by('pooled_sandboxes', id)) "
     };
 }
 
 /// True of a resource `r` from which something is being made right now.
 macro_rules! has_dependent {
     () => {
-        " EXISTS (SELECT FROM resources d WHERE d.source_id = r.id AND d.state = 'creating') "
+        " (SELECT true FROM resources d WHERE indexed_by('dependent_resources', d.id)
+            AND d.source_id = r.id AND d.state = 'creating' LIMIT 1) IS NOT NULL "
     };
 }
 
@@ -56,6 +69,7 @@ pub(crate) mod inventory;
 pub(crate) mod keys;
 pub(crate) mod leases;
 pub(crate) mod ledger;
+mod migration_steps;
 mod needs;
 pub(crate) mod outages;
 pub(crate) mod paging;
@@ -67,6 +81,7 @@ mod quotas;
 pub(crate) mod revisions;
 pub(crate) mod secrets;
 mod sourcing;
+mod statistics;
 pub(crate) mod status;
 pub(crate) mod tenants;
 pub(crate) mod work;
@@ -115,7 +130,7 @@ impl Store {
     /// Connects, and brings the schema up to date. Replicas that start together take turns.
     pub(crate) async fn open(database: &Database, connections: u32) -> Result<Self, StartError> {
         let (options, tunnel) = database.open()?;
-        let options = options.application_name("leasehold").disable_statement_logging();
+        let options = options.application_name("leasehold-core").disable_statement_logging();
         let unreachable = |error: sqlx::Error| StartError::Database(error.to_string());
 
         let mut connection = tokio::time::timeout(CONNECT_TIMEOUT, options.connect())

@@ -18,7 +18,7 @@ pub(super) async fn first_need(
         Needed::Provider(name) => (Some(name), None, None),
         Needed::Secret { tenant, name } => (None, Some(tenant), Some(name)),
     };
-    let select = sqlx::query_scalar(
+    let select = sqlx::query_scalar(concat!(
         "WITH users AS (
             SELECT v.id, v.account_id, e.name, e.tenant,
                 e.revision_id = v.id AND e.state <> 'deleted' AS is_current,
@@ -35,8 +35,13 @@ pub(super) async fn first_need(
             UNION ALL
             SELECT 2, format('the %s %s, which is %s; try again once that is gone',
                 r.kind, r.id, upper(r.state::text))
-            FROM users u JOIN resources r ON r.revision_id = u.id
-            WHERE r.state NOT IN ('destroyed', 'abandoned') AND u.for_teardown
+            FROM (SELECT account_id, array_agg(id) AS revisions FROM users WHERE for_teardown GROUP BY account_id) u,
+                LATERAL (SELECT * FROM resources
+                    WHERE indexed_by('resources_of_account', id) AND account_id = u.account_id
+                        AND array_position(u.revisions, revision_id) > 0 AND",
+        is_unfinished!(),
+        "LIMIT 1) r
+            WHERE NOT EXISTS (SELECT FROM users WHERE is_current)
             UNION ALL
             SELECT 3, format('the inventory of the account %s, until the hard deadline of its last '
                 'sandbox has passed and a listing is clean; wait for that, or give it up with '
@@ -46,6 +51,6 @@ pub(super) async fn first_need(
             WHERE u.for_teardown AND a.inventory_due_at IS NOT NULL
                 AND NOT EXISTS (SELECT FROM revisions WHERE account_id = a.id AND id > u.id)
         ) needs (rank, need) ORDER BY rank LIMIT 1",
-    );
+    ));
     Ok(select.bind(provider).bind(tenant).bind(secret).fetch_optional(tx).await?)
 }

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::identity::Identity;
-use super::{BATCH, Store};
+use super::{BATCH, Store, promptly};
 use crate::error::Result;
 
 #[derive(sqlx::FromRow)]
@@ -44,11 +44,14 @@ impl Store {
                 FROM outage
             )
             SELECT deployment_id, is_unconfirmed, EXISTS (SELECT FROM outage) AS ends_outage, coalesce(least(
-                (SELECT min(expires_at) FROM leases WHERE state <> 'ended'),
-                (SELECT min(expires_at) FROM resources)) <= now(), false) AS has_overdue
+                (SELECT expires_at FROM leases
+                 WHERE indexed_by('expiring_leases', id) AND state <> 'ended' ORDER BY expires_at LIMIT 1),
+                (SELECT expires_at FROM resources
+                 WHERE indexed_by('expiring_resources', id) AND expires_at IS NOT NULL ORDER BY expires_at LIMIT 1)
+            ) <= now(), false) AS has_overdue
             FROM deployed",
         );
-        let beat = beat.bind(outage).fetch_one(&self.reserve).await?;
+        let beat = promptly(beat.bind(outage).fetch_one(&self.reserve)).await?;
         self.note_identity(beat.identity);
         Ok(beat)
     }
@@ -58,10 +61,10 @@ impl Store {
         let grant = sqlx::query(
             "UPDATE leases l SET expires_at = graced_expiry(l)
              WHERE id = ANY(ARRAY(
-                SELECT id FROM leases WHERE state <> 'ended' AND expires_at <= now()
-                ORDER BY expires_at LIMIT $1 FOR NO KEY UPDATE SKIP LOCKED))
+                SELECT id FROM leases WHERE indexed_by('expiring_leases', id) AND state <> 'ended' AND expires_at <= now()
+                ORDER BY expires_at LIMIT (SELECT $1) FOR NO KEY UPDATE SKIP LOCKED))
                 AND graced_expiry(l) > expires_at",
         );
-        Ok(grant.bind(BATCH).execute(&self.reserve).await?.rows_affected())
+        Ok(promptly(grant.bind(BATCH).execute(&self.reserve)).await?.rows_affected())
     }
 }

@@ -24,7 +24,30 @@ pub(crate) struct Listing<T> {
     token_after: Box<dyn Fn(&T) -> String + Send + Sync>,
 }
 
-impl<T> Listing<T> {
+impl<K> Page<K> {
+    /// One more row than wanted shows whether there is a next page.
+    pub(super) fn limit(&self) -> i64 {
+        self.size as i64 + 1
+    }
+}
+
+impl<T: 'static> Listing<T> {
+    /// `items` were read up to the page's [`limit`](Page::limit).
+    pub(super) fn new<K: Display + 'static>(
+        mut items: Vec<T>,
+        page: &Page<K>,
+        key: fn(&T) -> K,
+    ) -> Self {
+        let has_more = items.len() > page.size;
+        items.truncate(page.size);
+        let last = items.last().filter(|_| has_more);
+        Self {
+            next_page_token: last.map(|it| key(it).to_string()).unwrap_or_default(),
+            items,
+            token_after: Box::new(move |it| key(it).to_string()),
+        }
+    }
+
     /// As many of the items as fit in a message, and the next page's token.
     pub(crate) fn convert<U: From<T> + prost::Message>(self) -> (Vec<U>, String) {
         let (mut messages, mut size, mut items) =
@@ -49,7 +72,7 @@ pub(super) enum SortBy {
     Descending(&'static str),
 }
 
-/// A query to which conditions are added. SQL is always static, and values are always bound.
+/// A list of a small table, to which conditions are added. SQL is always static, and values are always bound.
 pub(super) struct Select(QueryBuilder<Postgres>);
 
 impl Select {
@@ -91,20 +114,11 @@ impl Select {
             SortBy::Ascending(column) => (column, " > ", " ASC"),
             SortBy::Descending(column) => (column, " < ", " DESC"),
         };
-        if let Some(after) = page.after {
+        if let Some(after) = &page.after {
             self.0.push(" AND ").push(column).push(beyond).push_bind(after);
         }
-        // One more row than wanted shows whether there is a next page.
         self.0.push(" ORDER BY ").push(column).push(direction);
-        self.0.push(" LIMIT ").push_bind(page.size as i64 + 1);
-        let mut items: Vec<T> = self.0.build_query_as().fetch_all(pool).await?;
-        let has_more = items.len() > page.size;
-        items.truncate(page.size);
-        let last = items.last().filter(|_| has_more);
-        Ok(Listing {
-            next_page_token: last.map(|it| key(it).to_string()).unwrap_or_default(),
-            items,
-            token_after: Box::new(move |it| key(it).to_string()),
-        })
+        self.0.push(" LIMIT ").push_bind(page.limit());
+        Ok(Listing::new(self.0.build_query_as().fetch_all(pool).await?, &page, key))
     }
 }

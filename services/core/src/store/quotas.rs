@@ -43,7 +43,8 @@ impl Quotas {
         let (tenant, mut rooms) = (&it.revision.tenant, Vec::new());
         if let Some(max) = it.revision.spec.max_sandboxes {
             let count = sqlx::query_scalar(concat!(
-                "SELECT count(*) FROM resources WHERE environment_id = $1 AND kind = 'sandbox' AND",
+                "SELECT count(*) FROM resources
+                 WHERE indexed_by('resources_of_environment', id) AND environment_id = $1 AND kind = 'sandbox' AND",
                 costs_money!()
             ));
             rooms.push(Room::under(

@@ -5,6 +5,7 @@ use sqlx::types::Json;
 
 use super::environments::{Environment, Findings, Hold, Revision, Spec, environment_by_id, hold};
 use super::events::NewEvent;
+use super::migration_steps::old_replicas_would;
 use super::tenants::ensure_tenant;
 use super::{Store, Written, begin, violates};
 use crate::error::{Error, Reason, Result};
@@ -59,6 +60,7 @@ impl Store {
         findings: &Findings,
         retires_kept: bool,
     ) -> Result<Option<Revised>> {
+        let must_stay_current = !retires_kept && self.has_old_replicas().await?;
         let mut tx = begin(&self.pool).await?;
         if hold(&mut tx, old, Hold::Exclusive).await? == Written::Stale {
             return Ok(None);
@@ -77,12 +79,13 @@ impl Store {
         let retired: Vec<bool> = sqlx::query_scalar(concat!(
             "UPDATE resources SET ",
             owe_teardown!("'its environment was changed'"),
-            "WHERE environment_id = $2 AND (($5 AND state IN ('idle', 'parking')) OR",
+            "WHERE indexed_by('resources_of_environment', id) AND environment_id = $2
+                AND state IN ('creating', 'parking', 'idle') AND kind = 'sandbox'
+                AND (lease_id IS NULL OR $5 AND state <> 'creating')
+                AND (revision_id IN (SELECT id FROM revisions WHERE environment_id = $2 AND generation < $3)
+                    OR id = ANY(ARRAY(SELECT id FROM resources WHERE environment_id = $2 AND",
             in_pool!(),
-            ") AND (revision_id IN (SELECT id FROM revisions WHERE environment_id = $2 AND generation < $3)
-                OR id IN (SELECT id FROM resources WHERE environment_id = $2 AND",
-            in_pool!(),
-            "ORDER BY id OFFSET $4))
+            "ORDER BY id OFFSET $4)))
              RETURNING lease_id IS NOT NULL"
         ))
         .bind(actor)
@@ -93,14 +96,20 @@ impl Store {
         .fetch_all(&mut *tx)
         .await?;
         let outdated_kept = sqlx::query_scalar(
-            "SELECT count(*) FROM resources r JOIN revisions v ON v.id = r.revision_id
-             WHERE r.environment_id = $1 AND r.state IN ('creating', 'leased', 'parking', 'idle')
-                AND r.reuse_key IS NOT NULL AND v.generation < $2",
+            "SELECT count(*) FROM resources
+             WHERE indexed_by('one_sandbox_per_reuse_key', id) AND environment_id = $1
+                AND state IN ('creating', 'leased', 'parking', 'idle') AND reuse_key IS NOT NULL
+                AND revision_id NOT IN (SELECT id FROM revisions WHERE environment_id = $1 AND generation = $2)",
         )
         .bind(old.id)
         .bind(revised.revision.generation)
         .fetch_one(&mut *tx)
         .await?;
+        if must_stay_current && outdated_kept > 0 {
+            return Err(old_replicas_would(
+                "destroy the sandboxes that are kept under a reuse key",
+            ));
+        }
         let reason = &format!("revision {}: {changed_fields}", revised.revision.number);
         NewEvent { reason, ..revised.event("environment_updated", actor) }.record(&mut *tx).await?;
         tx.commit().await?;

@@ -4,6 +4,7 @@ use sqlx::PgConnection;
 use time::OffsetDateTime;
 
 use super::events::NewEvent;
+use super::migration_steps::old_replicas_would;
 use super::needs::{Needed, first_need};
 use super::paging::{Listing, Page, Select, SortBy};
 use super::providers::Provider;
@@ -67,6 +68,7 @@ impl Store {
         sealed: Vec<u8>,
         closes: bool,
     ) -> Result<Secret> {
+        self.ensure_closable(closes).await?;
         let mut tx = begin(&self.pool).await?;
         ensure_tenant(&mut tx, tenant).await?;
         sqlx::query(
@@ -101,6 +103,7 @@ impl Store {
         name: &str,
         is_closed: bool,
     ) -> Result<Secret> {
+        self.ensure_closable(is_closed).await?;
         let mut tx = begin(&self.pool).await?;
         let update = sqlx::query(
             "WITH secret AS (
@@ -116,6 +119,13 @@ impl Store {
         event(kind, actor, tenant, name).record(&mut *tx).await?;
         tx.commit().await?;
         Ok(secret)
+    }
+
+    async fn ensure_closable(&self, closes: bool) -> Result<()> {
+        if closes && self.has_old_replicas().await? {
+            return Err(old_replicas_would("give a closed secret to callers"));
+        }
+        Ok(())
     }
 
     /// One of the named secrets that callers may not use.

@@ -9,7 +9,6 @@ use sqlx::PgConnection;
 
 use super::batch::column;
 use super::environments::Environment;
-use super::violates;
 use super::work::Work;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{LeaseId, ResourceId};
@@ -58,7 +57,7 @@ pub(super) async fn take_kept(
     let Some(reuse_key) = tenancy.reuse_key else { return Ok(Kept::Nothing) };
     let found: Option<(ResourceId, ResourceState, bool)> = sqlx::query_as(
         "SELECT id, state, usable_until >= now() + $3 FROM resources
-         WHERE environment_id = $1 AND reuse_key = $2
+         WHERE indexed_by('one_sandbox_per_reuse_key', id) AND environment_id = $1 AND reuse_key = $2
             AND state IN ('creating', 'leased', 'parking', 'idle')
          FOR UPDATE",
     )
@@ -113,9 +112,9 @@ pub(super) async fn take_pooled(
             usable_until = least(usable_until, CASE WHEN taker.reuse_key IS NULL THEN now() + $7 END)
          FROM unnest($1, $2, $3, $4, ARRAY(
                 SELECT id FROM resources
-                WHERE environment_id = $5 AND state = 'idle' AND lease_id IS NULL
-                    AND usable_until >= now() + $6
-                LIMIT cardinality($2) FOR UPDATE SKIP LOCKED)
+                WHERE indexed_by('pooled_sandboxes', id) AND environment_id = $5 AND state = 'idle'
+                    AND kind = 'sandbox' AND lease_id IS NULL AND usable_until >= now() + $6
+                ORDER BY id LIMIT (SELECT cardinality($2)) FOR UPDATE SKIP LOCKED)
             ) AS taker (actor, lease_id, reuse_key, trace_parent, id)
          WHERE r.id = taker.id
          RETURNING r.lease_id, r.id",
@@ -208,6 +207,10 @@ fn key_busy() -> Error {
 }
 
 pub(super) fn or_key_busy(error: sqlx::Error) -> Error {
-    let constraints = ["one_sandbox_for_a_reuse_key", "one_lease_for_a_reuse_key"];
-    if constraints.iter().any(|name| violates(&error, name)) { key_busy() } else { error.into() }
+    let constraint = error.as_database_error().and_then(|it| it.constraint());
+    if constraint.is_some_and(|name| name.ends_with("_reuse_key")) {
+        key_busy()
+    } else {
+        error.into()
+    }
 }

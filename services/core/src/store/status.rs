@@ -30,7 +30,10 @@ impl Store {
         tenant: Option<&str>,
     ) -> Result<Vec<ProviderCounts>> {
         let select = sqlx::query_as(
-            "WITH counts AS (
+            "WITH open AS NOT MATERIALIZED (
+                SELECT * FROM resources
+                WHERE state = ANY(array_remove(enum_range(NULL::resource_state), 'destroyed'))
+            ), counts AS (
                 SELECT provider,
                     count(*) FILTER (WHERE state = 'creating') AS creating,
                     count(*) FILTER (WHERE state = 'leased') AS leased,
@@ -43,10 +46,12 @@ impl Store {
                     (array_agg(last_error ORDER BY state_changed_at)
                         FILTER (WHERE state = 'pending_cleanup' AND last_error IS NOT NULL))[1] AS cleanup_error
                 FROM (
-                    SELECT provider, state, stuck_at, state_changed_at, last_error FROM resources
-                    WHERE state <> 'destroyed' AND ($1 IS NULL OR tenant = $1)
+                    SELECT provider, state, stuck_at, state_changed_at, last_error FROM open
+                    WHERE indexed_by('resources_in_state', id) AND $1 IS NULL
+                    UNION ALL SELECT provider, state, stuck_at, state_changed_at, last_error FROM open
+                    WHERE indexed_by('resources_of_tenant', id) AND tenant = $1
                     UNION ALL SELECT name, NULL, NULL, NULL, NULL FROM providers
-                ) open
+                ) counted
                 GROUP BY provider
             )
             SELECT *, now(),

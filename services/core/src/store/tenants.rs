@@ -18,10 +18,10 @@ macro_rules! select_tenants {
     ($condition:literal) => {
         concat!(
             "SELECT name, max_sandboxes, (
-                SELECT count(*) FROM resources WHERE kind = 'sandbox' AND",
+                SELECT count(*) FROM resources
+                WHERE indexed_by('resources_of_tenant', id) AND tenant = t.name AND kind = 'sandbox' AND",
             costs_money!(),
-            "AND environment_id IN (SELECT id FROM environments WHERE tenant = t.name)
-            ) AS sandboxes FROM tenants t WHERE ",
+            ") AS sandboxes FROM tenants t WHERE ",
             $condition
         )
     };

@@ -13,7 +13,7 @@ use time::OffsetDateTime;
 use super::batch::{Job, Mode, Outcomes, column, for_mode};
 use super::leases::{Lease, lease_columns};
 use super::ledger::Address;
-use super::{Interval, Store, Written};
+use super::{Interval, Store, Written, promptly};
 use crate::caller::SYSTEM;
 use crate::error::Result;
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
@@ -119,17 +119,19 @@ macro_rules! claim {
 /// True of the rows `r` of a queue that can be claimed now.
 macro_rules! is_due {
     (Cleanup) => {
-        is_due!("'pending_cleanup', 'unconfirmed'")
+        is_due!("due_cleanups", "'pending_cleanup', 'unconfirmed'")
     };
     (Provision) => {
-        is_due!("'creating', 'parking'")
+        is_due!("due_provisions", "'creating', 'parking'")
     };
     (Upkeep) => {
-        is_due!("'leased', 'idle'")
+        is_due!("due_upkeeps", "'leased', 'idle'")
     };
-    ($states:literal) => {
+    ($index:literal, $states:literal) => {
         concat!(
-            " r.state IN (",
+            " indexed_by('",
+            $index,
+            "', r.id) AND r.state IN (",
             $states,
             ") AND r.due_at <= now() AND NOT (r.state IN ('pending_cleanup', 'parking') AND",
             has_dependent!(),
@@ -204,7 +206,7 @@ impl Job for Activation {
                         SELECT job.* FROM unnest($2, $3, $4, $5, $6, $7, $8, $9, $10) AS job (id, claim,
                                 lease_id, settles_at, handle, work_dir, shell, hard_deadline, usable_until),
                             LATERAL (SELECT FROM leases l, resources r
-                                WHERE l.id = job.lease_id AND l.state < 'active' AND r.id = job.id AND r.claim = job.claim
+                                WHERE l.id = job.lease_id AND l.state = 'acquiring' AND r.id = job.id AND r.claim = job.claim
                                 FOR NO KEY UPDATE OF l, r", $skip, ") held
                     ), r AS (
                         UPDATE resources r SET state = 'leased', actor = $1, reason = 'it is ready',
@@ -263,7 +265,7 @@ impl Store {
             "] FROM accounts a"
         ));
         let mut lanes = Vec::new();
-        for (account, provider, has_work) in select.fetch_all(&self.reserve).await? {
+        for (account, provider, has_work) in promptly(select.fetch_all(&self.reserve)).await? {
             let queues =
                 [Queue::Cleanup, Queue::Provision, Queue::Upkeep].into_iter().zip(has_work);
             lanes.extend(
@@ -286,12 +288,12 @@ impl Store {
                 claim!(
                     "SELECT id FROM resources r WHERE account_id = $2 AND",
                     is_due!($queue),
-                    "ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED"
+                    "ORDER BY due_at LIMIT (SELECT $3) FOR UPDATE SKIP LOCKED"
                 )
             };
         }
         let claim = sqlx::query_as(for_queue!(queue, update)).bind(ttl).bind(account);
-        Ok(claim.bind(limit as i64).fetch_all(&self.reserve).await?)
+        promptly(claim.bind(limit as i64).fetch_all(&self.reserve)).await
     }
 
     /// Makes the claims last for `ttl` from now. Zero hands them back.
@@ -303,7 +305,7 @@ impl Store {
                 SELECT id FROM resources JOIN unnest($1, $2) AS held (id, claim) USING (id, claim)
                 FOR UPDATE OF resources SKIP LOCKED))",
         );
-        extend.bind(ids).bind(tokens).bind(ttl).execute(&self.reserve).await?;
+        promptly(extend.bind(ids).bind(tokens).bind(ttl).execute(&self.reserve)).await?;
         Ok(())
     }
 
