@@ -48,6 +48,7 @@ pub(super) struct Load {
     /// Whether the sandboxes are real, so that there is work to do in them.
     works: bool,
     pub(super) jobs: AtomicUsize,
+    pub(super) syncs: AtomicUsize,
     pub(super) complaints: Mutex<Vec<String>>,
     captures: AtomicUsize,
     is_stopped: AtomicBool,
@@ -73,9 +74,20 @@ impl Load {
                 deployment.ok(&format!("env create {name} {flags}")).await;
             }
         }
-        let (tenures, deletes, jobs, complaints, captures, is_stopped) = Default::default();
+        let (tenures, deletes, jobs, syncs, complaints, captures, is_stopped) = Default::default();
         let providers = rig.providers.clone();
-        Self { clients, tenures, deletes, providers, works, jobs, complaints, captures, is_stopped }
+        Self {
+            clients,
+            tenures,
+            deletes,
+            providers,
+            works,
+            jobs,
+            syncs,
+            complaints,
+            captures,
+            is_stopped,
+        }
     }
 
     pub(super) fn start(self: &Arc<Self>, seed: u64, tasks: &mut JoinSet<()>) {
@@ -122,7 +134,10 @@ impl Load {
 
     /// What callers found wrong in their sandboxes.
     pub(super) fn complaints(&self) -> Vec<String> {
-        assert!(!self.works || self.jobs.load(Ordering::Relaxed) > 0, "no job ever got to its end");
+        assert!(
+            !self.works || self.syncs.load(Ordering::Relaxed) > 0,
+            "no job ever got to its end"
+        );
         self.complaints.lock().clone()
     }
 
@@ -135,9 +150,10 @@ impl Load {
         let (captures, deletes) =
             (self.captures.load(Ordering::Relaxed), self.deletes.lock().len());
         format!(
-            "{} acknowledged leases {origins:?}, {captures} captures, {deletes} environment deletes, {} jobs",
+            "{} acknowledged leases {origins:?}, {captures} captures, {deletes} environment deletes, {} jobs, {} pushes and pulls",
             self.tenures(),
-            self.jobs.load(Ordering::Relaxed)
+            self.jobs.load(Ordering::Relaxed),
+            self.syncs.load(Ordering::Relaxed)
         )
     }
 }
@@ -161,7 +177,7 @@ impl Caller {
     {
         let (began, granted) = (SystemTime::now(), self.load.tenures());
         loop {
-            let client = self.load.clients[self.tenant].choose(&mut self.rng).unwrap().clone();
+            let client = self.any_client();
             // It grows, since on a busy machine a call that is always cancelled never commits.
             let timeout = CALL_TIMEOUT + began.elapsed().unwrap_or_default() / 4;
             let answer = tokio::time::timeout(timeout, send(client)).await;
@@ -188,6 +204,10 @@ impl Caller {
             );
             self.pause(10..40).await;
         }
+    }
+
+    pub(super) fn any_client(&mut self) -> Client {
+        self.load.clients[self.tenant].choose(&mut self.rng).unwrap().clone()
     }
 
     async fn pause(&mut self, millis: std::ops::Range<u64>) {

@@ -1,11 +1,14 @@
 //! What callers do in real sandboxes. It shows from the inside whose a sandbox is.
 
+use std::fs;
 use std::sync::atomic::Ordering;
 
 use leasehold_client::v1::*;
+use leasehold_client::workspace::{Push, SyncOptions};
 use leasehold_client::{Client, Error};
 
 use super::load::{Caller, Tenure, call};
+use crate::harness::scratch;
 
 impl Caller {
     /// Signs the sandbox, leaves a process running in it, and reads the signature back.
@@ -51,7 +54,57 @@ impl Caller {
             self.complain(format!("a write was lost: {sandbox_id} has {:?}", ran.stdout));
         }
         self.load.jobs.fetch_add(1, Ordering::Relaxed);
+        self.sync(&tenure.lease).await
+    }
+
+    /// Pushes a file, has a command copy it, and pulls the copy. Whatever is cut short is done again.
+    async fn sync(&mut self, lease: &Lease) -> Result<(), Error> {
+        let (home, mut options) = (scratch(), SyncOptions::default());
+        let (project, word) = (home.path().join("project"), &lease.id);
+        let (sent, copy) = (format!("sent-{word}"), format!("copy-{word}"));
+        options.baseline_dir = Some(home.path().join("baselines"));
+        fs::create_dir(&project).unwrap();
+        fs::write(project.join(&sent), word).unwrap();
+
+        let (project, options) = (&project, &options);
+        let push = |client: Client| async move {
+            client.push(word, Push::new(project), options).await.is_ok()
+        };
+        if !self.in_a_few_tries(push).await {
+            return Ok(());
+        }
+        let run = RunRequest {
+            lease_id: lease.id.clone(),
+            command: Some(leasehold_client::command(["cp", &sent, &copy])),
+            ..Default::default()
+        };
+        match call!(self, execs.run(run))?.result.and_then(|it| it.exit_code) {
+            Some(0) => {}
+            Some(1) => self.complain(format!("a pushed file never arrived: {}", lease.sandbox_id)),
+            _ => return Ok(()),
+        }
+        let pull = |client: Client| async move {
+            client.pull(word, project, options).await.is_ok_and(|it| it.is_complete())
+        };
+        let is_pulled = self.in_a_few_tries(pull).await;
+        let is_home = |name| fs::read_to_string(project.join(name)).is_ok_and(|it| it == *word);
+        if !is_home(&sent) || (is_pulled && !is_home(&copy)) {
+            self.complain(format!("a pull lost a file: {}", lease.sandbox_id));
+        }
+        self.load.syncs.fetch_add(is_pulled.into(), Ordering::Relaxed);
         Ok(())
+    }
+
+    async fn in_a_few_tries<F: Future<Output = bool>>(
+        &mut self,
+        transfer: impl Fn(Client) -> F,
+    ) -> bool {
+        for _ in 0..3 {
+            if transfer(self.any_client()).await {
+                return true;
+            }
+        }
+        false
     }
 
     fn complain(&self, complaint: String) {
