@@ -76,7 +76,8 @@ spec:
               cpu: 100m
               memory: 128Mi
             limits:
-              memory: 1Gi
+              # Room for the default --max-data-streams, all stalled in both directions.
+              memory: 4Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -23,9 +23,6 @@ pub mod v1 {
     /// The domain of this API's `google.rpc.ErrorInfo`.
     pub const ERROR_DOMAIN: &str = "leasehold.v1";
 
-    /// The response header that says how many milliseconds a stream is silent at most.
-    pub const HEARTBEAT_HEADER: &str = "leasehold-heartbeat-ms";
-
     crate::wire_names!(ErrorReason, "ERROR_REASON_");
 }
 

@@ -15,7 +15,8 @@ use tonic::{Status, Streaming};
 use crate::request::{into_secrets, non_empty};
 use crate::{Error, Result, Secrets, Signal, TerminalSize};
 
-const MAX_CHUNK_BYTES: usize = 1 << 20;
+/// The core holds a few chunks for each reader that has stalled.
+const MAX_CHUNK_BYTES: usize = 256 << 10;
 const QUEUED_CHUNKS: usize = 2;
 
 pub(crate) type Response = Result<wire::ExecResponse, Status>;

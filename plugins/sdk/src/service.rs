@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::worker_service_server::WorkerService;
 use leasehold_proto::provider::v1::{self as wire, exec_request};
+use leasehold_proto::transport::heartbeat;
 use secrecy::ExposeSecret;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -14,7 +15,7 @@ use crate::request::{into_secrets, parse_id, parse_time};
 use crate::{
     Capability, Capture, Command, Create, DestroyOutcome, Error, ErrorReason, ExecInput,
     ExecOutput, Exit, NotAfter, PageRequest, Provider, Ref, Result, Sandbox, Scope, SshAccess,
-    Started, Template, config, exec, sync,
+    Started, Template, config, sync,
 };
 
 /// How long a caller may take to say what an exec is to run.
@@ -91,7 +92,7 @@ pub(crate) fn subject(name: &str, reference: Option<wire::Ref>) -> Result<Ref> {
 
 #[tonic::async_trait]
 impl<P: Provider> WorkerService for Service<P> {
-    type ExecStream = ReceiverStream<exec::Response>;
+    type ExecStream = tonic::codegen::BoxStream<wire::ExecResponse>;
     type SyncInStream = sync::Responses<wire::SyncInResponse>;
     type SyncOutStream = sync::Responses<wire::SyncOutResponse>;
     type ScanStream = sync::Responses<wire::ScanResponse>;
@@ -253,6 +254,7 @@ impl<P: Provider> WorkerService for Service<P> {
         &self,
         request: Request<Streaming<wire::ExecRequest>>,
     ) -> Answer<Self::ExecStream> {
+        let interval = heartbeat::interval(request.metadata());
         let (output, last, responses) = ExecOutput::channel();
         let service = Self(self.0.clone());
         // A task of its own outlives a cancelled call, and so can still kill the command.
@@ -261,7 +263,14 @@ impl<P: Provider> WorkerService for Service<P> {
             _ = last.send(exit.map(Into::into)).await;
         };
         tokio::spawn(running.in_current_span());
-        Ok(Response::new(ReceiverStream::new(responses)))
+        let responses = Box::pin(ReceiverStream::new(responses));
+        let beat = || wire::ExecResponse {
+            output: Some(wire::exec_response::Output::Stdout(Default::default())),
+        };
+        Ok(match interval {
+            Some(interval) => heartbeat::respond(responses, interval, beat),
+            None => Response::new(responses),
+        })
     }
 
     async fn sync_in(

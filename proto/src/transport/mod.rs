@@ -5,6 +5,7 @@
 mod address;
 mod dial;
 mod exclusive;
+pub mod heartbeat;
 mod listen;
 mod tls;
 

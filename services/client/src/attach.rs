@@ -1,17 +1,11 @@
 //! Following a detached command through restarts of the core and the worker.
 
-use std::time::Duration;
-
+use leasehold_proto::transport::heartbeat::Watched;
 use leasehold_proto::v1::attach_exec_response::Output as Sent;
 use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason};
-use tokio::time::Instant;
 
-use crate::heartbeat::Watched;
+use crate::reconnect::Reconnection;
 use crate::{Client, Error, Output, Result};
-
-/// How long to keep trying after a cut. One that lasted this long was a good connection.
-const PATIENCE: Duration = Duration::from_secs(120);
-const RETRY_WAIT: Duration = Duration::from_millis(500);
 
 /// A detached command's output, each byte once. Dropping it leaves the command alone.
 #[derive(Debug)]
@@ -33,27 +27,21 @@ impl Client {
 impl Attachment {
     /// The next chunk, gap or result. It fails if the server stays away for two minutes.
     pub async fn next(&mut self) -> Result<Output> {
-        let mut give_up_at = None;
+        let mut reconnection = Reconnection::new();
         loop {
-            let began = Instant::now();
             let error = match self.receive().await {
                 Ok(output) => return Ok(output),
                 Err(error) => error,
             };
             self.responses = None;
-            if began.elapsed() > PATIENCE {
-                give_up_at = None;
-            }
             let is_worker_away = matches!(
                 error.reason(),
                 Some(ErrorReason::WorkerNotReady | ErrorReason::ProviderUnavailable)
             );
-            if !(error.is_outage() || is_worker_away)
-                || Instant::now() > *give_up_at.get_or_insert(Instant::now() + PATIENCE)
-            {
+            if !(error.is_outage() || is_worker_away) {
                 return Err(error);
             }
-            tokio::time::sleep(RETRY_WAIT).await;
+            reconnection.pause(error).await?;
         }
     }
 

@@ -8,9 +8,10 @@ use leasehold_proto::v1::{self, ExecResult, Signal, TerminalSize, exec_response}
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::heartbeat::Watched;
+use crate::transport::heartbeat::Watched;
 use crate::{Client, Error, Result};
 
+const MAX_RUN_OUTPUT: usize = 1 << 20;
 const STDIN_CHUNK: usize = 256 * 1024;
 
 /// A command with this program and these arguments, and nothing else set.
@@ -50,12 +51,27 @@ pub struct ExecOutput {
 impl Client {
     /// Runs a command to its end, with no input, and returns the first MiB of each output.
     pub async fn run(&self, lease_id: &str, command: v1::Command) -> Result<v1::RunResponse> {
-        let request = v1::RunRequest {
-            lease_id: lease_id.into(),
-            command: Some(command),
-            stdin: Bytes::new(),
+        // By `Exec`, since `Run` has no heartbeats.
+        let (_, mut output) = self.exec(lease_id, command, None).await?;
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let result = loop {
+            let (kept, bytes) = match output.next().await? {
+                Output::Stdout(bytes) => (&mut stdout, bytes),
+                Output::Stderr(bytes) => (&mut stderr, bytes),
+                Output::Result(result) => break Some(result),
+                Output::StdoutGap(_) | Output::StderrGap(_) => continue,
+            };
+            // One byte more shows that it was cut.
+            kept.extend(bytes.iter().take(MAX_RUN_OUTPUT + 1 - kept.len()));
         };
-        Ok(self.execs().run(request).await?.into_inner())
+        let [(stdout, stdout_truncated), (stderr, stderr_truncated)] =
+            [stdout, stderr].map(|bytes| {
+                let mut text = String::from_utf8_lossy(&bytes).into_owned();
+                let is_cut = text.len() > MAX_RUN_OUTPUT;
+                text.truncate(text.floor_char_boundary(MAX_RUN_OUTPUT));
+                (text, is_cut)
+            });
+        Ok(v1::RunResponse { result, stdout, stderr, stdout_truncated, stderr_truncated })
     }
 
     /// Starts a command, on a terminal if `pty` is given.

@@ -19,9 +19,10 @@
 
 mod attach;
 mod error;
+mod events;
 mod exec;
-mod heartbeat;
 mod lease;
+mod reconnect;
 mod rescue;
 pub mod workspace;
 
@@ -35,6 +36,7 @@ use tonic::{Request, Status};
 
 pub use crate::attach::Attachment;
 pub use crate::error::{Error, Result};
+pub use crate::events::EventFollower;
 pub use crate::exec::{ExecInput, ExecOutput, Output, command};
 pub use crate::lease::{LeaseGuard, Renewal};
 pub use crate::rescue::Rescue;

@@ -99,13 +99,16 @@ pub struct Settings {
     /// The most of those for one tenant
     #[arg(long, env = "LEASEHOLD_MAX_TENANT_STREAMS", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_tenant_streams: u32,
+    /// The most of those that carry commands, files or events. Each can hold 8 MiB. One tenant may have three quarters
+    #[arg(long, env = "LEASEHOLD_MAX_DATA_STREAMS", default_value = "400", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_data_streams: u32,
     /// The most acquires that a replica has under way at one provider. One tenant may have half
     #[arg(long, env = "LEASEHOLD_MAX_PROVIDER_ACQUIRES", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_provider_acquires: u32,
     /// The longest that a quick call or a renewal may take
     #[arg(long, env = "LEASEHOLD_REQUEST_TIMEOUT", default_value = "30s", value_name = "DURATION", value_parser = positive, help_heading = "Limits")]
     pub(crate) request_timeout: Duration,
-    /// The longest that a command's stream carries nothing. Clients give up after three times this
+    /// The longest that a command's stream, to a caller or from a worker, carries nothing. Readers give up after three times this
     #[arg(long, env = "LEASEHOLD_HEARTBEAT_INTERVAL", default_value = "15s", value_name = "DURATION", value_parser = positive, help_heading = "Limits")]
     pub(crate) heartbeat_interval: Duration,
     /// On SIGTERM, how long open calls and provider calls may go on

@@ -162,9 +162,17 @@ impl Process {
 
     /// The most memory that it has ever held, in MiB.
     pub(crate) fn peak_memory(&self) -> u64 {
+        self.mebibytes("VmHWM:")
+    }
+
+    pub(crate) fn memory(&self) -> u64 {
+        self.mebibytes("VmRSS:")
+    }
+
+    fn mebibytes(&self, field: &str) -> u64 {
         let status =
             fs::read_to_string(format!("/proc/{}/status", self.pid().as_raw_nonzero())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
     }
 }

@@ -57,21 +57,20 @@ impl Action for Events {
                 it.events.iter().rev().map(line).collect::<Vec<_>>().join("\n")
             });
         }
-        let request = FollowEventsRequest { filter, after_cursor: self.after.unwrap_or_default() };
-        let mut events = session
-            .client
-            .events()
-            .follow_events(session.patient_request(request))
-            .await?
-            .into_inner();
-        while let Some(next) = events.message().await? {
+        let after_cursor = self.after.unwrap_or_default();
+        let request = FollowEventsRequest { filter, after_cursor, ..Default::default() };
+        let mut events = session.client.follow_events(session.patient_request(request)).await?;
+        loop {
+            let event = events.next().await?;
             output::print(&if session.json {
-                output::json_line(&next)?
+                output::json_line(&FollowEventsResponse {
+                    event: Some(event),
+                    ..Default::default()
+                })?
             } else {
-                line(&next.event.unwrap_or_default())
+                line(&event)
             })?;
         }
-        Ok(ExitCode::SUCCESS)
     }
 }
 

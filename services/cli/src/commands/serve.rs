@@ -46,6 +46,8 @@ impl Serve {
             (None, None) => Keyring::default(),
         };
         allow_all_files();
+        #[cfg(target_env = "gnu")]
+        tokio::spawn(return_freed_memory());
         let database = Database::from_url(&self.database_url, self.allow_plaintext_database)?;
         let replica = Replica::open(&database, keyring, self.settings).await?;
         // Only now, since an open port is what tells a readiness probe that this replica works.
@@ -66,4 +68,14 @@ impl Serve {
 fn allow_all_files() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+}
+
+/// glibc keeps what a burst of streams has freed, unless that happens to lie at the top of its heap.
+#[cfg(target_env = "gnu")]
+async fn return_freed_memory() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        // SAFETY: it has no preconditions.
+        tokio::task::spawn_blocking(|| unsafe { libc::malloc_trim(0) }).await.ok();
+    }
 }

@@ -1,8 +1,10 @@
 //! `EventService`.
 
+use leasehold_proto::transport::heartbeat;
 use leasehold_proto::v1::event_service_server::EventService;
 use leasehold_proto::v1::{self, *};
-use tonic::Request;
+use tokio::time::Instant;
+use tonic::{Request, Response};
 
 use super::access::Call;
 use super::{Api, Replies, Reply, or_empty, parse, reply};
@@ -43,18 +45,33 @@ impl EventService for Api {
                 },
             )?,
         };
-        reply(Box::pin(async_stream::try_stream! {
-            loop {
-                let events = core.store.events_after(&filter, &mut cursor).await?;
-                let pause = if events.is_empty() { core.settings.poll_interval / 2 } else { Default::default() };
-                for event in events {
-                    yield FollowEventsResponse { event: Some(event.into()) };
+        let interval = core.settings.heartbeat_interval;
+        let mut response = Response::<Self::FollowEventsStream>::new(Box::pin(
+            async_stream::try_stream! {
+                let mut heartbeat_at = Instant::now();
+                loop {
+                    if request.heartbeats && Instant::now() >= heartbeat_at {
+                        yield FollowEventsResponse { event: None, cursor: cursor.to_string() };
+                        heartbeat_at = Instant::now() + interval;
+                    }
+                    let events = core.store.events_after(&filter, &mut cursor).await?;
+                    let pause = if events.is_empty() { core.settings.poll_interval / 2 } else { Default::default() };
+                    for event in events {
+                        yield FollowEventsResponse { event: Some(event.into()), cursor: String::new() };
+                    }
+                    core.draining.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or_else(|| {
+                        Error::new(Reason::ShuttingDown, "this replica is shutting down; follow again from your last cursor")
+                    })?;
                 }
-                core.draining.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or_else(|| {
-                    Error::new(Reason::ShuttingDown, "this replica is shutting down; follow again from your last cursor")
-                })?;
-            }
-        }))
+            },
+        ));
+        if request.heartbeats {
+            heartbeat::announce(
+                response.metadata_mut(),
+                interval + self.core.settings.poll_interval,
+            );
+        }
+        Ok(response)
     }
 }
 

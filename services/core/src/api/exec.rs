@@ -5,13 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1 as plugin;
+use leasehold_proto::transport::heartbeat;
 use leasehold_proto::v1::exec_service_server::ExecService;
 use leasehold_proto::v1::{self, *};
 use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
 
 use super::access::Call;
-use super::heartbeat::with_heartbeats;
 use super::{Api, Replies, Reply, parse, reply};
 use crate::error::{Error, Result};
 use crate::operations::detached::{Attached, Detached, State};
@@ -60,8 +60,8 @@ impl ExecService for Api {
                 yield exec_response(next?);
             }
         };
-        let heartbeat = exec_response(Output::Stdout(Bytes::new()));
-        with_heartbeats(replies.boxed(), self.core.settings.heartbeat_interval, heartbeat)
+        let beat = || exec_response(Output::Stdout(Bytes::new()));
+        Ok(heartbeat::respond(replies.boxed(), self.core.settings.heartbeat_interval, beat))
     }
 
     async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
@@ -128,8 +128,8 @@ impl ExecService for Api {
         let lease = self.active_lease(&call, &request.lease_id).await?;
         let attached = self.core.clone().attach(lease, id, offsets);
         let replies = attached.map_ok(attach_response).map_err(Status::from).boxed();
-        let heartbeat = attach_response(Attached::Bytes(0, Bytes::new()));
-        with_heartbeats(replies, self.core.settings.heartbeat_interval, heartbeat)
+        let beat = || attach_response(Attached::Bytes(0, Bytes::new()));
+        Ok(heartbeat::respond(replies, self.core.settings.heartbeat_interval, beat))
     }
 }
 

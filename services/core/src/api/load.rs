@@ -26,6 +26,8 @@ enum Class {
     Quick,
     /// It streams, or waits for a provider. What it waits for bounds it.
     Stream,
+    /// A stream whose buffers fill when its reader stalls. It counts as a `Stream` too.
+    Data,
     Renewal,
     /// It ends something, or is what an operator needs in an incident.
     Cleanup,
@@ -50,9 +52,10 @@ impl Class {
             | "GetStatus" => Self::Cleanup,
             "AcquireLease" | "WaitLease" | "GetAccess" | "CreateEnvironment"
             | "UpdateEnvironment" | "ProbeEnvironment" | "CaptureTemplate" | "RunInventory"
-            | "AbandonAccount" | "ReencryptSecrets" | "FollowEvents" => Self::Stream,
+            | "AbandonAccount" | "ReencryptSecrets" => Self::Stream,
+            "FollowEvents" => Self::Data,
             _ if service.ends_with(".ExecService") || service.ends_with(".FileService") => {
-                Self::Stream
+                Self::Data
             }
             _ => Self::Quick,
         }
@@ -62,7 +65,7 @@ impl Class {
 pub(super) struct Load {
     core: Arc<Core>,
     /// For each class, a tenant's budget and the replica's.
-    budgets: [[Budget; 2]; 4],
+    budgets: [[Budget; 2]; 5],
 }
 
 impl Load {
@@ -87,6 +90,18 @@ impl Load {
             ],
             [
                 Budget::new(
+                    "tenant-data-streams",
+                    "commands, transfers and followers of events open for this tenant",
+                    it.max_data_streams - it.max_data_streams / 4,
+                ),
+                Budget::new(
+                    "--max-data-streams",
+                    "commands, transfers and followers of events open",
+                    it.max_data_streams,
+                ),
+            ],
+            [
+                Budget::new(
                     "tenant-renewals",
                     "renewals open for this tenant",
                     RESERVED_FOR_A_TENANT,
@@ -105,11 +120,13 @@ impl Load {
         Self { core, budgets }
     }
 
-    fn admit(&self, class: Class, request: &Request) -> Result<[Slot; 2]> {
+    fn admit(&self, class: Class, request: &Request) -> Result<Vec<Slot>> {
         let tenant = request.extensions().get::<Call>().map_or("", |call| call.caller.own_tenant());
-        let ([of_tenant, of_replica], metrics) =
-            (&self.budgets[class as usize], &self.core.metrics);
-        Ok([of_tenant.take(tenant, metrics)?, of_replica.take("", metrics)?])
+        let classes =
+            matches!(class, Class::Data).then_some(Class::Stream).into_iter().chain([class]);
+        let budgets =
+            classes.flat_map(|class| self.budgets[class as usize].iter().zip([tenant, ""]));
+        budgets.map(|(budget, owner)| budget.take(owner, &self.core.metrics)).collect()
     }
 }
 

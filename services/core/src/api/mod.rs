@@ -7,7 +7,6 @@ mod environments;
 mod events;
 mod exec;
 mod files;
-mod heartbeat;
 pub(crate) mod keys;
 mod leases;
 mod load;

@@ -7,11 +7,12 @@ use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::{self as pb, ErrorReason};
 use leasehold_proto::transport::Exclusive;
+use leasehold_proto::transport::heartbeat::{self, Watched};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::{Request, Status};
 
 use super::credentials::Purpose;
 use super::{Endpoint, Fault, Workers};
@@ -25,7 +26,7 @@ type Received = Result<Option<pb::ExecResponse>, Status>;
 
 /// The output of a command that has started. Dropping it before the result kills the command.
 pub(crate) struct Outputs {
-    stream: Streaming<pb::ExecResponse>,
+    stream: Watched<pb::ExecResponse>,
     provider: String,
     secrets: Vec<String>,
     overtime: Option<Overtime>,
@@ -43,7 +44,7 @@ struct Overtime {
 
 impl Overtime {
     /// `None` once it is used up.
-    async fn next(&mut self, stream: &mut Streaming<pb::ExecResponse>) -> Option<Received> {
+    async fn next(&mut self, stream: &mut Watched<pb::ExecResponse>) -> Option<Received> {
         let waiting_since = self.begins_at.max(Instant::now());
         let received = timeout_at(waiting_since + self.patience, stream.message()).await.ok()?;
         if let (Some(waited), Ok(Some(message))) =
@@ -76,11 +77,18 @@ impl Workers {
             let requests = futures::stream::iter([Input::Start(start)])
                 .chain(ReceiverStream::new(later))
                 .map(|input| pb::ExecRequest { input: Some(input) });
+            let mut requests = Request::new(requests);
+            heartbeat::announce(requests.metadata_mut(), self.settings.heartbeat_interval);
             let started = async {
-                let mut stream = client.exec(requests).await?.into_inner();
-                match stream.message().await?.and_then(|it| it.output) {
-                    Some(Output::Started(_)) => Ok(stream),
-                    _ => Err(Status::unknown("its worker did not begin with `started`")),
+                let mut stream = Watched::new(client.exec(requests).await?);
+                loop {
+                    match stream.message().await?.and_then(|it| it.output) {
+                        Some(Output::Started(_)) => return Ok(stream),
+                        Some(output) if is_heartbeat(&output) => {}
+                        _ => {
+                            return Err(Status::unknown("its worker did not begin with `started`"));
+                        }
+                    }
                 }
             };
             // The variables are unknown to `scoped`, so the error is scrubbed here.
@@ -102,6 +110,10 @@ impl Workers {
     }
 }
 
+fn is_heartbeat(output: &Output) -> bool {
+    matches!(output, Output::Stdout(bytes) if bytes.is_empty())
+}
+
 /// An error of the transport has a source and no words of the worker's, so it stays whole.
 fn scrubbed(status: Status, secrets: &[String]) -> Status {
     if std::error::Error::source(&status).is_some() {
@@ -114,11 +126,20 @@ fn scrubbed(status: Status, secrets: &[String]) -> Status {
 impl Outputs {
     /// Call it after the result, so that the connection can carry another command.
     pub(crate) fn finish(self) {
-        self.connection.finish(self.stream);
+        self.connection.finish(self.stream.stream);
     }
 
     /// The next chunk, or the result. It must not be called again after the result.
     pub(crate) async fn next(&mut self) -> Result<Output, Fault> {
+        loop {
+            let output = self.receive().await?;
+            if !is_heartbeat(&output) {
+                return Ok(output);
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Output, Fault> {
         let cut = |message| Fault::new(ErrorReason::Transient, &self.provider, message);
         let message = match &mut self.overtime {
             None => self.stream.message().await,

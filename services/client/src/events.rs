@@ -1,0 +1,75 @@
+//! Following the event log through cuts, silences and restarts of the core.
+
+use leasehold_proto::transport::heartbeat::{self, Watched};
+use leasehold_proto::v1::{Event, FollowEventsRequest, FollowEventsResponse};
+use tonic::IntoRequest;
+
+use crate::reconnect::Reconnection;
+use crate::{Client, Error, Result};
+
+/// The events as they commit, each once.
+#[derive(Debug)]
+pub struct EventFollower {
+    client: Client,
+    /// Its cursor moves on with the events.
+    position: FollowEventsRequest,
+    responses: Option<Watched<FollowEventsResponse>>,
+}
+
+impl Client {
+    /// Follows from where the request says, and again from where it got to after any cut.
+    pub async fn follow_events(
+        &self,
+        request: impl IntoRequest<FollowEventsRequest>,
+    ) -> Result<EventFollower> {
+        let mut request = request.into_request();
+        request.get_mut().heartbeats = true;
+        let mut position = request.get_ref().clone();
+        let response = self.events().follow_events(request).await?;
+        let has_heartbeats = heartbeat::interval(response.metadata()).is_some();
+        let mut responses = Watched::new(response);
+        // The first one says where "now" is.
+        if has_heartbeats && let Some(first) = responses.message().await? {
+            position.after_cursor = first.cursor;
+        }
+        Ok(EventFollower { client: self.clone(), position, responses: Some(responses) })
+    }
+}
+
+impl EventFollower {
+    /// The next event. It fails if the server stays away for two minutes.
+    pub async fn next(&mut self) -> Result<Event> {
+        let mut reconnection = Reconnection::new();
+        loop {
+            match self.receive().await {
+                Ok(event) => return Ok(event),
+                Err(error) if !error.is_outage() => return Err(error),
+                Err(error) => {
+                    self.responses = None;
+                    reconnection.pause(error).await?;
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Event> {
+        let responses = match &mut self.responses {
+            Some(responses) => responses,
+            none => {
+                self.client.reconnect();
+                let response = self.client.events().follow_events(self.position.clone()).await?;
+                none.insert(Watched::new(response))
+            }
+        };
+        loop {
+            let FollowEventsResponse { event, cursor } = responses
+                .message()
+                .await?
+                .ok_or_else(|| Error::protocol("the event stream ended"))?;
+            self.position.after_cursor = event.as_ref().map_or(cursor, |it| it.cursor.clone());
+            if let Some(event) = event {
+                return Ok(event);
+            }
+        }
+    }
+}
