@@ -214,6 +214,7 @@ async fn at_full_size_in_every_combination() {
     for analyzed in [Empty, NothingLive, AllLive, AsTheyAre] {
         for plans in ["generic", "custom"] {
             check(analyzed, plans, 1_000_000, 200_000).await;
+            println!("analyzed {analyzed:?}, {plans} plans: no scan is too long");
         }
     }
 }
