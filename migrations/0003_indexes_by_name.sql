@@ -10,11 +10,11 @@ CREATE FUNCTION indexed_by(index_name text, id anyelement) RETURNS boolean LANGU
     SELECT num_nulls(id, index_name) = 0
 $$;
 
--- The checks of foreign keys cannot name an index. This tells them that one value has few rows, so no
--- statement may join on `revision_id` unless it wants all of a revision's.
-ALTER TABLE resources ALTER revision_id SET (n_distinct = -0.5);
-ALTER TABLE leases ALTER sandbox_id SET (n_distinct = -0.5);
-ALTER TABLE cleanup_attempts ALTER resource_id SET (n_distinct = -0.5);
+-- True if `condition` is. The planner takes it to hold for nearly all rows, so it reads an index in order
+-- and stops at the limit. If it expected few, it might read all of them, and sort.
+CREATE FUNCTION likely(condition boolean) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT nullif(condition, false) IS NOT NULL
+$$;
 
 -- Leases by label. A lease's rows move when it ends. Filling the table can leave a row that says
 -- otherwise than its lease, so readers check.
@@ -75,9 +75,10 @@ END $$;
 
 -- Rolling upgrades ------------------------------------------------------------------------------
 
--- The last heartbeat of a replica that does not know this migration. A new database has had none.
-CREATE TABLE old_replicas (seen_at timestamptz);
-INSERT INTO old_replicas SELECT nullif(heartbeat_at, now()) FROM deployment;
+-- The last heartbeat of a replica that does not know this migration. A new database has had none:
+-- all its migrations are one transaction, in which `now()` stands still.
+CREATE TABLE old_replicas (singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton), seen_at timestamptz);
+INSERT INTO old_replicas (seen_at) SELECT nullif(heartbeat_at, now()) FROM deployment;
 
 CREATE FUNCTION has_old_replicas() RETURNS boolean LANGUAGE sql STABLE AS $$
     SELECT EXISTS (SELECT FROM old_replicas WHERE seen_at > statement_timestamp() - interval '5 seconds')
@@ -106,6 +107,25 @@ SELECT name, format('CREATE %s INDEX CONCURRENTLY IF NOT EXISTS %s ON %s WHERE %
     CASE WHEN starts_with(name, 'one_') THEN 'UNIQUE' END, name, columns, condition, name,
     CASE WHEN starts_with(columns, 'events') THEN 'position' ELSE 'id' END)
 FROM (VALUES
+    -- One for each filter of a list. Counts use them too. These come first, since no older index
+    -- stands in for them meanwhile.
+    ('resources_in_state', 'resources (state, kind, id)', 'true'),
+    ('resources_of_tenant', 'resources (tenant, state, kind, id)', 'true'),
+    ('resources_of_environment', 'resources (environment_id, state, kind, id)', 'true'),
+    ('resources_of_account', 'resources (account_id, state, kind, id)', 'true'),
+    ('resources_of_reuse_key', 'resources (tenant, reuse_key, state, kind, id)', 'reuse_key IS NOT NULL'),
+    ('leases_in_state', 'leases (state, id)', 'true'),
+    ('leases_of_tenant', 'leases (tenant, state, id)', 'true'),
+    ('leases_of_environment', 'leases (environment_id, state, id)', 'true'),
+    ('leases_of_holder', 'leases (tenant, holder, state, id)', 'holder IS NOT NULL'),
+    ('stuck_cleanups', 'resources (id)', $$state = 'pending_cleanup' AND stuck_at IS NOT NULL$$),
+    ('events_of_lease', 'events (lease_id, position)', 'lease_id IS NOT NULL'),
+    ('events_of_resource', 'events (resource_id, position)', 'resource_id IS NOT NULL'),
+    ('events_of_tenant', 'events (tenant, position)', 'true'),
+    ('events_of_environment', 'events (tenant, environment, position)', 'true'),
+    ('events_of_type', $$events (coalesce(tenant, ''), type, position)$$, 'true'),
+    ('keys_of_tenant', 'keys (tenant, id)', 'true'),
+
     -- What is due.
     ('expiring_leases', 'leases (expires_at)', $$state <> 'ended'$$),
     ('expiring_resources', 'resources (expires_at)', 'expires_at IS NOT NULL'),
@@ -123,30 +143,22 @@ FROM (VALUES
         $$state IN ('creating', 'leased', 'parking', 'idle') AND reuse_key IS NOT NULL$$),
     ('pooled_sandboxes', 'resources (environment_id, state, id)',
         $$state IN ('creating', 'idle') AND kind = 'sandbox' AND lease_id IS NULL$$),
-    ('dependent_resources', 'resources (source_id)', $$state = 'creating' AND source_id IS NOT NULL$$),
-
-    -- One for each filter of a list. Counts use them too.
-    ('leases_in_state', 'leases (state, id)', 'true'),
-    ('leases_of_tenant', 'leases (tenant, state, id)', 'true'),
-    ('leases_of_environment', 'leases (environment_id, state, id)', 'true'),
-    ('leases_of_holder', 'leases (tenant, holder, state, id)', 'holder IS NOT NULL'),
-    ('resources_in_state', 'resources (state, kind, id)', 'true'),
-    ('resources_of_tenant', 'resources (tenant, state, kind, id)', 'true'),
-    ('resources_of_environment', 'resources (environment_id, state, kind, id)', 'true'),
-    ('resources_of_account', 'resources (account_id, state, kind, id)', 'true'),
-    ('resources_of_reuse_key', 'resources (tenant, reuse_key, state, kind, id)', 'reuse_key IS NOT NULL'),
-    ('stuck_cleanups', 'resources (id)', $$state = 'pending_cleanup' AND stuck_at IS NOT NULL$$),
-    ('events_of_lease', 'events (lease_id, position)', 'lease_id IS NOT NULL'),
-    ('events_of_resource', 'events (resource_id, position)', 'resource_id IS NOT NULL'),
-    ('events_of_tenant', 'events (tenant, position)', 'true'),
-    ('events_of_environment', 'events (tenant, environment, position)', 'true'),
-    ('events_of_type', $$events (coalesce(tenant, ''), type, position)$$, 'true'),
-    ('keys_of_tenant', 'keys (tenant, id)', 'true')
+    ('dependent_resources', 'resources (source_id)', $$state = 'creating' AND source_id IS NOT NULL$$)
 ) AS indexes (name, columns, condition);
 
-INSERT INTO migration_steps (subject, statement) VALUES ('lease_labels',
-    $$INSERT INTO lease_labels SELECT key, value, tenant, state = 'ended', id FROM leases, jsonb_each_text(labels)
-      ON CONFLICT DO NOTHING$$);
+INSERT INTO migration_steps (subject, statement) VALUES
+    ('lease_labels', $$INSERT INTO lease_labels
+        SELECT key, value, tenant, state = 'ended', id FROM leases, jsonb_each_text(labels) ON CONFLICT DO NOTHING$$),
+    ('event_marks', $$INSERT INTO event_marks
+        SELECT * FROM (SELECT position, max(created_at) OVER (ORDER BY position) FROM events) latest
+        WHERE position % 100 = 0 ON CONFLICT DO NOTHING$$),
+    -- The checks of foreign keys cannot name an index, so the planner is told that one value has few rows.
+    -- That is untrue of a revision: a join on `revision_id` would look cheap, and read all of its history.
+    ('resources', 'ALTER TABLE resources ALTER revision_id SET (n_distinct = -0.5)'),
+    ('leases', 'ALTER TABLE leases ALTER sandbox_id SET (n_distinct = -0.5)'),
+    ('cleanup_attempts', 'ALTER TABLE cleanup_attempts ALTER resource_id SET (n_distinct = -0.5)');
+INSERT INTO migration_steps (subject, statement)
+SELECT 'statistics', 'ANALYZE resources, leases, cleanup_attempts' FROM old_replicas WHERE seen_at IS NOT NULL;
 
 INSERT INTO migration_steps (subject, statement, waits_for_old_replicas)
 SELECT name, 'DROP INDEX CONCURRENTLY IF EXISTS ' || name, true FROM unnest(ARRAY[

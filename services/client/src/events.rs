@@ -42,8 +42,9 @@ impl EventFollower {
         let mut reconnection = Reconnection::new();
         loop {
             match self.receive().await {
-                Ok(event) => return Ok(event),
-                Err(error) if !error.is_outage() => return Err(error),
+                Ok(Some(event)) => return Ok(event),
+                Ok(None) => reconnection = Reconnection::new(),
+                Err(error) if !error.is_outage() || !self.has_position() => return Err(error),
                 Err(error) => {
                     self.responses = None;
                     reconnection.pause(error).await?;
@@ -52,7 +53,14 @@ impl EventFollower {
         }
     }
 
-    async fn receive(&mut self) -> Result<Event> {
+    /// Without one, it would follow again from a later "now", and miss what came between.
+    fn has_position(&self) -> bool {
+        let FollowEventsRequest { filter, after_cursor, .. } = &self.position;
+        !after_cursor.is_empty() || filter.as_ref().is_some_and(|it| it.start_time.is_some())
+    }
+
+    /// `None` is a heartbeat.
+    async fn receive(&mut self) -> Result<Option<Event>> {
         let responses = match &mut self.responses {
             Some(responses) => responses,
             none => {
@@ -61,15 +69,9 @@ impl EventFollower {
                 none.insert(Watched::new(response))
             }
         };
-        loop {
-            let FollowEventsResponse { event, cursor } = responses
-                .message()
-                .await?
-                .ok_or_else(|| Error::protocol("the event stream ended"))?;
-            self.position.after_cursor = event.as_ref().map_or(cursor, |it| it.cursor.clone());
-            if let Some(event) = event {
-                return Ok(event);
-            }
-        }
+        let FollowEventsResponse { event, cursor } =
+            responses.message().await?.ok_or_else(|| Error::protocol("the event stream ended"))?;
+        self.position.after_cursor = event.as_ref().map_or(cursor, |it| it.cursor.clone());
+        Ok(event)
     }
 }

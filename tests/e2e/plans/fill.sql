@@ -1,3 +1,5 @@
+-- No triggers, for speed.
+SET session_replication_role = replica;
 CREATE TEMPORARY SEQUENCE copies;
 CREATE TEMPORARY TABLE model_lease AS TABLE leases;
 CREATE TEMPORARY TABLE model_sandbox AS TABLE resources;
@@ -10,14 +12,16 @@ CREATE FUNCTION pg_temp.add(count int, state text, resource jsonb, lease jsonb) 
     ), sandboxes AS (
         INSERT INTO resources SELECT copy.* FROM copies c, model_sandbox r,
             jsonb_populate_record(r, jsonb_build_object('id', c.id, 'lease_id', c.id, 'reuse_key', c.id, 'state', add.state) || resource) copy
+        RETURNING *
+    ), logged AS (
+        INSERT INTO events SELECT (SELECT position FROM event_head) + row_number() OVER (), now(), 'lease_ended',
+            actor, reason, tenant, environment, lease_id, id FROM sandboxes
+    ), leased AS (
+        INSERT INTO leases SELECT copy.* FROM copies c, model_lease l,
+            jsonb_populate_record(l, jsonb_build_object('id', c.id, 'sandbox_id', c.id, 'request_id', c.id, 'reuse_key', c.id) || lease) copy
+        WHERE lease IS NOT NULL RETURNING *
     )
-    INSERT INTO leases SELECT copy.* FROM copies c, model_lease l,
-        jsonb_populate_record(l, jsonb_build_object('id', c.id, 'sandbox_id', c.id, 'request_id', c.id, 'reuse_key', c.id) || lease) copy
-    WHERE lease IS NOT NULL;
-
-    WITH moved AS (DELETE FROM new_events RETURNING *)
-    INSERT INTO events SELECT (SELECT position FROM event_head) + row_number() OVER (ORDER BY id), created_at,
-        type, actor, reason, tenant, environment, lease_id, resource_id, subject FROM moved;
+    INSERT INTO lease_labels SELECT key, value, tenant, leased.state = 'ended', id FROM leased, jsonb_each_text(labels);
     UPDATE event_head SET position = (SELECT max(position) FROM events);
 $$;
 

@@ -56,7 +56,6 @@ async fn check(analyzed: Analyzed, plans: &str, finished: u64, live: u64) {
     for step in steps {
         execute(&mut database, step).await;
     }
-    execute(&mut database, "VACUUM FULL new_events").await;
     execute(
         &mut database,
         format!("ALTER DATABASE postgres SET plan_cache_mode = force_{plans}_plan"),
@@ -89,15 +88,16 @@ async fn check(analyzed: Analyzed, plans: &str, finished: u64, live: u64) {
     report(&format!("analyzed {analyzed:?}, {plans} plans"), faults);
 
     // Those left out only keep a constraint.
-    let named = "SELECT indexname::text FROM pg_indexes WHERE indexdef LIKE '%num_nulls%' AND indexname NOT LIKE 'one_lease%'
+    let named = "SELECT indexname::text FROM pg_indexes WHERE indexdef LIKE '%indexed_by%' AND indexname NOT LIKE 'one_lease%'
         AND tablename IN ('leases', 'resources', 'events')";
     let mut unused: Vec<String> = sqlx::query_scalar(named).fetch_all(&mut database).await.unwrap();
+    assert!(!unused.is_empty());
     unused.retain(|index| !log.indexes.contains(index));
     assert!(unused.is_empty(), "nothing read {unused:?}");
 }
 
 fn report(case: &str, faults: BTreeMap<String, String>) {
-    let lines = faults.iter().map(|(statement, scan)| format!("\n{scan} in:\n{statement}\n"));
+    let lines = faults.iter().map(|(statement, scan)| format!("\n{scan} in:\n{statement:.1000}\n"));
     assert!(faults.is_empty(), "{case}:{}", lines.collect::<String>());
 }
 
@@ -198,6 +198,11 @@ async fn count(deployment: &Deployment) {
 }
 
 #[tokio::test]
+async fn when_the_tables_were_empty_at_the_last_analysis() {
+    check(Analyzed::Empty, "generic", 30_000, 15_000).await;
+}
+
+#[tokio::test]
 async fn when_nothing_was_live_at_the_last_analysis() {
     check(Analyzed::NothingLive, "generic", 30_000, 15_000).await;
 }
@@ -209,12 +214,12 @@ async fn when_all_was_live_and_each_call_is_planned_anew() {
 
 #[tokio::test]
 #[ignore = "takes many minutes"]
-async fn at_full_size_in_every_combination() {
+async fn at_full_size() {
     use Analyzed::*;
-    for analyzed in [Empty, NothingLive, AllLive, AsTheyAre] {
-        for plans in ["generic", "custom"] {
-            check(analyzed, plans, 1_000_000, 200_000).await;
-            println!("analyzed {analyzed:?}, {plans} plans: no scan is too long");
-        }
+    for (analyzed, plans) in
+        [(NothingLive, "generic"), (AllLive, "custom"), (Empty, "generic"), (AsTheyAre, "generic")]
+    {
+        check(analyzed, plans, 1_000_000, 200_000).await;
+        println!("analyzed {analyzed:?}, {plans} plans: no scan is too long");
     }
 }

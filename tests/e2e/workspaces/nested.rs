@@ -106,6 +106,7 @@ async fn commits_that_no_branch_names_come_home_too() {
         git checkout -q --detach; for n in early detached; do echo $n >f; git commit -qam $n; done; git checkout -q -
         echo amended >f; git commit -qam draft; echo reset >f; git commit -qa --amend -m final; git reset -q --hard HEAD~
         (cd side; git commit -qam later; git checkout -q HEAD~)
+        git worktree add -q -b gone gone; (cd gone; echo on-a-branch >f; git commit -qam gone; git reset -q --hard HEAD~); git worktree remove gone
         echo only-staged >f; git add f; echo f >f",
     )
     .await;
@@ -113,7 +114,7 @@ async fn commits_that_no_branch_names_come_home_too() {
     let contents = "for id in $(git for-each-ref --format='%(objectname)' refs/leasehold); do git grep -h . $id; done | sort";
     assert_eq!(
         job.on_host(contents),
-        "detached\nin-worktree\nlater\nnote\nonly-staged\nreset\nstash-one\nstash-three\nstash-two\n"
+        "amended\ndetached\nin-worktree\nlater\nnote\non-a-branch\nonly-staged\nreset\nstash-one\nstash-three\nstash-two\n"
     );
 }
 

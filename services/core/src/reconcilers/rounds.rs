@@ -8,7 +8,10 @@ use crate::store::Written;
 use crate::store::inventory::Account;
 
 pub(super) async fn take_due_inventories(core: Arc<Core>) -> Result<()> {
-    if !core.settings.inventory_interval.is_zero() {
+    // Without its index, each page of an inventory would read the whole ledger.
+    if !core.settings.inventory_interval.is_zero()
+        && !core.store.has_migration_step("resources_of_account").await?
+    {
         for account in core.store.accounts_on_round(None, true).await? {
             // Each goes its own way, so that a slow account delays no other.
             tokio::spawn(

@@ -69,22 +69,33 @@ pub(super) async fn promptly<T>(
 
 /// Renewals queue behind a migration that waits for a lock. So it waits only briefly, and starts over.
 pub(super) async fn migrate(connection: &mut PgConnection) -> Result<(), StartError> {
-    for _ in 1..MIGRATION_ATTEMPTS {
-        match try_to_migrate(connection).await {
+    for attempt in 1..MIGRATION_ATTEMPTS {
+        match try_to_migrate(connection, attempt > 1).await {
             Err(error) if is_contended(&error) => tokio::time::sleep(MIGRATION_PAUSE).await,
             outcome => return outcome.map_err(explain),
         }
     }
-    try_to_migrate(connection).await.map_err(explain)
+    try_to_migrate(connection, true).await.map_err(explain)
 }
 
 /// sqlx's own lock lasts for a session, which a pooler may hand to someone else.
-async fn try_to_migrate(connection: &mut PgConnection) -> Result<(), MigrateError> {
+async fn try_to_migrate(
+    connection: &mut PgConnection,
+    was_contended: bool,
+) -> Result<(), MigrateError> {
     let mut tx = connection.begin_with(BEGIN).await?;
-    let turn = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0));
-        SET LOCAL lock_timeout = '250ms'";
+    let turn = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0))";
     sqlx::raw_sql(turn).execute(&mut *tx).await?;
-    match sqlx::migrate!("./migrations").set_locking(false).run(&mut *tx).await {
+    let run = async {
+        if was_contended {
+            // Autovacuum gives way only to one who has waited for a second. This lock holds up no renewal.
+            let evict = "SET LOCAL lock_timeout = '5s'; LOCK leases IN SHARE UPDATE EXCLUSIVE MODE";
+            sqlx::raw_sql(evict).execute(&mut *tx).await?;
+        }
+        sqlx::raw_sql("SET LOCAL lock_timeout = '250ms'").execute(&mut *tx).await?;
+        sqlx::migrate!("./migrations").set_locking(false).run(&mut *tx).await
+    };
+    match run.await {
         Ok(()) => Ok(tx.commit().await?),
         // At once, since a rollback that a drop has queued would hold the locks through the pause.
         Err(error) => tx.rollback().await.map_or_else(|cause| Err(cause.into()), |()| Err(error)),
@@ -92,7 +103,9 @@ async fn try_to_migrate(connection: &mut PgConnection) -> Result<(), MigrateErro
 }
 
 fn is_contended(error: &MigrateError) -> bool {
-    let MigrateError::ExecuteMigration(error, _) = error else { return false };
+    let (MigrateError::ExecuteMigration(error, _) | MigrateError::Execute(error)) = error else {
+        return false;
+    };
     matches!(error.as_database_error().and_then(|it| it.code()).as_deref(), Some("55P03" | "40P01"))
 }
 

@@ -35,7 +35,7 @@ async fn holdings(executor: impl PgExecutor<'_>, id: EnvironmentId) -> Result<Ho
             WHERE e.id = $1 AND v.protected
             UNION ALL
             SELECT 'leases', id FROM leases
-            WHERE indexed_by('leases_of_environment', id) AND environment_id = $1 AND state IN ('acquiring', 'active')
+            WHERE indexed_by('leases_of_environment', id) AND environment_id = $1 AND state < 'ended'
             UNION ALL
             SELECT CASE
                 WHEN kind = 'template' THEN 'templates'
@@ -95,7 +95,7 @@ impl Store {
             "UPDATE resources SET ",
             owe_teardown!("'its environment was deleted'"),
             "WHERE indexed_by('resources_of_environment', id) AND environment_id = $2
-                AND state IN ('creating', 'parking', 'idle', 'ready')"
+                AND state <= 'ready' AND state <> 'leased'"
         ))
         .bind(actor)
         .bind(id)

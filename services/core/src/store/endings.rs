@@ -134,7 +134,7 @@ pub(super) async fn end_leases_of_environment(
     let end = ending.query(end_leases!(
         "l.id = ANY(ARRAY(
             SELECT id FROM leases WHERE indexed_by('leases_of_environment', id)
-                AND environment_id = $8 AND state IN ('acquiring', 'active')))
+                AND environment_id = $8 AND state < 'ended'))
          ORDER BY l.id FOR UPDATE OF l, r"
     ));
     Ok(end.bind(id).fetch(tx).try_for_each(|_| async { Ok(()) }).await?)

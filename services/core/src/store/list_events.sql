@@ -6,12 +6,12 @@ WITH matching AS NOT MATERIALIZED (
             SELECT position FROM event_marks
             WHERE indexed_by('event_marks_by_time', position) AND marked_at < $9::timestamptz
             ORDER BY marked_at DESC LIMIT 1))
-        AND ($4::text IS NULL OR tenant = $4)
-        AND ($5::text IS NULL OR environment = $5)
-        AND ($6::uuid IS NULL OR lease_id = $6)
-        AND ($7::uuid IS NULL OR resource_id = $7)
-        AND (cardinality($8::text[]) = 0 OR type = ANY($8))
-        AND ($9 IS NULL OR created_at >= $9)
+        AND likely(($4::text IS NULL OR tenant = $4)
+            AND ($5::text IS NULL OR environment = $5)
+            AND ($6::uuid IS NULL OR lease_id = $6)
+            AND ($7::uuid IS NULL OR resource_id = $7)
+            AND (cardinality($8::text[]) = 0 OR type = ANY($8))
+            AND ($9 IS NULL OR created_at >= $9))
 ), scope AS (
     -- The empty name stands for the events of no tenant.
     SELECT name FROM (SELECT name FROM tenants UNION ALL SELECT '') known WHERE name = coalesce($4, name)

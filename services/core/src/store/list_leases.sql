@@ -2,10 +2,10 @@
 WITH matching AS NOT MATERIALIZED (
     SELECT * FROM leases
     WHERE id < coalesce($1::uuid, 'ffffffff-ffff-ffff-ffff-ffffffffffff')
-        AND ($4::text IS NULL OR tenant = $4)
-        AND ($5::text IS NULL OR environment = $5)
-        AND ($6::text IS NULL OR holder = $6)
-        AND labels @> $7::jsonb
+        AND likely(($4::text IS NULL OR tenant = $4)
+            AND ($5::text IS NULL OR environment = $5)
+            AND ($6::text IS NULL OR holder = $6)
+            AND labels @> $7::jsonb)
 ), ranges AS (
     SELECT * FROM unnest(enum_range(NULL::lease_state)) state WHERE $3::boolean OR state <> 'ended'
 ), rarest_label AS (
@@ -45,7 +45,7 @@ WITH matching AS NOT MATERIALIZED (
         SELECT lease_id AS id FROM lease_labels
         WHERE (key, value, tenant, has_ended) = (label.key, label.value, t.name, g.has_ended)
             AND lease_id < coalesce($1, 'ffffffff-ffff-ffff-ffff-ffffffffffff')
-            AND (SELECT state = 'ended' FROM matching WHERE id = lease_id) = has_ended
+            AND likely((SELECT state = 'ended' FROM matching WHERE id = lease_id) = has_ended)
         ORDER BY lease_id DESC LIMIT (SELECT $2)) page
     WHERE $8 = 'label' AND t.name = coalesce($4, t.name)
 )

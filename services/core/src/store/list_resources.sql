@@ -5,12 +5,12 @@
 WITH matching AS NOT MATERIALIZED (
     SELECT * FROM resources
     WHERE id < coalesce($1::uuid, 'ffffffff-ffff-ffff-ffff-ffffffffffff')
-        AND ($5::text IS NULL OR tenant = $5)
-        AND ($6::text IS NULL OR environment = $6)
-        AND ($7::text IS NULL OR provider = $7)
-        AND ($8::uuid IS NULL OR account_id = $8)
-        AND ($9::text IS NULL OR reuse_key = $9)
-        AND (NOT $10::boolean OR state = 'pending_cleanup' AND stuck_at IS NOT NULL)
+        AND likely(($5::text IS NULL OR tenant = $5)
+            AND ($6::text IS NULL OR environment = $6)
+            AND ($7::text IS NULL OR provider = $7)
+            AND ($8::uuid IS NULL OR account_id = $8)
+            AND ($9::text IS NULL OR reuse_key = $9)
+            AND (NOT $10::boolean OR state = 'pending_cleanup' AND stuck_at IS NOT NULL))
 ), ranges AS (
     SELECT * FROM unnest(enum_range(NULL::resource_state)) state, unnest(enum_range(NULL::resource_kind)) kind
     WHERE (state = ANY($3::resource_state[]) OR cardinality($3) = 0 AND state <> 'destroyed')
@@ -53,7 +53,7 @@ WITH matching AS NOT MATERIALIZED (
     UNION ALL
     SELECT id FROM (
         SELECT id FROM matching WHERE indexed_by('stuck_cleanups', id)
-            AND state = 'pending_cleanup' AND stuck_at IS NOT NULL AND kind = coalesce($4, kind)
+            AND state = 'pending_cleanup' AND stuck_at IS NOT NULL AND likely(kind = coalesce($4, kind))
         ORDER BY id DESC LIMIT (SELECT $2)) page
     WHERE $11 = 'stuck'
 )

@@ -40,7 +40,7 @@ impl Store {
         Ok(Some(subject))
     }
 
-    pub(super) async fn has_migration_step(&self, subject: &str) -> Result<bool> {
+    pub(crate) async fn has_migration_step(&self, subject: &str) -> Result<bool> {
         let select =
             sqlx::query_scalar("SELECT EXISTS (SELECT FROM migration_steps WHERE subject = $1)");
         Ok(select.bind(subject).fetch_one(&self.pool).await?)
@@ -67,14 +67,14 @@ pub(super) fn old_replicas_would(harm: &str) -> Error {
 }
 
 async fn run(connection: &mut PgConnection, subject: &str, statement: String) -> Result<()> {
-    sqlx::raw_sql(AssertSqlSafe(statement)).execute(&mut *connection).await?;
     // A build that was cut short leaves an index that exists, but cannot be used.
-    let repair = sqlx::query_scalar::<_, String>(
-        "SELECT 'REINDEX INDEX CONCURRENTLY ' || indexrelid::regclass FROM pg_index
+    let remains = sqlx::query_scalar::<_, String>(
+        "SELECT 'DROP INDEX CONCURRENTLY ' || indexrelid::regclass FROM pg_index
          WHERE indexrelid = to_regclass($1) AND NOT indisvalid",
     );
-    if let Some(repair) = repair.bind(subject).fetch_optional(&mut *connection).await? {
-        sqlx::raw_sql(AssertSqlSafe(repair)).execute(connection).await?;
+    let clearing = remains.bind(subject).fetch_optional(&mut *connection).await?;
+    for statement in clearing.into_iter().chain([statement]) {
+        sqlx::raw_sql(AssertSqlSafe(statement)).execute(&mut *connection).await?;
     }
     Ok(())
 }

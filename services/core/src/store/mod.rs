@@ -4,8 +4,9 @@
 //! Changes of state write their own events, by triggers in the schema.
 //!
 //! No plan may depend on statistics. So a statement reads a large table by its primary key, or names its
-//! index with `indexed_by`. A limit is written `LIMIT (SELECT $n)` after an `ORDER BY`: a planner that knew
-//! it, and expected fewer rows, might read all that match and sort them.
+//! index with `indexed_by`. A limit is written `LIMIT (SELECT $n)` after an `ORDER BY`, and a filter
+//! before it in `likely`: a planner that expected fewer rows than the limit might read them all and sort.
+//! States are chosen by their order, since it may leave an `IN` out of an index's condition.
 
 /// Assignments that send a resource to cleanup, whoever had a claim on it. `$1` is the actor.
 macro_rules! owe_teardown {
@@ -22,14 +23,14 @@ macro_rules! owe_teardown {
 /// The states in which a resource counts against quotas and holds up its environment's delete.
 macro_rules! costs_money {
     () => {
-        " state IN ('creating', 'leased', 'parking', 'idle', 'ready', 'pending_cleanup') "
+        " state <= 'pending_cleanup' "
     };
 }
 
 /// The states in which a resource needs its provider and its credentials.
 macro_rules! is_unfinished {
     () => {
-        " state IN ('creating', 'leased', 'parking', 'idle', 'ready', 'pending_cleanup', 'unconfirmed') "
+        " state < 'destroyed' "
     };
 }
 

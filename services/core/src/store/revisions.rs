@@ -60,7 +60,11 @@ impl Store {
         findings: &Findings,
         retires_kept: bool,
     ) -> Result<Option<Revised>> {
-        let must_stay_current = !retires_kept && self.has_old_replicas().await?;
+        let (was, is) = (&old.revision.spec, spec);
+        let may_outdate = (&was.provider, &was.config, &was.secrets, was.template_id)
+            != (&is.provider, &is.config, &is.secrets, is.template_id)
+            || old.revision.findings.account != findings.account;
+        let must_stay_current = may_outdate && !retires_kept && self.has_old_replicas().await?;
         let mut tx = begin(&self.pool).await?;
         if hold(&mut tx, old, Hold::Exclusive).await? == Written::Stale {
             return Ok(None);
@@ -80,7 +84,7 @@ impl Store {
             "UPDATE resources SET ",
             owe_teardown!("'its environment was changed'"),
             "WHERE indexed_by('resources_of_environment', id) AND environment_id = $2
-                AND state IN ('creating', 'parking', 'idle') AND kind = 'sandbox'
+                AND state <= 'idle' AND state <> 'leased' AND kind = 'sandbox'
                 AND (lease_id IS NULL OR $5 AND state <> 'creating')
                 AND (revision_id IN (SELECT id FROM revisions WHERE environment_id = $2 AND generation < $3)
                     OR id = ANY(ARRAY(SELECT id FROM resources WHERE environment_id = $2 AND",

@@ -113,7 +113,7 @@ pub(super) async fn take_pooled(
          FROM unnest($1, $2, $3, $4, ARRAY(
                 SELECT id FROM resources
                 WHERE indexed_by('pooled_sandboxes', id) AND environment_id = $5 AND state = 'idle'
-                    AND kind = 'sandbox' AND lease_id IS NULL AND usable_until >= now() + $6
+                    AND kind = 'sandbox' AND lease_id IS NULL AND likely(usable_until >= now() + $6)
                 ORDER BY id LIMIT (SELECT cardinality($2)) FOR UPDATE SKIP LOCKED)
             ) AS taker (actor, lease_id, reuse_key, trace_parent, id)
          WHERE r.id = taker.id

@@ -12,7 +12,8 @@ impl Store {
     /// Analyzes each table that has doubled since it last was.
     pub(crate) async fn analyze_grown_tables(&self) -> Result<()> {
         let select = sqlx::query_scalar::<_, String>(
-            "SELECT 'ANALYZE (SKIP_LOCKED) ' || oid::regclass FROM pg_class
+            "SELECT 'SET LOCAL client_min_messages = error; ANALYZE (SKIP_LOCKED) ' || oid::regclass
+             FROM pg_class
              WHERE oid = ANY('{leases, lease_labels, resources, cleanup_attempts, orphans, events, new_events,
                     event_marks, environments, revisions, accounts, keys}'::regclass[])
                 AND pg_relation_size(oid) / current_setting('block_size')::int > 2 * greatest(relpages, 10)",

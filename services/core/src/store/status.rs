@@ -31,8 +31,8 @@ impl Store {
     ) -> Result<Vec<ProviderCounts>> {
         let select = sqlx::query_as(
             "WITH open AS NOT MATERIALIZED (
-                SELECT * FROM resources
-                WHERE state = ANY(array_remove(enum_range(NULL::resource_state), 'destroyed'))
+                SELECT * FROM resources WHERE state < 'destroyed'
+                UNION ALL SELECT * FROM resources WHERE state > 'destroyed'
             ), counts AS (
                 SELECT provider,
                     count(*) FILTER (WHERE state = 'creating') AS creating,

@@ -56,23 +56,13 @@ shelved() {
     done
 }
 
-# The tips of the commits that only a reflog names, as after a reset, or a checkout that leaves a
-# detached HEAD. What a push brought is the host's already, and what was amended lives on.
+# The tips of the commits that only a reflog names, as after a reset, an amend, or a checkout that
+# leaves a detached HEAD. What a push brought is the host's already, and stashes are listed apart.
 left_behind() {
-    for head in HEAD "$dir"/worktrees/*/HEAD; do
-        was_amended=false
-        reflog --format='%H %gs' "${head#"$dir"/}" | while read -r id action; do
-            $was_amended || echo "$id"
-            case $action in 'commit (amend)'*) was_amended=true ;; *) was_amended=false ;; esac
-        done
-    done | {
-        cat
-        reflog --format='^%H' --grep-reflog='^leasehold push' --all
-    } | git rev-list --stdin --not --all | xargs -r git merge-base --independent
-}
-
-reflog() {
-    git log --walk-reflogs --no-show-signature "$@" -- 2>/dev/null || true
+    {
+        git log --walk-reflogs --no-show-signature --format='^%H' --grep-reflog='^leasehold push' --all || true
+        git rev-list --walk-reflogs refs/stash | sed 's/^/^/'
+    } 2>/dev/null | git rev-list --reflog --stdin --not --all | xargs -r git merge-base --independent
 }
 
 # A commit of the index, if that has a version which is neither committed nor in a working file.
