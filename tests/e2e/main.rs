@@ -22,6 +22,7 @@ mod journeys;
 mod kubernetes;
 mod leases;
 mod limits;
+mod lists;
 mod local;
 mod manual;
 mod nonsense;

@@ -99,7 +99,7 @@ pub struct Settings {
     /// The most of those for one tenant
     #[arg(long, env = "LEASEHOLD_MAX_TENANT_STREAMS", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_tenant_streams: u32,
-    /// The most of those that carry commands, files or events. Each can hold 8 MiB. One tenant may have three quarters
+    /// The most of those that carry commands, files or events. Each can hold about 8 MiB. One tenant may have three quarters
     #[arg(long, env = "LEASEHOLD_MAX_DATA_STREAMS", default_value = "400", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_data_streams: u32,
     /// The most acquires that a replica has under way at one provider. One tenant may have half

@@ -21,6 +21,8 @@ pub(super) async fn fail_over(primary: &Postgres, url: &str) -> Postgres {
     let (open, _replication) = Link::for_any_user(primary);
     let mut copy = Command::new(primary.bin_dir().join("pg_basebackup"));
     copy.args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]);
+    // Without a slot, a checkpoint can remove the log that the standby has yet to fetch.
+    copy.args(["--create-slot", "--slot=standby"]);
     copy.args(["--dbname", &format!("{url}&host={}", open.path().display()), "--pgdata"])
         .arg(&data);
     Outcome::of(copy, b"").await.ok();

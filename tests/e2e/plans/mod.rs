@@ -223,3 +223,17 @@ async fn at_full_size() {
         println!("analyzed {analyzed:?}, {plans} plans: no scan is too long");
     }
 }
+
+#[tokio::test]
+async fn a_table_that_has_doubled_is_analyzed_without_autovacuum() {
+    let deployment = Deployment::start().await;
+    deployment.postgres.restart_with(&["autovacuum=off"]).await.unwrap();
+    let mut database = deployment.database().await;
+    let grow = "INSERT INTO new_events (type, actor) SELECT 'filler', 'test' FROM generate_series(1, 5000)";
+    execute(&mut database, grow).await;
+    let is_analyzed = "SELECT EXISTS (SELECT FROM pg_stats WHERE tablename = 'events')";
+    until("it is analyzed", async || {
+        sqlx::query_scalar(is_analyzed).fetch_one(&mut database).await.unwrap()
+    })
+    .await;
+}

@@ -119,7 +119,7 @@ impl Core {
         let (input, outputs) =
             self.while_running(lease, || self.workers.exec(&lease.sandbox, &start)).await?;
 
-        let (sender, output) = mpsc::channel(1);
+        let (sender, output) = mpsc::channel(2);
         let (core, lease) = (self.clone(), lease.clone());
         // A task of its own, so that the end of the lease reaches the worker even if nobody reads.
         tokio::spawn(async move {
@@ -145,8 +145,6 @@ impl Core {
         sender: &mpsc::Sender<Result<Output>>,
     ) -> Result<Output> {
         loop {
-            // Room first, so that a stalled reader holds one chunk less.
-            let room = sender.reserve().await;
             match outputs.next().await {
                 Ok(Output::Result(result)) => {
                     outputs.finish();
@@ -156,7 +154,7 @@ impl Core {
                     }
                     return Ok(Output::Result(result));
                 }
-                Ok(chunk) => drop(room.map(|room| room.send(Ok(chunk)))),
+                Ok(chunk) => drop(sender.send(Ok(chunk)).await),
                 Err(fault) => return Err(self.explain(lease, fault).await),
             }
         }

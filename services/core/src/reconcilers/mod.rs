@@ -44,8 +44,8 @@ pub(crate) fn start(core: &Arc<Core>) {
     every(core, "pools", poll, pools::refill);
     every(core, "housekeeping", poll * 2, housekeeping::tidy);
     every(core, "pruning", poll * 20, housekeeping::prune);
-    every(core, "statistics", poll * 4, housekeeping::analyze);
-    every_within(core, "migration", poll * 10, MIGRATION_TIMEOUT, housekeeping::finish_migration);
+    every(core, "statistics", poll * 10, housekeeping::analyze);
+    every_within(core, "migration", poll * 60, MIGRATION_TIMEOUT, housekeeping::finish_migration);
     every(core, "inventory", poll * 4, rounds::take_due_inventories);
     if leasehold_telemetry::has_metrics() {
         every(core, "census", core.settings.gauge_interval, census::take);

@@ -8,16 +8,19 @@ use crate::store::Written;
 use crate::store::inventory::Account;
 
 pub(super) async fn take_due_inventories(core: Arc<Core>) -> Result<()> {
+    if core.settings.inventory_interval.is_zero() {
+        return Ok(());
+    }
+    let due = core.store.accounts_on_round(None, true).await?;
     // Without its index, each page of an inventory would read the whole ledger.
-    if !core.settings.inventory_interval.is_zero()
-        && !core.store.has_migration_step("resources_of_account").await?
-    {
-        for account in core.store.accounts_on_round(None, true).await? {
-            // Each goes its own way, so that a slow account delays no other.
-            tokio::spawn(
-                core.draining.clone().run_until_cancelled_owned(take_turn(core.clone(), account)),
-            );
-        }
+    if due.is_empty() || core.store.has_migration_step("resources_of_account").await? {
+        return Ok(());
+    }
+    for account in due {
+        // Each goes its own way, so that a slow account delays no other.
+        tokio::spawn(
+            core.draining.clone().run_until_cancelled_owned(take_turn(core.clone(), account)),
+        );
     }
     Ok(())
 }
