@@ -1,36 +1,55 @@
-//! Compiles the protos with protox, so that building needs no `protoc`.
+//! Generates the Rust code of the protos. It uses protox, so that building needs no `protoc`.
 
 use std::error::Error;
+use std::io::Write;
 use std::path::PathBuf;
 use std::{env, fs};
 
-/// Messages that hold secrets. Their `Debug` is written by hand, in `src/redacted.rs`.
-const REDACTED: &[&str] = &[
-    ".leasehold.v1.Command",
-    ".leasehold.v1.CreateKeyResponse",
-    ".leasehold.v1.CreateProviderRequest",
-    ".leasehold.v1.SetSecretRequest",
-    ".leasehold.v1.SshAccess",
-    ".leasehold.v1.UpdateProviderRequest",
-    ".leasehold.provider.v1.Scope",
-    ".leasehold.provider.v1.ValidateConfigRequest",
-    ".leasehold.provider.v1.ExecStart",
-    ".leasehold.provider.v1.SshAccess",
-];
+struct Package {
+    name: &'static str,
+    /// The messages that hold secrets, each with the only fields that its `Debug` may show.
+    redacted: &'static [(&'static str, &'static [&'static str])],
+    /// The enums that get `short_name`, each with the prefix of its values.
+    short_named: &'static [(&'static str, &'static str)],
+}
+
+const API: Package = Package {
+    name: "leasehold.v1",
+    redacted: &[
+        ("Command", &["argv", "cwd", "secret_env", "timeout"]),
+        ("CreateKeyResponse", &["key"]),
+        ("CreateProviderRequest", &["name", "endpoints"]),
+        ("SetSecretRequest", &["name", "tenant"]),
+        ("SshAccess", &["host", "port", "expire_time"]),
+        ("UpdateProviderRequest", &["name", "endpoints", "update_mask"]),
+    ],
+    short_named: &[("ErrorReason", "ERROR_REASON_")],
+};
+
+const PROVIDER: Package = Package {
+    name: "leasehold.provider.v1",
+    redacted: &[
+        ("ExecStart", &["scope", "sandbox", "argv", "cwd", "timeout", "pty"]),
+        ("Scope", &["deployment_id", "config", "account"]),
+        ("SshAccess", &["host", "port", "expire_time"]),
+        ("ValidateConfigRequest", &["config"]),
+    ],
+    short_named: &[("ErrorReason", "ERROR_REASON_"), ("Capability", "CAPABILITY_")],
+};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=leasehold");
     if env::var_os("CARGO_FEATURE_API").is_some() {
-        compile("leasehold/v1", "api.binpb")?;
+        generate(&API)?;
     }
     if env::var_os("CARGO_FEATURE_PROVIDER").is_some() {
-        compile("leasehold/provider/v1", "provider.binpb")?;
+        generate(&PROVIDER)?;
     }
     Ok(())
 }
 
-fn compile(package_dir: &str, descriptor_file: &str) -> Result<(), Box<dyn Error>> {
-    let mut files = fs::read_dir(package_dir)?
+fn generate(Package { name, redacted, short_named }: &Package) -> Result<(), Box<dyn Error>> {
+    let mut files = fs::read_dir(name.replace('.', "/"))?
         .map(|entry| entry.map(|entry| entry.path()))
         .collect::<Result<Vec<_>, _>>()?;
     files.retain(|file| file.extension().is_some_and(|ext| ext == "proto"));
@@ -41,11 +60,48 @@ fn compile(package_dir: &str, descriptor_file: &str) -> Result<(), Box<dyn Error
     compiler.include_source_info(true).include_imports(true);
     compiler.open_files(files)?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    fs::write(out_dir.join(descriptor_file), compiler.encode_file_descriptor_set())?;
+    fs::write(out_dir.join(format!("{name}.binpb")), compiler.encode_file_descriptor_set())?;
 
     let mut config = tonic_prost_build::Config::new();
-    config.enable_type_names().bytes(["."]).btree_map(["."]).skip_debug(REDACTED);
+    config.enable_type_names().bytes(["."]).btree_map(["."]);
+    config.skip_debug(redacted.iter().map(|(message, _)| format!(".{name}.{message}")));
     tonic_prost_build::configure()
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
+
+    let mut code = fs::File::options().append(true).open(out_dir.join(format!("{name}.rs")))?;
+    for (message, fields) in *redacted {
+        writeln!(code, "{}", redacted_debug(message, fields))?;
+    }
+    for (enumeration, prefix) in *short_named {
+        writeln!(code, "{}", short_names(enumeration, prefix))?;
+    }
     Ok(())
+}
+
+fn redacted_debug(message: &str, fields: &[&str]) -> String {
+    let fields: String = fields.iter().map(|it| format!(".field({it:?}, &self.{it})")).collect();
+    format!(
+        "impl std::fmt::Debug for {message} {{
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {{
+                f.debug_struct({message:?}){fields}.finish_non_exhaustive()
+            }}
+        }}"
+    )
+}
+
+/// Errors and people name a value without its enum's prefix.
+fn short_names(enumeration: &str, prefix: &str) -> String {
+    format!(
+        "impl {enumeration} {{
+            /// This value's name without `{prefix}`.
+            pub fn short_name(self) -> &'static str {{
+                self.as_str_name().trim_start_matches({prefix:?})
+            }}
+
+            /// The inverse of [`short_name`](Self::short_name).
+            pub fn from_short_name(name: &str) -> Option<Self> {{
+                Self::from_str_name(&[{prefix:?}, name].concat())
+            }}
+        }}"
+    )
 }

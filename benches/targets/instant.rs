@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use leasehold_client::v1::EnvironmentSpec;
-use leasehold_proto::transport::Address;
 use leasehold_sdk::{
     self as sdk, Capability, Create, Description, DestroyOutcome, Provider, Ref, Sandbox,
     SandboxState, Scope, Secrets, ServeArgs, Validation,
 };
 use leasehold_telemetry::{Telemetry, TelemetryArgs};
+use leasehold_transport::Address;
 
 use crate::rig::{Process, Rig};
 

@@ -2,10 +2,10 @@
 
 use std::process::Stdio;
 
-use leasehold_client::transport::Address;
 use leasehold_client::v1::exec_result::Status;
 use leasehold_client::v1::*;
 use leasehold_client::{Client, ExecOutput, Output, command};
+use leasehold_transport::Address;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, UnixStream};
 

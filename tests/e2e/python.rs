@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
 use prost::Message;
 use prost_types::FileDescriptorSet;
 use tempfile::TempDir;

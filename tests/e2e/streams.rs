@@ -2,11 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use leasehold_client::transport::{Address, ExclusivePool};
 use leasehold_client::v1::exec_request::Input;
 use leasehold_client::v1::exec_service_client::ExecServiceClient;
 use leasehold_client::v1::*;
 use leasehold_client::{Client, Output, command};
+use leasehold_transport::{Address, ExclusivePool};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 

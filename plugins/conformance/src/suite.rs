@@ -6,8 +6,8 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
-use leasehold_proto::json::to_struct;
-use leasehold_proto::transport::{Address, Dialer};
+use leasehold_transport::json::to_struct;
+use leasehold_transport::{Address, Dialer};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 use tokio::sync::OnceCell;

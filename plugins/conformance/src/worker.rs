@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::{self as pb, Capability, DestroyOutcome, ErrorReason};
-use leasehold_proto::transport::Dialer;
+use leasehold_transport::Dialer;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;

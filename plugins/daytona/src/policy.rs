@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::{env, fs, iter};
 
-use leasehold_proto::transport;
 use leasehold_sdk::{Error, Result, Secrets};
 use reqwest::Url;
 use secrecy::ExposeSecret;
@@ -170,7 +169,8 @@ fn parse_api(text: &str) -> Result<Url, &'static str> {
 
 /// Also the subdomains of `localhost`, where a Daytona on this machine has its toolbox proxy.
 fn is_loopback(url: &Url) -> bool {
-    url.host_str().is_some_and(|host| transport::is_loopback(host) || host.ends_with(".localhost"))
+    url.host_str()
+        .is_some_and(|host| leasehold_transport::is_loopback(host) || host.ends_with(".localhost"))
 }
 
 /// Whether `url` is at `origin`, or at a subdomain of it with the same scheme and port.

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use leasehold_proto::transport::Address;
 use leasehold_sdk::{NotAfter, ServeArgs, ServeError};
+use leasehold_transport::Address;
 use uuid::Uuid;
 
 use crate::failure::Context;

@@ -1,7 +1,7 @@
 //! A provider's typed config, to and from the `Struct` that carries it.
 
-use leasehold_proto::json::{from_struct, to_struct};
 use leasehold_proto::provider::v1::Violation;
+use leasehold_transport::json::{from_struct, to_struct};
 use prost_types::Struct;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

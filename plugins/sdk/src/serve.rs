@@ -7,8 +7,8 @@ use std::{env, fs, io};
 
 use leasehold_proto::provider::v1::FILE_DESCRIPTOR_SET;
 use leasehold_proto::provider::v1::worker_service_server::WorkerServiceServer;
-use leasehold_proto::transport::{Address, BindError, ServerSecurity};
 use leasehold_telemetry::ObserveCalls;
+use leasehold_transport::{Address, BindError, ServerSecurity};
 use secrecy::SecretString;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::service::Routes;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::worker_service_server::WorkerService;
 use leasehold_proto::provider::v1::{self as wire, exec_request};
-use leasehold_proto::transport::heartbeat;
+use leasehold_transport::heartbeat;
 use secrecy::ExposeSecret;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};

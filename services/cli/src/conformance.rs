@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use leasehold_conformance::{Line, Options, Outcome};
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
 
 use crate::interrupts::Interrupts;
 use crate::security::Security;

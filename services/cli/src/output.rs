@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use leasehold_client::v1::{self, ErrorReason};
-use leasehold_proto::json::from_struct;
+use leasehold_transport::json::from_struct;
 use prost_reflect::{DescriptorPool, DynamicMessage, ReflectMessage};
 use serde_json::Value;
 
@@ -176,7 +176,7 @@ mod tests {
     #[test]
     fn a_configs_whole_numbers_are_shown_whole() {
         let written = r#"{"cpu":0.5,"image":"app:1.0","ports":[80,443],"user":1000}"#;
-        let config = leasehold_proto::json::to_struct(serde_json::from_str(written).unwrap());
+        let config = leasehold_transport::json::to_struct(serde_json::from_str(written).unwrap());
         let spec = v1::EnvironmentSpec { config: Some(config), ..Default::default() };
         let printed: Value = serde_json::from_str(&json(&spec).unwrap()).unwrap();
         assert_eq!(printed["config"], serde_json::from_str::<Value>(written).unwrap());

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use leasehold_client::transport::{Address, ClientIdentity, ClientSecurity, Dialer, SecurityError};
+use leasehold_transport::{Address, ClientIdentity, ClientSecurity, Dialer, SecurityError};
 
 use crate::config_file::read_text;
 

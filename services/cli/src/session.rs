@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use leasehold_client::Client;
-use leasehold_client::transport::Address;
 use leasehold_client::v1::GetLeaseRequest;
+use leasehold_transport::Address;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::output::{self, Message};

@@ -26,8 +26,8 @@ mod workers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehold_proto::transport::Listener;
 use leasehold_proto::v1;
+use leasehold_transport::Listener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 

@@ -9,7 +9,7 @@ use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::sync_in_request::Part;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::*;
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
 use sha2::{Digest, Sha256};
 use tonic::body::Body;
 use tonic::server::Grpc;

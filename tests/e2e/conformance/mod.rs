@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
 use rustix::process::Signal;
 use serde_json::Value;
 

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use leasehold_client::transport::Address;
 use leasehold_proto::provider::v1::Capability;
+use leasehold_transport::Address;
 
 use super::{SETTLE_WINDOW, failover};
 use crate::harness::{Backend, Deployment, Link, Process, Worker, socket_of};

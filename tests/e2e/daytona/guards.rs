@@ -23,7 +23,7 @@ async fn a_config_reaches_only_an_allowed_api_and_never_with_the_workers_key() {
     assert!(refused[0].field == "api_url" && refused[0].description.contains("--allow-api-url"));
     // Nor does a config that was never validated.
     let config = json!({"api_url": other.url()}).as_object().unwrap().clone();
-    rig.scope.config = Some(leasehold_proto::json::to_struct(config));
+    rig.scope.config = Some(leasehold_transport::json::to_struct(config));
     fails(rig.create_with(rig.create_request()).await, BadConfig, "--allow-api-url");
     assert_eq!((allowed.world().traffic.len(), other.world().traffic.len()), (0, 0));
 

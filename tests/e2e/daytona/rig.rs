@@ -5,12 +5,12 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, stream};
-use leasehold_proto::json::to_struct;
 use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::*;
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
+use leasehold_transport::json::to_struct;
 use serde_json::{Value, json};
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};

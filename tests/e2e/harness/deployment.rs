@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use leasehold_client::Client;
-use leasehold_client::transport::Address;
 use leasehold_client::v1::*;
 use leasehold_core::Keyring;
 use leasehold_postgres::Postgres;
+use leasehold_transport::Address;
 use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
 

@@ -13,7 +13,7 @@ pub(crate) mod workers;
 
 use std::time::{Duration, Instant};
 
-use leasehold_proto::transport::{Address, ClientSecurity};
+use leasehold_transport::{Address, ClientSecurity};
 use tonic::transport::Channel;
 
 pub(crate) use self::backend::{Backend, Behavior, Gate, Op};

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::{Capability, DescribeRequest};
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::server::NamedService;

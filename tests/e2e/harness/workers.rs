@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use leasehold_client::transport::Address;
 use leasehold_proto::provider::v1::Capability;
+use leasehold_transport::Address;
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 

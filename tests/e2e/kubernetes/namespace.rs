@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use leasehold_proto::json::to_struct;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::*;
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
+use leasehold_transport::json::to_struct;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tonic::Status;

@@ -11,7 +11,7 @@ use tonic_reflection::pb::v1 as reflection;
 use super::worker::*;
 
 async fn validate(worker: &Worker, config: serde_json::Value) -> ValidateConfigResponse {
-    let config = config.as_object().cloned().map(leasehold_proto::json::to_struct);
+    let config = config.as_object().cloned().map(leasehold_transport::json::to_struct);
     let request = ValidateConfigRequest { config, ..Default::default() };
     worker.client().validate_config(request).await.unwrap().into_inner()
 }

@@ -11,7 +11,7 @@ use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::*;
-use leasehold_proto::transport::Address;
+use leasehold_transport::Address;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 use tokio::sync::mpsc;

@@ -1,7 +1,7 @@
 //! docs/api.md: its calls and errors come from the descriptors, and its roles from a real server.
 
-use leasehold_client::transport::Address;
 use leasehold_client::v1::FILE_DESCRIPTOR_SET;
+use leasehold_transport::Address;
 use prost_reflect::{DescriptorPool, FileDescriptor, MethodDescriptor};
 use tonic::Code;
 

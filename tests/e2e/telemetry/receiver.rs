@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::routing::post;
 use bytes::Bytes;
-use leasehold_client::transport::Address;
+use leasehold_transport::Address;
 use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_server::{
     MetricsService, MetricsServiceServer,
 };

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use leasehold_client::Client;
-use leasehold_client::transport::Address;
 use leasehold_client::v1::Lease;
 use leasehold_client::workspace::{Changes, Pulled, Push, RelPath, SyncOptions};
 use leasehold_proto::provider::v1::Capability::{self, ExecBinarySafe, Scan, SyncIn, SyncOut};
+use leasehold_transport::Address;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream, unix};
 

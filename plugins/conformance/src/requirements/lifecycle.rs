@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use futures::future::join_all;
-use leasehold_proto::json::{from_struct, to_struct};
 use leasehold_proto::provider::v1::{
     self as pb, Capability, DestroyOutcome, ErrorReason, SandboxState,
 };
+use leasehold_transport::json::{from_struct, to_struct};
 use tonic::Code;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;

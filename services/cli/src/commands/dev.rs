@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use leasehold_client::transport::{Address, ServerSecurity};
 use leasehold_core::Settings;
 use leasehold_postgres::Postgres;
+use leasehold_transport::{Address, ServerSecurity};
 
 use crate::interrupts::Interrupts;
 use crate::output;

@@ -148,7 +148,7 @@ impl SpecFlags {
         }
         set!(
             provider = provider,
-            config = config_file::read(&config)?.map(leasehold_proto::json::to_struct),
+            config = config_file::read(&config)?.map(leasehold_transport::json::to_struct),
             secrets = secrets.into_iter().collect(),
             secret_env = secret_env.into_iter().collect(),
             default_ttl = Some(default_ttl),

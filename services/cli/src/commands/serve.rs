@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use leasehold_client::transport::{Address, ServerSecurity};
 use leasehold_core::{Database, Keyring, Replica, Settings};
+use leasehold_transport::{Address, ServerSecurity};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::config_file;

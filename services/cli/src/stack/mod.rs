@@ -7,11 +7,11 @@ mod supervisor;
 pub(crate) mod throwaway;
 
 use anyhow::{Context, Result};
-use leasehold_client::transport::{Address, Listener};
 use leasehold_client::v1::{self, ErrorReason};
 use leasehold_client::{Client, Error};
 use leasehold_core::{Database, Keyring, Replica, Settings};
 use leasehold_postgres::Postgres;
+use leasehold_transport::{Address, Listener};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;

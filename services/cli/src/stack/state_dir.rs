@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use leasehold_client::transport::Address;
+use leasehold_transport::Address;
 
 const LOCK: &str = "lock";
 const ADDRESS: &str = "address";

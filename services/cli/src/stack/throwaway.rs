@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 use leasehold_client::Client;
-use leasehold_client::transport::Address;
 use leasehold_core::Settings;
 use leasehold_postgres::Postgres;
+use leasehold_transport::Address;
 use tempfile::TempDir;
 
 use super::state_dir::{StateDir, is_deserted};

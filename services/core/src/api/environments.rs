@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use leasehold_proto::json;
 use leasehold_proto::v1::environment_service_server::EnvironmentService;
 use leasehold_proto::v1::{self, *};
+use leasehold_transport::json;
 use serde_json::{Map, Value};
 use tonic::Request;
 

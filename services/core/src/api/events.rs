@@ -1,8 +1,8 @@
 //! `EventService`.
 
-use leasehold_proto::transport::heartbeat;
 use leasehold_proto::v1::event_service_server::EventService;
 use leasehold_proto::v1::{self, *};
+use leasehold_transport::heartbeat;
 use tokio::time::Instant;
 use tonic::{Request, Response};
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1 as plugin;
-use leasehold_proto::transport::heartbeat;
 use leasehold_proto::v1::exec_service_server::ExecService;
 use leasehold_proto::v1::{self, *};
+use leasehold_transport::heartbeat;
 use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
 

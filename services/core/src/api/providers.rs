@@ -1,8 +1,8 @@
 //! `ProviderService`.
 
-use leasehold_proto::transport::Address;
 use leasehold_proto::v1::provider_service_server::ProviderService;
 use leasehold_proto::v1::{self, *};
+use leasehold_transport::Address;
 use tonic::Request;
 
 use super::access::Call;

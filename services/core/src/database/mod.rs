@@ -4,7 +4,7 @@ mod tunnel;
 
 use std::{env, fmt, fs};
 
-use leasehold_proto::transport::is_loopback;
+use leasehold_transport::is_loopback;
 use sqlx::ConnectOptions;
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use url::Url;

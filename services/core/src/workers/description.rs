@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehold_proto::json;
 use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason};
+use leasehold_transport::json;
 use prost::Message;
 
 use super::fault::scrub;

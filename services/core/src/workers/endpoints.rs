@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use leasehold_proto::provider::v1::ErrorReason;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
-use leasehold_proto::transport::{
+use leasehold_transport::{
     Address, ClientIdentity, ClientSecurity, Dialer, Exclusive, ExclusivePool, SecurityError,
 };
 use secrecy::ExposeSecret;

@@ -13,8 +13,8 @@ pub(crate) mod sync;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehold_proto::json;
 use leasehold_proto::provider::v1::{ErrorReason, Scope};
+use leasehold_transport::json;
 use tonic::Status;
 
 pub(crate) use self::calls::{Condition, Destroyed, Seen};

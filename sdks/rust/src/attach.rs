@@ -1,8 +1,8 @@
 //! Following a detached command through restarts of the core and the worker.
 
-use leasehold_proto::transport::heartbeat::Watched;
 use leasehold_proto::v1::attach_exec_response::Output as Sent;
 use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason};
+use leasehold_transport::heartbeat::Watched;
 
 use crate::reconnect::Reconnection;
 use crate::{Client, Error, Output, Result};

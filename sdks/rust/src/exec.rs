@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 use futures::StreamExt;
-use leasehold_proto::transport::Exclusive;
 use leasehold_proto::v1::exec_request::Input;
 use leasehold_proto::v1::{self, ExecResult, Signal, TerminalSize, exec_response};
+use leasehold_transport::Exclusive;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 

@@ -1,4 +1,5 @@
-//! Addresses, TLS, and HTTP/2 set up alike at both ends of every connection.
+//! What both ends of every gRPC connection share: addresses, TLS, HTTP/2 settings, heartbeats, and
+//! the encoding of JSON configs.
 //!
 //! Both ends refuse plaintext that leaves the machine, unless they are told to allow it.
 
@@ -6,6 +7,7 @@ mod address;
 mod dial;
 mod exclusive;
 pub mod heartbeat;
+pub mod json;
 mod listen;
 mod tls;
 
@@ -28,9 +30,3 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// clients that ping more often than every five minutes, so a worker's clients leave it to TCP.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PONG_TIMEOUT: Duration = Duration::from_secs(20);
-
-/// glibc hands freed memory back to the kernel once it has twice the largest block that was freed so
-/// far, and a stream's buffers would then be faulted in again for each message. So free a large one.
-fn keep_freed_buffers() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(2 * STREAM_WINDOW as usize)));
-}

@@ -47,7 +47,6 @@ pub struct Exclusive {
 impl ExclusivePool {
     /// A pool with no connection yet.
     pub fn new(dialer: Dialer) -> Self {
-        super::keep_freed_buffers();
         Self(Arc::new(Pool { dialer, idle: Mutex::default() }))
     }
 

@@ -176,7 +176,6 @@ async fn serve<T: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
     shutdown: impl Future<Output = ()>,
     grace: Duration,
 ) -> Result<(), tonic::transport::Error> {
-    keep_freed_buffers();
     // tonic would hold the socket open while it drains, and new clients would wait there in vain.
     let (hand_over, incoming) = mpsc::channel(1);
     let accepting = async move {

@@ -26,8 +26,9 @@ mod reconnect;
 mod rescue;
 pub mod workspace;
 
-use leasehold_proto::transport::{Address, ClientSecurity, Dialer, Exclusive, ExclusivePool};
-pub use leasehold_proto::{transport, v1};
+pub use leasehold_proto::v1;
+pub use leasehold_transport as transport;
+use leasehold_transport::{Address, ClientSecurity, Dialer, Exclusive, ExclusivePool};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;

@@ -1,7 +1,7 @@
 //! Following the event log through cuts, silences and restarts of the core.
 
-use leasehold_proto::transport::heartbeat::{self, Watched};
 use leasehold_proto::v1::{Event, FollowEventsRequest, FollowEventsResponse};
+use leasehold_transport::heartbeat::{self, Watched};
 use tonic::IntoRequest;
 
 use crate::reconnect::Reconnection;
