@@ -29,13 +29,13 @@ pub(crate) struct Directories {
 }
 
 impl Directories {
-    /// The name bears both ids, so a sandbox is found without a handle, and by its deployment only.
+    /// The name has both ids, so a sandbox is found without a handle, and only by its deployment.
     fn path(&self, scope: &Scope<Config>, id: Uuid) -> PathBuf {
         self.root.join(format!("{}.{id}", scope.deployment_id))
     }
 }
 
-/// When in doubt, an error is transient: the core then keeps watch, and tries again.
+/// When in doubt, an error is transient: the core then allows for a late effect, and retries.
 fn transient(error: io::Error) -> Error {
     Error::transient(error.to_string())
 }

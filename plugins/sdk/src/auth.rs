@@ -1,4 +1,4 @@
-//! The bearer token that the core must show to a worker.
+//! The bearer token that the core must send to a worker.
 
 use std::sync::Arc;
 
@@ -9,16 +9,16 @@ use tonic::{Request, Status};
 
 use crate::Error;
 
-/// Lets a call through if it carries the token, or if there is none to carry.
+/// Lets a call through if it carries the token, or if the worker has no token.
 #[derive(Clone)]
 pub(crate) struct RequireToken(pub(crate) Option<Arc<SecretString>>);
 
 impl Interceptor for RequireToken {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let Some(token) = &self.0 else { return Ok(request) };
-        let shown = (request.metadata().get("authorization"))
+        let sent = (request.metadata().get("authorization"))
             .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        if shown.is_some_and(|shown| shown.ct_eq(token.expose_secret().as_bytes()).into()) {
+        if sent.is_some_and(|sent| sent.ct_eq(token.expose_secret().as_bytes()).into()) {
             return Ok(request);
         }
         let remedy = "register the provider with the token that its worker was started with";

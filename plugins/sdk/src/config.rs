@@ -1,4 +1,4 @@
-//! A provider's typed config, to and from the `Struct` that carries it.
+//! Converts a provider's typed config to and from a protobuf `Struct`.
 
 use leasehold_proto::provider::v1::Violation;
 use leasehold_transport::json::{from_struct, to_struct};
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{Error, Result};
 
-/// Decodes a config, or names its first faulty field. An absent config is an empty one.
+/// Decodes a config, or names its first invalid field. An absent config is an empty one.
 pub(crate) fn decode<C: DeserializeOwned>(config: Option<Struct>) -> Result<C, Violation> {
     let object = Value::Object(from_struct(config.unwrap_or_default()));
     serde_path_to_error::deserialize(object).map_err(|error| Violation {

@@ -12,11 +12,11 @@ use crate::{ArchiveInput, ArchiveOutput, Error, Hash, Part, RelPath, Result, Rul
 
 /// Each call holds a blocking thread, and must leave enough of those for the worker's other calls.
 const MAX_CALLS: usize = 128;
-/// How many transfers' files may be hashed ahead at once. The rest wait for their next scan.
+/// How many transfers may pre-hash their files at once. Others leave that to the next scan.
 const MAX_HASHING_AHEAD: usize = 4;
 
-/// Serves the three sync calls on a work directory. A running sandbox cannot lead it outside that,
-/// and if the worker is root, what it creates goes to the work directory's owner.
+/// Serves the three sync calls on a work directory. A running sandbox cannot trick it into leaving
+/// that directory. If the worker is root, what it creates goes to the work directory's owner.
 pub struct DirectorySync {
     calls: Arc<Semaphore>,
     hashing_ahead: Arc<Semaphore>,
@@ -60,12 +60,12 @@ impl DirectorySync {
                 }
             }
         };
-        let (target, paths) = self.in_thread(work_dir, unpack).await?;
-        if let Ok(turn) = self.hashing_ahead.clone().try_acquire_owned() {
+        let (target, paths) = self.run_blocking(work_dir, unpack).await?;
+        if let Ok(permit) = self.hashing_ahead.clone().try_acquire_owned() {
             let caches = self.caches.clone();
             tokio::task::spawn_blocking(move || {
                 caches.put(key, workspace::hash_ahead(&target, &paths));
-                drop(turn);
+                drop(permit);
             });
         }
         Ok(())
@@ -79,7 +79,7 @@ impl DirectorySync {
         paths: Vec<RelPath>,
         output: ArchiveOutput,
     ) -> Result<Hash> {
-        self.in_thread(work_dir, move |root, runtime| {
+        self.run_blocking(work_dir, move |root, runtime| {
             let mut sink = |chunk: Vec<u8>| {
                 runtime.block_on(output.send(chunk.into())).or(Err(workspace::Error::Incomplete))
             };
@@ -98,19 +98,19 @@ impl DirectorySync {
         let scan = move |root: Dir, _| {
             Ok((workspace::scan(&root.descend(&directory)?, &rules, &mut cache)?, cache))
         };
-        let (tree, cache) = self.in_thread(work_dir, scan).await?;
+        let (tree, cache) = self.run_blocking(work_dir, scan).await?;
         self.caches.put(key, cache);
         Ok(tree)
     }
 
-    async fn in_thread<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         &self,
         work_dir: PathBuf,
         work: impl FnOnce(Dir, Handle) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.calls.clone().acquire_owned().await;
+        let permit = self.calls.clone().acquire_owned().await;
         let task = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             work(Dir::open(&work_dir)?, Handle::current())
         });
         task.await.map_err(|error| Error::transient(format!("the transfer broke off: {error}")))?

@@ -7,7 +7,7 @@ use leasehold_proto::provider::v1::{ERROR_DOMAIN, ErrorReason};
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-/// A message travels in a trailer, and peers refuse large ones.
+/// The message is sent in an HTTP/2 trailer, and peers reject large trailers.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// The outcome of a provider's call.
@@ -23,8 +23,8 @@ pub struct Error {
     reason: ErrorReason,
     message: String,
     retry_after: Option<Duration>,
-    /// The caller went away, which is no fault of the worker's.
-    pub(crate) is_hang_up: bool,
+    /// The caller disconnected. That is not a failure of the worker, so it is not logged.
+    pub(crate) is_disconnect: bool,
 }
 
 macro_rules! constructors {
@@ -41,7 +41,7 @@ impl Error {
     pub fn new(reason: ErrorReason, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { reason, message, retry_after: None, is_hang_up: false }
+        Self { reason, message, retry_after: None, is_disconnect: false }
     }
 
     constructors! {

@@ -3,6 +3,7 @@
 //! Nothing is read ahead and little is queued, so each side moves at the other's pace. Running and
 //! killing the command are the provider's job.
 
+use std::mem::replace;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use tonic::{Status, Streaming};
 use crate::request::{into_secrets, non_empty};
 use crate::{Error, Result, Secrets, Signal, TerminalSize};
 
-/// The core holds a few chunks for each reader that has stalled.
+/// Kept small, because the core buffers a few chunks for each reader that has stalled.
 const MAX_CHUNK_BYTES: usize = 256 << 10;
 const QUEUED_CHUNKS: usize = 2;
 
@@ -43,10 +44,10 @@ impl Command {
             .map_err(|_| Error::invalid_request("the timeout is negative"))?;
         let (cwd, env) = (non_empty(start.cwd), into_secrets(start.env));
         let command = Self { argv: start.argv, cwd, env, timeout, pty: start.pty };
-        command.fault().map_or(Ok(command), |fault| Err(Error::invalid_request(fault)))
+        command.violation().map_or(Ok(command), |violation| Err(Error::invalid_request(violation)))
     }
 
-    fn fault(&self) -> Option<&'static str> {
+    fn violation(&self) -> Option<&'static str> {
         let mut texts = (self.argv.iter().chain(&self.cwd).map(String::as_str))
             .chain(self.env.values().map(ExposeSecret::expose_secret));
         if self.argv.is_empty() {
@@ -98,7 +99,9 @@ impl ExecInput {
         loop {
             let input = match self.requests.message().await.ok()??.input {
                 Some(Wire::Stdin(bytes)) => (!self.stdin_closed).then_some(Input::Stdin(bytes)),
-                Some(Wire::CloseStdin(_)) => self.close_stdin(),
+                Some(Wire::CloseStdin(_)) => {
+                    (!replace(&mut self.stdin_closed, true)).then_some(Input::CloseStdin)
+                }
                 Some(Wire::Signal(number)) => (Signal::try_from(number).ok())
                     .filter(|signal| *signal != Signal::Unspecified)
                     .map(Input::Signal),
@@ -110,10 +113,6 @@ impl ExecInput {
             }
         }
     }
-
-    fn close_stdin(&mut self) -> Option<Input> {
-        (!std::mem::replace(&mut self.stdin_closed, true)).then_some(Input::CloseStdin)
-    }
 }
 
 /// The caller has gone, and the command must be killed.
@@ -124,7 +123,7 @@ pub struct Disconnected;
 impl From<Disconnected> for Error {
     fn from(gone: Disconnected) -> Self {
         let mut error = Self::transient(gone.to_string());
-        error.is_hang_up = true;
+        error.is_disconnect = true;
         error
     }
 }

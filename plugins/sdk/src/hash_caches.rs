@@ -1,4 +1,4 @@
-//! The hashes that a worker keeps between scans, for the directories that it saw last.
+//! An LRU cache of file hashes by directory, so that a scan rehashes only what has changed.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use leasehold_workspace::HashCache;
 
-/// At some 100 bytes each.
+/// Each file takes about 100 bytes.
 const MAX_FILES: usize = 500_000;
 const MAX_DIRECTORIES: usize = 1024;
 
@@ -21,7 +21,7 @@ impl HashCaches {
         found.and_then(|index| caches.remove(index)).unwrap_or_default().1
     }
 
-    /// Adds to what is known of a directory, and forgets the oldest others if there is no room.
+    /// Merges into a directory's hashes, and evicts the oldest directories if the cache is full.
     pub(crate) fn put(&self, directory: PathBuf, mut cache: HashCache) {
         cache.absorb(self.take(&directory));
         let (mut caches, mut files) = (self.lock(), 0);

@@ -1,4 +1,4 @@
-//! The trait that a plugin implements. Its arguments are in `request`, its results in `answer`.
+//! The trait that a plugin implements. Its arguments are in `request`, its results in `response`.
 
 use std::time::Duration;
 
@@ -39,7 +39,7 @@ pub trait Provider: Send + Sync + 'static {
         request: Create,
     ) -> impl Future<Output = Result<Sandbox>> + Send;
 
-    /// Reports a sandbox of which any part is left.
+    /// Reports a sandbox's state, as long as any part of it exists.
     fn get(
         &self,
         scope: Scope<Self::Config>,
@@ -53,8 +53,8 @@ pub trait Provider: Send + Sync + 'static {
         sandbox: Ref,
     ) -> impl Future<Output = Result<DestroyOutcome>> + Send;
 
-    /// Says where a config points, if that can be known. This is asked before every call, which is
-    /// refused if it names another account.
+    /// Returns the account that a config points at, if that can be known. The SDK asks before every
+    /// call, and refuses a call that names another account.
     fn account(
         &self,
         config: &Self::Config,

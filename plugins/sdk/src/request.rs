@@ -16,7 +16,7 @@ const MAX_PAGE_SIZE: usize = 1000;
 /// Values that must not be logged or stored, by name.
 pub type Secrets = BTreeMap<String, SecretString>;
 
-/// Whose call this is, and where it goes. Its account has been checked.
+/// The deployment that makes a call, and the backend account that it is for, already checked.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Scope<C> {
@@ -71,7 +71,7 @@ impl NotAfter {
 pub struct Create {
     /// The id to name or label it with.
     pub id: Uuid,
-    /// When this request lapses.
+    /// When this request expires.
     pub not_after: NotAfter,
     /// When the sandbox should end by itself. It had not passed when the request came.
     pub hard_deadline: Option<SystemTime>,
@@ -89,7 +89,7 @@ pub struct Capture {
     pub template_id: Uuid,
     /// A name for people, not unique.
     pub label: String,
-    /// When this request lapses.
+    /// When this request expires.
     pub not_after: NotAfter,
 }
 
@@ -115,8 +115,7 @@ impl PageRequest {
 }
 
 impl Ref {
-    pub(crate) fn parse(field: &str, reference: Option<wire::Ref>) -> Result<Self> {
-        let wire::Ref { id, handle } = reference.unwrap_or_default();
+    pub(crate) fn parse(field: &str, wire::Ref { id, handle }: wire::Ref) -> Result<Self> {
         Ok(Self { id: parse_id(&format!("{field}.id"), &id)?, handle: non_empty(handle) })
     }
 }

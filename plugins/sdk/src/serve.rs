@@ -67,7 +67,7 @@ impl ServeArgs {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ServeError {
-    /// It would listen on TCP for anyone.
+    /// It would listen on TCP without a token.
     #[error("a worker on TCP needs a token; set {TOKEN_VARIABLE}, or pass --token-file")]
     TokenRequired,
     /// The token could not be sent in a header.
@@ -84,15 +84,15 @@ pub enum ServeError {
     Server(#[source] Box<dyn std::error::Error + Send + Sync>),
 }
 
-fn failed(cause: impl std::error::Error + Send + Sync + 'static) -> ServeError {
+fn server_error(cause: impl std::error::Error + Send + Sync + 'static) -> ServeError {
     ServeError::Server(Box::new(cause))
 }
 
 /// Serves `provider`, with health and reflection, until SIGTERM or SIGINT.
 pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), ServeError> {
     let token = RequireToken(args.token()?.map(Arc::new));
-    let mut terminate = signal(SignalKind::terminate()).map_err(failed)?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(failed)?;
+    let mut terminate = signal(SignalKind::terminate()).map_err(server_error)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(server_error)?;
 
     let provider = Arc::new(provider);
     let reflection = || {
@@ -102,10 +102,10 @@ pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), Ser
     };
     let routes = Routes::new(HealthServer::new(ProviderHealth(provider.clone())))
         .add_service(WorkerServiceServer::with_interceptor(Service(provider.clone()), token))
-        .add_service(reflection().build_v1().map_err(failed)?)
-        .add_service(reflection().build_v1alpha().map_err(failed)?)
+        .add_service(reflection().build_v1().map_err(server_error)?)
+        .add_service(reflection().build_v1alpha().map_err(server_error)?)
         .into_axum_router()
-        .layer(ObserveCalls::new(FILE_DESCRIPTOR_SET).map_err(failed)?);
+        .layer(ObserveCalls::new(FILE_DESCRIPTOR_SET).map_err(server_error)?);
 
     let listener = args.listen.bind_with(&args.security).await?;
     let name = provider.describe().name;
@@ -116,5 +116,5 @@ pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), Ser
             _ = interrupt.recv() => {}
         }
     };
-    listener.serve(routes.into(), stop, SHUTDOWN_GRACE).await.map_err(failed)
+    listener.serve(routes.into(), stop, SHUTDOWN_GRACE).await.map_err(server_error)
 }

@@ -1,37 +1,41 @@
-//! The gRPC edge of a worker. Each handler parses, calls the provider, and converts the answer.
+//! A worker's gRPC handlers. Each parses its request, calls the provider and converts the result.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures::StreamExt;
+use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::worker_service_server::WorkerService;
-use leasehold_proto::provider::v1::{self as wire, exec_request};
+use leasehold_proto::provider::v1::{self as wire, exec_request, sync_in_request};
 use leasehold_transport::heartbeat;
-use secrecy::ExposeSecret;
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::{Instrument, Span, field};
 
 use crate::request::{into_secrets, parse_id, parse_time};
 use crate::{
-    Capability, Capture, Command, Create, DestroyOutcome, Error, ErrorReason, ExecInput,
-    ExecOutput, Exit, NotAfter, PageRequest, Provider, Ref, Result, Sandbox, Scope, SshAccess,
-    Started, Template, config, sync,
+    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Error, ErrorReason,
+    ExecInput, ExecOutput, Exit, NotAfter, PageRequest, Place, Provider, Ref, RelPath, Result,
+    Scope, Started, config, sync,
 };
 
+const QUEUED_SYNC_MESSAGES: usize = 2;
 /// How long a caller may take to say what an exec is to run.
 const EXEC_START_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Answer<T> = Result<Response<T>, Status>;
+type Reply<T> = Result<Response<T>, Status>;
 
 pub(crate) struct Service<P>(pub(crate) Arc<P>);
 
 impl<P: Provider> Service<P> {
     /// Decodes a scope, and refuses one whose config points at another account than it names.
-    pub(crate) async fn scope(&self, scope: Option<wire::Scope>) -> Result<Scope<P::Config>> {
+    async fn scope(&self, scope: Option<wire::Scope>) -> Result<Scope<P::Config>> {
         let scope = scope.unwrap_or_default();
         let deployment_id = parse_id("scope.deployment_id", &scope.deployment_id)?;
-        let config = config::decode(scope.config).map_err(|fault| {
-            Error::bad_config(format!("config key {:?}: {}", fault.field, fault.description))
+        let config = config::decode(scope.config).map_err(|it| {
+            Error::bad_config(format!("config key {:?}: {}", it.field, it.description))
         })?;
         let secrets = into_secrets(scope.secrets);
         if !scope.account.is_empty() {
@@ -46,6 +50,13 @@ impl<P: Provider> Service<P> {
         Ok(Scope { deployment_id, config, secrets })
     }
 
+    async fn place(&self, place: Option<wire::Place>) -> Result<(Scope<P::Config>, Place)> {
+        let wire::Place { scope, sandbox, directory } = place.unwrap_or_default();
+        let scope = self.scope(scope).await?;
+        let sandbox = target("sandbox", sandbox)?;
+        Ok((scope, Place { sandbox, directory: RelPath::parse(&directory)? }))
+    }
+
     async fn run_command(
         &self,
         mut requests: Streaming<wire::ExecRequest>,
@@ -58,7 +69,7 @@ impl<P: Provider> Service<P> {
             return Err(Error::invalid_request("an exec must begin with `start`"));
         };
         let scope = self.scope(start.scope.take()).await?;
-        let sandbox = subject("sandbox", start.sandbox.take())?;
+        let sandbox = target("sandbox", start.sandbox.take())?;
         let command = Command::parse(start)?;
         if command.pty.is_some() && !self.0.describe().capabilities.contains(&Capability::ExecPty) {
             return Err(Error::unsupported("this provider cannot give a command a terminal"));
@@ -68,10 +79,10 @@ impl<P: Provider> Service<P> {
 }
 
 /// Runs one call, and logs why it failed.
-pub(crate) async fn logged<T>(call: impl Future<Output = Result<T>>) -> Result<T, Status> {
+async fn logged<T>(call: impl Future<Output = Result<T>>) -> Result<T, Status> {
     let outcome = call.await;
     match &outcome {
-        Err(error) if error.is_hang_up => {}
+        Err(error) if error.is_disconnect => {}
         Err(error) if error.reason() == ErrorReason::Transient => tracing::warn!(%error, "failed"),
         Err(error) => tracing::debug!(reason = error.reason().short_name(), %error, "refused"),
         Ok(_) => {}
@@ -79,26 +90,41 @@ pub(crate) async fn logged<T>(call: impl Future<Output = Result<T>>) -> Result<T
     Ok(outcome?)
 }
 
-async fn answer<T>(call: impl Future<Output = Result<T>>) -> Answer<T> {
+async fn unary<T>(call: impl Future<Output = Result<T>>) -> Reply<T> {
     logged(call).await.map(Response::new)
 }
 
-/// Parses the name of what a call is about, and notes it in the call's span.
-pub(crate) fn subject(name: &str, reference: Option<wire::Ref>) -> Result<Ref> {
-    let reference = Ref::parse(name, reference)?;
+/// Streams what `call` sends, and then what it returns. `call` is dropped if the caller goes away.
+fn streaming<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    call: impl FnOnce(sync::Sender<T>) -> F,
+) -> Reply<BoxStream<T>> {
+    let (sender, responses) = mpsc::channel(QUEUED_SYNC_MESSAGES);
+    let call = logged(call(sender.clone())).in_current_span();
+    tokio::spawn(async move {
+        tokio::select! {
+            last = call => drop(sender.send(last).await),
+            () = sender.closed() => {}
+        }
+    });
+    Ok(Response::new(ReceiverStream::new(responses).boxed()))
+}
+
+/// Parses the sandbox or template that a call is about, and records its id in the call's span.
+fn target(name: &str, reference: Option<wire::Ref>) -> Result<Ref> {
+    let reference = Ref::parse(name, reference.unwrap_or_default())?;
     Span::current().record("id", field::display(reference.id));
     Ok(reference)
 }
 
 #[tonic::async_trait]
 impl<P: Provider> WorkerService for Service<P> {
-    type ExecStream = tonic::codegen::BoxStream<wire::ExecResponse>;
-    type SyncInStream = sync::Responses<wire::SyncInResponse>;
-    type SyncOutStream = sync::Responses<wire::SyncOutResponse>;
-    type ScanStream = sync::Responses<wire::ScanResponse>;
+    type ExecStream = BoxStream<wire::ExecResponse>;
+    type SyncInStream = BoxStream<wire::SyncInResponse>;
+    type SyncOutStream = BoxStream<wire::SyncOutResponse>;
+    type ScanStream = BoxStream<wire::ScanResponse>;
 
-    async fn describe(&self, _: Request<wire::DescribeRequest>) -> Answer<wire::DescribeResponse> {
-        answer(async {
+    async fn describe(&self, _: Request<wire::DescribeRequest>) -> Reply<wire::DescribeResponse> {
+        unary(async {
             let description = self.0.describe();
             Ok(wire::DescribeResponse {
                 name: description.name,
@@ -115,34 +141,34 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn validate_config(
         &self,
         request: Request<wire::ValidateConfigRequest>,
-    ) -> Answer<wire::ValidateConfigResponse> {
+    ) -> Reply<wire::ValidateConfigResponse> {
         let request = request.into_inner();
-        let faulty = |violations| wire::ValidateConfigResponse { violations, ..Default::default() };
-        answer(async {
+        let reject = |violations| wire::ValidateConfigResponse { violations, ..Default::default() };
+        unary(async {
             let secrets = into_secrets(request.secrets);
             let mut config = match config::decode(request.config) {
                 Ok(config) => config,
-                Err(violation) => return Ok(faulty(vec![violation])),
+                Err(violation) => return Ok(reject(vec![violation])),
             };
-            let verdict = self.0.validate_config(&mut config, &secrets).await?;
-            if !verdict.violations.is_empty() {
-                return Ok(faulty(verdict.violations));
+            let validation = self.0.validate_config(&mut config, &secrets).await?;
+            if !validation.violations.is_empty() {
+                return Ok(reject(validation.violations));
             }
-            let withheld = verdict.withheld_capabilities.into_iter().map(Into::into).collect();
+            let withheld = validation.withheld_capabilities.into_iter().map(Into::into).collect();
             Ok(wire::ValidateConfigResponse {
                 violations: Vec::new(),
                 config: Some(config::encode(&config)?),
                 account: self.0.account(&config, &secrets).await?.unwrap_or_default(),
                 withheld_capabilities: withheld,
-                keep_alive_interval: wire_duration(verdict.keep_alive_interval),
+                keep_alive_interval: wire_duration(validation.keep_alive_interval),
             })
         })
         .await
     }
 
-    async fn create(&self, request: Request<wire::CreateRequest>) -> Answer<wire::CreateResponse> {
+    async fn create(&self, request: Request<wire::CreateRequest>) -> Reply<wire::CreateResponse> {
         let request = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(request.scope).await?;
             let id = parse_id("sandbox_id", &request.sandbox_id)?;
             Span::current().record("id", field::display(id));
@@ -150,10 +176,7 @@ impl<P: Provider> WorkerService for Service<P> {
                 id,
                 not_after: NotAfter::parse(request.not_after)?,
                 hard_deadline: parse_time("hard_deadline", request.hard_deadline)?,
-                template: request
-                    .template
-                    .map(|it| Ref::parse("template", Some(it)))
-                    .transpose()?,
+                template: request.template.map(|it| Ref::parse("template", it)).transpose()?,
             };
             if create.hard_deadline.is_some_and(|deadline| deadline <= SystemTime::now()) {
                 return Err(Error::invalid_request("hard_deadline has passed already"));
@@ -168,10 +191,10 @@ impl<P: Provider> WorkerService for Service<P> {
         .await
     }
 
-    async fn get(&self, request: Request<wire::GetRequest>) -> Answer<wire::GetResponse> {
+    async fn get(&self, request: Request<wire::GetRequest>) -> Reply<wire::GetResponse> {
         let wire::GetRequest { scope, sandbox } = request.into_inner();
-        answer(async {
-            let found = self.0.get(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
+        unary(async {
+            let found = self.0.get(self.scope(scope).await?, target("sandbox", sandbox)?).await?;
             Ok(wire::GetResponse { sandbox: Some(found.into()) })
         })
         .await
@@ -180,19 +203,19 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn destroy(
         &self,
         request: Request<wire::DestroyRequest>,
-    ) -> Answer<wire::DestroyResponse> {
+    ) -> Reply<wire::DestroyResponse> {
         let wire::DestroyRequest { scope, sandbox } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
-            let outcome = self.0.destroy(scope, subject("sandbox", sandbox)?).await?;
+            let outcome = self.0.destroy(scope, target("sandbox", sandbox)?).await?;
             Ok(outcome.into())
         })
         .await
     }
 
-    async fn list(&self, request: Request<wire::ListRequest>) -> Answer<wire::ListResponse> {
+    async fn list(&self, request: Request<wire::ListRequest>) -> Reply<wire::ListResponse> {
         let wire::ListRequest { scope, page_size, page_token } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
             let page = self.0.list(scope, PageRequest::parse(page_size, page_token)?).await?;
             Ok(wire::ListResponse {
@@ -203,20 +226,20 @@ impl<P: Provider> WorkerService for Service<P> {
         .await
     }
 
-    async fn start(&self, request: Request<wire::StartRequest>) -> Answer<wire::StartResponse> {
+    async fn start(&self, request: Request<wire::StartRequest>) -> Reply<wire::StartResponse> {
         let wire::StartRequest { scope, sandbox } = request.into_inner();
-        answer(async {
-            let how = self.0.start(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
+        unary(async {
+            let how = self.0.start(self.scope(scope).await?, target("sandbox", sandbox)?).await?;
             Ok(wire::StartResponse { recovered: how == Started::Recovered })
         })
         .await
     }
 
-    async fn stop(&self, request: Request<wire::StopRequest>) -> Answer<wire::StopResponse> {
+    async fn stop(&self, request: Request<wire::StopRequest>) -> Reply<wire::StopResponse> {
         let wire::StopRequest { scope, sandbox, not_after } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
-            self.0.stop(scope, subject("sandbox", sandbox)?, NotAfter::parse(not_after)?).await?;
+            self.0.stop(scope, target("sandbox", sandbox)?, NotAfter::parse(not_after)?).await?;
             Ok(wire::StopResponse {})
         })
         .await
@@ -225,10 +248,10 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn keep_alive(
         &self,
         request: Request<wire::KeepAliveRequest>,
-    ) -> Answer<wire::KeepAliveResponse> {
+    ) -> Reply<wire::KeepAliveResponse> {
         let wire::KeepAliveRequest { scope, sandbox } = request.into_inner();
-        answer(async {
-            self.0.keep_alive(self.scope(scope).await?, subject("sandbox", sandbox)?).await?;
+        unary(async {
+            self.0.keep_alive(self.scope(scope).await?, target("sandbox", sandbox)?).await?;
             Ok(wire::KeepAliveResponse {})
         })
         .await
@@ -237,14 +260,14 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn get_access(
         &self,
         request: Request<wire::GetAccessRequest>,
-    ) -> Answer<wire::GetAccessResponse> {
+    ) -> Reply<wire::GetAccessResponse> {
         let wire::GetAccessRequest { scope, sandbox, ttl } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
             let ttl =
                 (ttl.and_then(|ttl| Duration::try_from(ttl).ok()).filter(|ttl| !ttl.is_zero()))
                     .ok_or_else(|| Error::invalid_request("ttl must be positive"))?;
-            let ssh = self.0.get_access(scope, subject("sandbox", sandbox)?, ttl).await?;
+            let ssh = self.0.get_access(scope, target("sandbox", sandbox)?, ttl).await?;
             Ok(wire::GetAccessResponse { ssh: Some(ssh.into()) })
         })
         .await
@@ -253,22 +276,22 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn exec(
         &self,
         request: Request<Streaming<wire::ExecRequest>>,
-    ) -> Answer<Self::ExecStream> {
+    ) -> Reply<Self::ExecStream> {
         let interval = heartbeat::interval(request.metadata());
         let (output, last, responses) = ExecOutput::channel();
         let service = Self(self.0.clone());
-        // A task of its own outlives a cancelled call, and so can still kill the command.
+        // Spawned, so that it outlives a cancelled call and can still kill the command.
         let running = async move {
             let exit = logged(service.run_command(request.into_inner(), output)).await;
             _ = last.send(exit.map(Into::into)).await;
         };
         tokio::spawn(running.in_current_span());
         let responses = Box::pin(ReceiverStream::new(responses));
-        let beat = || wire::ExecResponse {
+        let empty_stdout = || wire::ExecResponse {
             output: Some(wire::exec_response::Output::Stdout(Default::default())),
         };
         Ok(match interval {
-            Some(interval) => heartbeat::respond(responses, interval, beat),
+            Some(interval) => heartbeat::respond(responses, interval, empty_stdout),
             None => Response::new(responses),
         })
     }
@@ -276,30 +299,49 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn sync_in(
         &self,
         request: Request<Streaming<wire::SyncInRequest>>,
-    ) -> Answer<Self::SyncInStream> {
-        Ok(Response::new(Self(self.0.clone()).unpack(request.into_inner())))
+    ) -> Reply<Self::SyncInStream> {
+        let (service, mut requests) = (Self(self.0.clone()), request.into_inner());
+        streaming(|ready| async move {
+            let first = requests.message().await.ok().flatten().and_then(|request| request.part);
+            let Some(sync_in_request::Part::Start(place)) = first else {
+                return Err(Error::invalid_request("a transfer must begin with `start`"));
+            };
+            let (scope, place) = service.place(Some(place)).await?;
+            service.0.sync_in(scope, place, ArchiveInput::new(requests, ready)).await?;
+            Ok(wire::SyncInResponse { progress: Some(Progress::Done(wire::SyncInDone {})) })
+        })
     }
 
-    async fn sync_out(
-        &self,
-        request: Request<wire::SyncOutRequest>,
-    ) -> Answer<Self::SyncOutStream> {
-        Ok(Response::new(Self(self.0.clone()).pack(request.into_inner())))
+    async fn sync_out(&self, request: Request<wire::SyncOutRequest>) -> Reply<Self::SyncOutStream> {
+        let (service, request) = (Self(self.0.clone()), request.into_inner());
+        streaming(|output| async move {
+            let (scope, place) = service.place(request.place).await?;
+            let paths = sync::parse_paths(&request.paths, RelPath::parse)?;
+            let digest = service.0.sync_out(scope, place, paths, ArchiveOutput(output)).await?;
+            let part = Some(wire::sync_out_response::Part::Sha256(digest.to_vec().into()));
+            Ok(wire::SyncOutResponse { part })
+        })
     }
 
-    async fn scan(&self, request: Request<wire::ScanRequest>) -> Answer<Self::ScanStream> {
-        answer(self.list_tree(request.into_inner())).await
+    async fn scan(&self, request: Request<wire::ScanRequest>) -> Reply<Self::ScanStream> {
+        let wire::ScanRequest { place, rules } = request.into_inner();
+        unary(async {
+            let (scope, place) = self.place(place).await?;
+            let rules = sync::parse_rules(rules.unwrap_or_default())?;
+            Ok(sync::scan_responses(self.0.scan(scope, place, rules).await?).map(Ok).boxed())
+        })
+        .await
     }
 
     async fn capture_template(
         &self,
         request: Request<wire::CaptureTemplateRequest>,
-    ) -> Answer<wire::CaptureTemplateResponse> {
+    ) -> Reply<wire::CaptureTemplateResponse> {
         let request = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(request.scope).await?;
             let capture = Capture {
-                sandbox: subject("sandbox", request.sandbox)?,
+                sandbox: target("sandbox", request.sandbox)?,
                 template_id: parse_id("template_id", &request.template_id)?,
                 label: request.label,
                 not_after: NotAfter::parse(request.not_after)?,
@@ -313,11 +355,11 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn get_template(
         &self,
         request: Request<wire::GetTemplateRequest>,
-    ) -> Answer<wire::GetTemplateResponse> {
+    ) -> Reply<wire::GetTemplateResponse> {
         let wire::GetTemplateRequest { scope, template } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
-            let found = self.0.get_template(scope, subject("template", template)?).await?;
+            let found = self.0.get_template(scope, target("template", template)?).await?;
             Ok(wire::GetTemplateResponse { template: Some(found.into()) })
         })
         .await
@@ -326,9 +368,9 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn list_templates(
         &self,
         request: Request<wire::ListTemplatesRequest>,
-    ) -> Answer<wire::ListTemplatesResponse> {
+    ) -> Reply<wire::ListTemplatesResponse> {
         let wire::ListTemplatesRequest { scope, page_size, page_token } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
             let page = PageRequest::parse(page_size, page_token)?;
             let page = self.0.list_templates(scope, page).await?;
@@ -343,11 +385,11 @@ impl<P: Provider> WorkerService for Service<P> {
     async fn destroy_template(
         &self,
         request: Request<wire::DestroyTemplateRequest>,
-    ) -> Answer<wire::DestroyTemplateResponse> {
+    ) -> Reply<wire::DestroyTemplateResponse> {
         let wire::DestroyTemplateRequest { scope, template } = request.into_inner();
-        answer(async {
+        unary(async {
             let scope = self.scope(scope).await?;
-            let outcome = self.0.destroy_template(scope, subject("template", template)?).await?;
+            let outcome = self.0.destroy_template(scope, target("template", template)?).await?;
             let wire::DestroyResponse { outcome, handle } = outcome.into();
             Ok(wire::DestroyTemplateResponse { outcome, handle })
         })
@@ -357,42 +399,4 @@ impl<P: Provider> WorkerService for Service<P> {
 
 fn wire_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
     duration?.try_into().ok()
-}
-
-impl From<Sandbox> for wire::Sandbox {
-    fn from(sandbox: Sandbox) -> Self {
-        Self {
-            id: sandbox.id.to_string(),
-            handle: sandbox.handle,
-            state: sandbox.state.into(),
-            reason: sandbox.reason,
-            work_dir: sandbox.work_dir,
-            shell: sandbox.shell,
-            hard_deadline: sandbox.hard_deadline.map(Into::into),
-        }
-    }
-}
-
-impl From<Template> for wire::Template {
-    fn from(Template { id, handle, state, reason }: Template) -> Self {
-        Self { id: id.to_string(), handle, state: state.into(), reason }
-    }
-}
-
-impl From<DestroyOutcome> for wire::DestroyResponse {
-    fn from(outcome: DestroyOutcome) -> Self {
-        let (outcome, handle) = match outcome {
-            DestroyOutcome::Gone => (wire::DestroyOutcome::Gone, String::new()),
-            DestroyOutcome::InProgress => (wire::DestroyOutcome::InProgress, String::new()),
-            DestroyOutcome::Found(handle) => (wire::DestroyOutcome::InProgress, handle),
-        };
-        Self { outcome: outcome.into(), handle }
-    }
-}
-
-impl From<SshAccess> for wire::SshAccess {
-    fn from(SshAccess { host, port, user, expire_time }: SshAccess) -> Self {
-        let user = user.expose_secret().into();
-        Self { host, port: port.into(), user, expire_time: Some(expire_time.into()) }
-    }
 }

@@ -1,27 +1,21 @@
 //! The streams of native sync, as a provider sees them. Packing and unpacking are its job.
 
 use bytes::Bytes;
-use futures::StreamExt;
-use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, stream};
 use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::{self as wire, sync_in_request, sync_out_response};
 use leasehold_workspace::limits::Budget;
-use leasehold_workspace::{self as workspace, Entry, RelPath, Rules};
+use leasehold_workspace::{self as workspace, Entry, RelPath, Rules, Tree};
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
-use tracing::Instrument;
 
-use crate::service::{Service, logged, subject};
-use crate::{Disconnected, Error, ErrorReason, Provider, Ref, Result, Scope};
+use crate::{Disconnected, Error, ErrorReason, Ref, Result};
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
-const QUEUED_CHUNKS: usize = 2;
 /// With the longest paths and targets, this many entries are still under 1 MiB.
 const ENTRIES_PER_MESSAGE: usize = 128;
 
-pub(crate) type Responses<T> = BoxStream<'static, Result<T, Status>>;
-type Sender<T> = mpsc::Sender<Result<T, Status>>;
+pub(crate) type Sender<T> = mpsc::Sender<Result<T, Status>>;
 
 /// A directory in a sandbox.
 #[derive(Debug)]
@@ -52,8 +46,15 @@ pub struct ArchiveInput {
 }
 
 impl ArchiveInput {
-    /// The next part. The first call tells the caller to begin, so check before it that the sandbox
-    /// runs. A stream that ends before [`Part::Sha256`] is an error.
+    pub(crate) fn new(
+        requests: Streaming<wire::SyncInRequest>,
+        ready: Sender<wire::SyncInResponse>,
+    ) -> Self {
+        Self { requests, ready: Some(ready), deletions: Budget::default() }
+    }
+
+    /// The next part. The first call tells the caller to start sending, so first check that the
+    /// sandbox runs. A stream that ends before [`Part::Sha256`] is an error.
     pub async fn next(&mut self) -> Result<Part> {
         use sync_in_request::Part as Wire;
         if let Some(ready) = self.ready.take() {
@@ -76,7 +77,7 @@ impl ArchiveInput {
 
 /// Where an archive from a sandbox goes.
 #[derive(Debug)]
-pub struct ArchiveOutput(Sender<wire::SyncOutResponse>);
+pub struct ArchiveOutput(pub(crate) Sender<wire::SyncOutResponse>);
 
 impl ArchiveOutput {
     /// Sends the next bytes, and waits while the caller is behind.
@@ -90,76 +91,22 @@ impl ArchiveOutput {
     }
 }
 
-impl<P: Provider> Service<P> {
-    async fn place(&self, place: Option<wire::Place>) -> Result<(Scope<P::Config>, Place)> {
-        let wire::Place { scope, sandbox, directory } = place.unwrap_or_default();
-        let scope = self.scope(scope).await?;
-        let sandbox = subject("sandbox", sandbox)?;
-        Ok((scope, Place { sandbox, directory: RelPath::parse(&directory)? }))
-    }
-
-    pub(crate) fn unpack(
-        self,
-        mut requests: Streaming<wire::SyncInRequest>,
-    ) -> Responses<wire::SyncInResponse> {
-        respond(|ready| async move {
-            let first = requests.message().await.ok().flatten().and_then(|request| request.part);
-            let Some(sync_in_request::Part::Start(place)) = first else {
-                return Err(Error::invalid_request("a transfer must begin with `start`"));
-            };
-            let (scope, place) = self.place(Some(place)).await?;
-            let input = ArchiveInput { requests, ready: Some(ready), deletions: Budget::default() };
-            self.0.sync_in(scope, place, input).await?;
-            Ok(wire::SyncInResponse { progress: Some(Progress::Done(wire::SyncInDone {})) })
-        })
-    }
-
-    pub(crate) fn pack(self, request: wire::SyncOutRequest) -> Responses<wire::SyncOutResponse> {
-        respond(|output| async move {
-            let (scope, place) = self.place(request.place).await?;
-            let paths = parse_paths(&request.paths, RelPath::parse)?;
-            let digest = self.0.sync_out(scope, place, paths, ArchiveOutput(output)).await?;
-            let part = Some(sync_out_response::Part::Sha256(digest.to_vec().into()));
-            Ok(wire::SyncOutResponse { part })
-        })
-    }
-
-    pub(crate) async fn list_tree(
-        &self,
-        request: wire::ScanRequest,
-    ) -> Result<Responses<wire::ScanResponse>> {
-        let (scope, place) = self.place(request.place).await?;
-        let wire::ExcludeRules { excludes, includes, use_ignore_files, default_excludes } =
-            request.rules.unwrap_or_default();
-        let includes = parse_paths(&includes, RelPath::parse_entry)?;
-        let rules =
-            Rules { excludes, includes, use_ignore_files, default_excludes, ..Rules::default() };
-        let entries = self.0.scan(scope, place, rules).await?.into_iter().map(|(path, node)| {
-            let Entry { path, kind, mode, size, sha256, target } = Entry::new(&path, &node);
-            let (path, sha256, target) = (path.into(), sha256.into(), target.into());
-            wire::FileEntry { path, kind, mode, size, sha256, target }
-        });
-        let messages = stream::iter(entries).chunks(ENTRIES_PER_MESSAGE);
-        Ok(messages.map(|entries| Ok(wire::ScanResponse { entries })).boxed())
-    }
+pub(crate) fn parse_rules(rules: wire::ExcludeRules) -> Result<Rules> {
+    let wire::ExcludeRules { excludes, includes, use_ignore_files, default_excludes } = rules;
+    let includes = parse_paths(&includes, RelPath::parse_entry)?;
+    Ok(Rules { excludes, includes, use_ignore_files, default_excludes, ..Rules::default() })
 }
 
-/// Streams what `call` sends, and then what it returns. It is dropped if the caller goes away.
-fn respond<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
-    call: impl FnOnce(Sender<T>) -> F,
-) -> Responses<T> {
-    let (sender, responses) = mpsc::channel(QUEUED_CHUNKS);
-    let call = logged(call(sender.clone())).in_current_span();
-    tokio::spawn(async move {
-        tokio::select! {
-            last = call => drop(sender.send(last).await),
-            () = sender.closed() => {}
-        }
+pub(crate) fn scan_responses(tree: Tree) -> impl Stream<Item = wire::ScanResponse> {
+    let entries = tree.into_iter().map(|(path, node)| {
+        let Entry { path, kind, mode, size, sha256, target } = Entry::new(&path, &node);
+        let (path, sha256, target) = (path.into(), sha256.into(), target.into());
+        wire::FileEntry { path, kind, mode, size, sha256, target }
     });
-    ReceiverStream::new(responses).boxed()
+    stream::iter(entries).chunks(ENTRIES_PER_MESSAGE).map(|entries| wire::ScanResponse { entries })
 }
 
-fn parse_paths(
+pub(crate) fn parse_paths(
     paths: &[Bytes],
     parse: fn(&[u8]) -> workspace::Result<RelPath>,
 ) -> workspace::Result<Vec<RelPath>> {

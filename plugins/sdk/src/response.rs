@@ -1,8 +1,9 @@
-//! What a provider's calls answer. Each constructor takes what is required; set the rest as fields.
+//! What a provider's calls return. Each constructor takes what is required; set the rest as fields.
 
 use std::time::{Duration, SystemTime};
 
-use secrecy::SecretString;
+use leasehold_proto::provider::v1 as wire;
+use secrecy::{ExposeSecret, SecretString};
 use uuid::Uuid;
 
 use crate::{Capability, SandboxState, TemplateState, Violation};
@@ -31,7 +32,7 @@ impl Description {
     }
 }
 
-/// The verdict on a config. The default says that it is good.
+/// The result of validating a config. The default means that it is valid.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Validation {
@@ -64,7 +65,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// A sandbox of which nothing more is known.
+    /// A sandbox whose other fields are empty.
     pub fn new(id: Uuid, state: SandboxState) -> Self {
         let (handle, reason, work_dir, shell) = Default::default();
         Self { id, handle, state, reason, work_dir, shell, hard_deadline: None }
@@ -75,7 +76,7 @@ impl Sandbox {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Template {
-    /// The id that it was captured with.
+    /// The id from the capture request.
     pub id: Uuid,
     /// As [`Sandbox::handle`].
     pub handle: String,
@@ -148,7 +149,7 @@ impl<T> Page<T> {
     }
 }
 
-/// How a sandbox came to run.
+/// What a start had to do to make a sandbox run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Started {
@@ -156,4 +157,42 @@ pub enum Started {
     Intact,
     /// It had failed, so recent writes may have been lost.
     Recovered,
+}
+
+impl From<Sandbox> for wire::Sandbox {
+    fn from(sandbox: Sandbox) -> Self {
+        Self {
+            id: sandbox.id.to_string(),
+            handle: sandbox.handle,
+            state: sandbox.state.into(),
+            reason: sandbox.reason,
+            work_dir: sandbox.work_dir,
+            shell: sandbox.shell,
+            hard_deadline: sandbox.hard_deadline.map(Into::into),
+        }
+    }
+}
+
+impl From<Template> for wire::Template {
+    fn from(Template { id, handle, state, reason }: Template) -> Self {
+        Self { id: id.to_string(), handle, state: state.into(), reason }
+    }
+}
+
+impl From<DestroyOutcome> for wire::DestroyResponse {
+    fn from(outcome: DestroyOutcome) -> Self {
+        let (outcome, handle) = match outcome {
+            DestroyOutcome::Gone => (wire::DestroyOutcome::Gone, String::new()),
+            DestroyOutcome::InProgress => (wire::DestroyOutcome::InProgress, String::new()),
+            DestroyOutcome::Found(handle) => (wire::DestroyOutcome::InProgress, handle),
+        };
+        Self { outcome: outcome.into(), handle }
+    }
+}
+
+impl From<SshAccess> for wire::SshAccess {
+    fn from(SshAccess { host, port, user, expire_time }: SshAccess) -> Self {
+        let user = user.expose_secret().into();
+        Self { host, port: port.into(), user, expire_time: Some(expire_time.into()) }
+    }
 }
