@@ -9,11 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::sandboxes::NAME_PREFIX;
+use crate::names::NAME_PREFIX;
 
-/// Daytona cuts a longer interval down to this, without a word.
+/// Daytona silently caps a longer interval at this.
 pub(crate) const MAX_ARCHIVE_MINUTES: u32 = 30 * 24 * 60;
-/// Daytona stores an interval in 32 bits, with a sign.
+/// Daytona stores an interval as a signed 32-bit integer.
 pub(crate) const MAX_MINUTES: u32 = i32::MAX as u32;
 const LONGEST_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
@@ -78,7 +78,7 @@ impl Default for Config {
             memory: None,
             disk: None,
             auto_stop_minutes: 15,
-            // As late as can be, since auto-delete passes over a sandbox that is archived.
+            // As late as possible, because auto-delete skips archived sandboxes.
             auto_archive_minutes: MAX_ARCHIVE_MINUTES,
             auto_delete_minutes: None,
             ephemeral: false,
@@ -88,12 +88,17 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Two keep-alives in a row may fail before Daytona stops a sandbox.
+    /// Short enough that two keep-alives in a row can fail without Daytona stopping the sandbox.
     pub(crate) fn keep_alive_interval(&self) -> Duration {
         match self.auto_stop_minutes {
             0 => LONGEST_KEEP_ALIVE_INTERVAL,
             minutes => (Duration::from_secs(20) * minutes).min(LONGEST_KEEP_ALIVE_INTERVAL),
         }
+    }
+
+    /// The keys that decide a sandbox's region and class, and so whether it can be captured.
+    pub(crate) fn class(&self) -> [Option<String>; 3] {
+        [&self.target, &self.snapshot, &self.image].map(Clone::clone)
     }
 
     pub(crate) fn violations(&self) -> Vec<Violation> {
@@ -108,13 +113,13 @@ impl Config {
         const NEEDS_IMAGE: &str =
             "a snapshot has its own resources; set `image`, or leave this out";
         const NOT_A_NAME: &str = "write one name, of letters, digits and `._-/:@`";
-        let is_odd = |name: &Option<String>| name.as_ref().is_some_and(|it| !is_word(it, "._-/:@"));
+        let is_bad = |name: &Option<String>| name.as_ref().is_some_and(|it| !is_word(it, "._-/:@"));
         let snapshot = self.snapshot.as_deref().unwrap_or_default();
         vec![
-            ("snapshot", is_odd(&self.snapshot), NOT_A_NAME),
+            ("snapshot", is_bad(&self.snapshot), NOT_A_NAME),
             // It becomes a line of a Dockerfile.
-            ("image", is_odd(&self.image), NOT_A_NAME),
-            ("target", is_odd(&self.target), NOT_A_NAME),
+            ("image", is_bad(&self.image), NOT_A_NAME),
+            ("target", is_bad(&self.target), NOT_A_NAME),
             (
                 "image",
                 self.image.is_some() && self.snapshot.is_some(),
@@ -185,7 +190,7 @@ impl Network {
     }
 }
 
-/// A field, whether it is at fault, and what to say then.
+/// A field, whether it is invalid, and the message if it is.
 type Rule = (&'static str, bool, &'static str);
 
 fn is_word(text: &str, punctuation: &str) -> bool {

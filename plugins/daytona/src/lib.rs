@@ -3,11 +3,15 @@
 //!
 //! `wire` alone knows Daytona's routes, bodies and statuses. The rest decides what to ask for, and
 //! what an answer proves. Whatever a later call needs is in a handle or a label, never in memory.
+//!
+//! `provider` calls `lifecycle`, `templates` and `work_dir`. Each of those adds methods to
+//! `sandboxes::Sandboxes` and builds only on that module, never on the other two.
 
 mod accounts;
 mod config;
 mod exec;
 mod lifecycle;
+mod names;
 mod policy;
 mod provider;
 mod sandboxes;

@@ -1,4 +1,4 @@
-//! Which key may go to which address. The operator decides; neither a config nor Daytona can add to it.
+//! Which API key may go to which URL. The operator's flags decide, never a config or Daytona.
 
 use std::path::PathBuf;
 use std::{env, fs, iter};
@@ -9,7 +9,6 @@ use secrecy::ExposeSecret;
 
 use crate::config::Config;
 use crate::wire::{Key, printable};
-use crate::worker::StartError;
 
 /// The name under which an environment brings its own key.
 const KEY_SECRET: &str = "api_key";
@@ -48,29 +47,46 @@ pub(crate) struct PolicyArgs {
     allow_http: bool,
 }
 
+/// Why the flags make no usable policy.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PolicyError {
+    #[error(
+        "pass --api-url or set DAYTONA_API_URL; that of Daytona's cloud is \
+         https://app.daytona.io/api"
+    )]
+    NoApiUrl,
+    /// The named flag has an address that the key cannot be sent to.
+    #[error("{0}: {1}")]
+    Address(&'static str, String),
+    #[error("cannot read the API key's file {0}: {1}")]
+    KeyFile(PathBuf, std::io::Error),
+    #[error("the API key must be one word of printable ASCII, and not empty")]
+    MalformedKey,
+}
+
 pub(crate) struct Policy {
-    api_url: Url,
-    key: Option<Key>,
+    pub(crate) api_url: Url,
+    pub(crate) key: Option<Key>,
     other_apis: Vec<Url>,
     toolboxes: Vec<Url>,
 }
 
 impl Policy {
-    pub(crate) fn new(args: PolicyArgs) -> Result<Self, StartError> {
+    pub(crate) fn new(args: PolicyArgs) -> Result<Self, PolicyError> {
         let check = |flag, parsed: Result<Url, &str>| match parsed {
             Ok(url) if url.scheme() == "https" || args.allow_http || is_loopback(&url) => Ok(url),
             Ok(url) => {
                 let why =
                     format!("{url} would show keys to the network; use https, or --allow-http");
-                Err(StartError::Address(flag, why))
+                Err(PolicyError::Address(flag, why))
             }
-            Err(why) => Err(StartError::Address(flag, why.into())),
+            Err(why) => Err(PolicyError::Address(flag, why.into())),
         };
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let api_url = args.api_url.or_else(|| variable("DAYTONA_API_URL"));
         let key = match args.api_key_file {
             Some(path) => {
-                Some(fs::read_to_string(&path).map_err(|e| StartError::KeyFile(path, e))?)
+                Some(fs::read_to_string(&path).map_err(|e| PolicyError::KeyFile(path, e))?)
             }
             None => variable("DAYTONA_API_KEY"),
         };
@@ -78,19 +94,11 @@ impl Policy {
             args.allow_api_url.iter().map(|it| check("--allow-api-url", parse_api(it)));
         let toolboxes = args.allow_toolbox.iter().map(|it| check("--allow-toolbox", parse(it)));
         Ok(Self {
-            api_url: check("--api-url", parse_api(&api_url.ok_or(StartError::NoApiUrl)?))?,
-            key: key.map(|text| Key::parse(&text).ok_or(StartError::MalformedKey)).transpose()?,
+            api_url: check("--api-url", parse_api(&api_url.ok_or(PolicyError::NoApiUrl)?))?,
+            key: key.map(|text| Key::parse(&text).ok_or(PolicyError::MalformedKey)).transpose()?,
             other_apis: other_apis.collect::<Result<_, _>>()?,
             toolboxes: toolboxes.collect::<Result<_, _>>()?,
         })
-    }
-
-    pub(crate) fn api_url(&self) -> &Url {
-        &self.api_url
-    }
-
-    pub(crate) fn has_key(&self) -> bool {
-        self.key.is_some()
     }
 
     pub(crate) fn has_loopback_api(&self) -> bool {
@@ -144,7 +152,7 @@ impl Policy {
     }
 }
 
-/// An error does not quote the text, which may hold a password.
+/// The error does not quote the text, which may hold a password.
 fn parse(text: &str) -> Result<Url, &'static str> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     let url = url.ok_or("write a URL that begins with https://")?;
@@ -155,7 +163,7 @@ fn parse(text: &str) -> Result<Url, &'static str> {
     Ok(url)
 }
 
-/// One spelling for each API, as it is part of the account.
+/// Normalizes an API's URL, because the URL is part of the account's name.
 fn parse_api(text: &str) -> Result<Url, &'static str> {
     let mut url = parse(text)?;
     let path = url.path().trim_end_matches('/').to_owned();

@@ -1,4 +1,4 @@
-//! The plugin API's calls, each handed to the sandboxes of its scope.
+//! Implements the plugin API: finds each call's account, and passes the call to the right module.
 
 use std::time::Duration;
 
@@ -8,19 +8,18 @@ use leasehold_sdk::{
     Provider, Ref, RelPath, Result, Sandbox, Secrets, SshAccess, Started, Template, Validation,
     Violation,
 };
-use uuid::Uuid;
 
 use crate::accounts::{Account, Accounts};
 use crate::config::Config;
-use crate::exec::{self, Cut, Job};
+use crate::exec::{self, ExecError, Job};
 use crate::lifecycle::whole_minutes;
 use crate::policy::Policy;
-use crate::sandboxes::{Sandboxes, Wanted, describe};
+use crate::sandboxes::{Sandboxes, describe};
 use crate::sync::Transfer;
-use crate::wire::Right;
+use crate::templates::has_capture_route;
 
-/// Daytona records a request well within its own 30 s hold. The rest is for queues on the way, the
-/// lag of the listing and clock skew.
+/// Daytona records a request well within the 30 s for which it may delay its response. The rest is
+/// for queues on the way, the lag of the listing and clock skew.
 const SETTLE_WINDOW: Duration = Duration::from_secs(5 * 60);
 
 type Scope = leasehold_sdk::Scope<Config>;
@@ -38,14 +37,14 @@ impl Daytona {
         self.accounts.of(api, self.policy.key(api, secrets)?).await
     }
 
-    async fn of(&self, scope: &Scope) -> Result<Sandboxes<'_>> {
+    async fn sandboxes(&self, scope: &Scope) -> Result<Sandboxes<'_>> {
         let account = self.account_of(&scope.config, &scope.secrets).await?;
         Ok(Sandboxes { account, deployment: scope.deployment_id, policy: &self.policy })
     }
 
     async fn transfer(&self, scope: &Scope, place: Place) -> Result<Transfer> {
-        let sandboxes = self.of(scope).await?;
-        let sandbox = sandboxes.find_running(&place.sandbox.into()).await?;
+        let sandboxes = self.sandboxes(scope).await?;
+        let sandbox = sandboxes.find_running(&place.sandbox).await?;
         let work_dir = sandboxes.work_dir(&sandbox).await?;
         Ok(Transfer::new(sandboxes.toolbox(&sandbox)?, work_dir, place.directory))
     }
@@ -65,42 +64,40 @@ impl Provider for Daytona {
     }
 
     async fn validate_config(&self, config: &mut Config, secrets: &Secrets) -> Result<Validation> {
-        let mut verdict = Validation::default();
-        verdict.violations = config.violations();
+        let mut validation = Validation::default();
+        validation.violations = config.violations();
         match self.policy.api(config) {
             Ok(api) => config.api_url = Some(api.to_string()),
             Err(description) => {
-                verdict.violations.push(Violation { field: "api_url".into(), description })
+                validation.violations.push(Violation { field: "api_url".into(), description })
             }
         }
-        if !verdict.violations.is_empty() {
-            return Ok(verdict);
+        if !validation.violations.is_empty() {
+            return Ok(validation);
         }
 
         let account = self.account_of(config, secrets).await?;
-        let key = account.api.identity().await?;
-        let needed = [Right::WriteSandboxes, Right::DeleteSandboxes];
-        if let Some(lacking) = needed.into_iter().find(|right| !key.has(*right)) {
+        let key = account.api.key_info().await?;
+        let needed = ["write:sandboxes", "delete:sandboxes"];
+        if let Some(lacking) = needed.into_iter().find(|permission| !key.has(permission)) {
             return Err(Error::credentials(format!(
-                "the API key lacks the permission {}; it must be able to delete all that it creates",
-                lacking.name()
+                "the API key lacks the permission {lacking}; it must be able to delete all that it creates"
             )));
         }
-        let sandboxes = Sandboxes { account, deployment: Uuid::nil(), policy: &self.policy };
-        let can_capture = key.has(Right::DeleteSnapshots)
-            && !sandboxes.account.is_uncapturable(config)
-            && sandboxes.has_capture_route().await?;
+        let can_capture = key.has("delete:snapshots")
+            && !account.is_uncapturable(config)
+            && has_capture_route(&account.api).await?;
         let withheld = [
             config.ephemeral.then_some(Capability::Stop),
             (!can_capture).then_some(Capability::Templates),
         ];
-        verdict.withheld_capabilities = withheld.into_iter().flatten().collect();
-        verdict.keep_alive_interval = Some(config.keep_alive_interval());
-        Ok(verdict)
+        validation.withheld_capabilities = withheld.into_iter().flatten().collect();
+        validation.keep_alive_interval = Some(config.keep_alive_interval());
+        Ok(validation)
     }
 
     async fn account(&self, config: &Config, secrets: &Secrets) -> Result<Option<String>> {
-        // The core pins a key that an environment brings, but knows nothing of the worker's own.
+        // The core pins an environment's own key, but cannot notice a change of the worker's.
         let account = self.account_of(config, secrets).await?;
         Ok(account.name().or_else(|| secrets.is_empty().then(|| account.name_by_key())))
     }
@@ -109,60 +106,67 @@ impl Provider for Daytona {
         if let Some(Violation { field, description }) = scope.config.violations().first() {
             return Err(Error::bad_config(format!("{field}: {description}")));
         }
-        self.of(&scope).await?.create(&scope.config, request).await
+        let sandboxes = self.sandboxes(&scope).await?;
+        let template = match &request.template {
+            Some(template) => Some(sandboxes.usable_snapshot(template.id).await?),
+            None => None,
+        };
+        let sandbox = sandboxes.create(&scope.config, template, &request).await?;
+        let mut created = describe(request.id, &sandbox);
+        (created.work_dir, created.shell) = sandboxes.make_work_dir(&sandbox).await?;
+        Ok(created)
     }
 
     async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
-        Ok(describe(sandbox.id, &self.of(&scope).await?.find(&sandbox.into()).await?))
+        Ok(describe(sandbox.id, &self.sandboxes(&scope).await?.find(&sandbox).await?))
     }
 
     async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
-        self.of(&scope).await?.destroy(sandbox.into()).await
+        self.sandboxes(&scope).await?.destroy(&sandbox).await
     }
 
     async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
-        self.of(&scope).await?.list(page).await
+        self.sandboxes(&scope).await?.list(page).await
     }
 
     async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {
-        let sandboxes = self.of(&scope).await?;
-        Ok(sandboxes.make_run(sandboxes.find(&sandbox.into()).await?).await?.1)
+        let sandboxes = self.sandboxes(&scope).await?;
+        Ok(sandboxes.ensure_running(sandboxes.find(&sandbox).await?).await?.1)
     }
 
     async fn stop(&self, scope: Scope, sandbox: Ref, not_after: NotAfter) -> Result<()> {
-        let sandboxes = self.of(&scope).await?;
-        sandboxes.stop(sandboxes.find(&sandbox.into()).await?, not_after).await
+        let sandboxes = self.sandboxes(&scope).await?;
+        sandboxes.stop(sandboxes.find(&sandbox).await?, not_after).await
     }
 
     async fn keep_alive(&self, scope: Scope, sandbox: Ref) -> Result<()> {
-        let sandboxes = self.of(&scope).await?;
-        Ok(sandboxes.api().note_activity(&sandboxes.find(&sandbox.into()).await?.id).await?)
+        let sandboxes = self.sandboxes(&scope).await?;
+        Ok(sandboxes.api().record_activity(&sandboxes.find(&sandbox).await?.id).await?)
     }
 
     async fn get_access(&self, scope: Scope, sandbox: Ref, ttl: Duration) -> Result<SshAccess> {
-        let sandboxes = self.of(&scope).await?;
-        let sandbox = sandboxes.find_running(&sandbox.into()).await?;
-        let login = sandboxes.api().grant_ssh(&sandbox.id, whole_minutes(ttl)).await?;
-        Ok(SshAccess::new(login.host, login.port, login.token, login.expires_at))
+        let sandboxes = self.sandboxes(&scope).await?;
+        let sandbox = sandboxes.find_running(&sandbox).await?;
+        Ok(sandboxes.api().grant_ssh(&sandbox.id, whole_minutes(ttl)).await?)
     }
 
     async fn exec(
         &self,
         scope: Scope,
-        sandbox: Ref,
+        wanted: Ref,
         command: Command,
         input: ExecInput,
         output: ExecOutput,
     ) -> Result<Exit> {
-        let (sandboxes, wanted) = (self.of(&scope).await?, Wanted::from(sandbox));
+        let sandboxes = self.sandboxes(&scope).await?;
         let sandbox = sandboxes.find_running(&wanted).await?;
         let job = Job::new(command, sandboxes.work_dir(&sandbox).await?)?;
         let toolbox = sandboxes.toolbox(&sandbox)?;
         match exec::run(&toolbox, &job, input, &output, self.reconnect_window).await {
             Ok(exit) => Ok(exit),
-            Err(Cut::Plain(error)) => Err(error),
-            // The toolbox has no one answer for a sandbox that has stopped or gone.
-            Err(Cut::Unreached(error)) => {
+            Err(ExecError::Final(error)) => Err(error),
+            // The toolbox's errors do not show that a sandbox has stopped or gone, so ask the API.
+            Err(ExecError::NotSent(error)) => {
                 Err(sandboxes.find_running(&wanted).await.err().unwrap_or(error))
             }
         }
@@ -183,23 +187,23 @@ impl Provider for Daytona {
     }
 
     async fn capture_template(&self, scope: Scope, request: Capture) -> Result<Template> {
-        let sandboxes = self.of(&scope).await?;
+        let sandboxes = self.sandboxes(&scope).await?;
         let outcome = sandboxes.capture(request, self.capture_grace).await;
         if outcome.as_ref().is_err_and(|error| error.reason() == ErrorReason::Unsupported) {
-            sandboxes.account.note_uncapturable(&scope.config);
+            sandboxes.account.mark_uncapturable(&scope.config);
         }
         outcome
     }
 
     async fn get_template(&self, scope: Scope, template: Ref) -> Result<Template> {
-        self.of(&scope).await?.get_template(template.id).await
+        self.sandboxes(&scope).await?.get_template(template.id).await
     }
 
     async fn list_templates(&self, scope: Scope, page: PageRequest) -> Result<Page<Template>> {
-        self.of(&scope).await?.list_templates(page).await
+        self.sandboxes(&scope).await?.list_templates(page).await
     }
 
     async fn destroy_template(&self, scope: Scope, template: Ref) -> Result<DestroyOutcome> {
-        self.of(&scope).await?.destroy_template(template.id).await
+        self.sandboxes(&scope).await?.destroy_template(template.id).await
     }
 }

@@ -11,24 +11,12 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use crate::accounts::Account;
+use crate::names::{handle, label, name, parse_handle};
 use crate::policy::Policy;
 use crate::wire::{Api, Labels, Phase, Sandbox, Toolbox};
 
-/// Of sandboxes and snapshots alike.
-pub(crate) const NAME_PREFIX: &str = "leasehold-";
-
-pub(crate) mod label {
-    pub(crate) const DEPLOYMENT: &str = "leasehold/deployment";
-    pub(crate) const SANDBOX: &str = "leasehold/sandbox";
-    pub(crate) const WORK_DIR: &str = "leasehold/work-dir";
-    /// The template that it was last asked to capture.
-    pub(crate) const CAPTURE: &str = "leasehold/capture";
-    /// It had failed before it was deleted. Daytona then lists it just like a delete that failed.
-    pub(crate) const WRITTEN_OFF: &str = "leasehold/written-off";
-}
-
-/// More than one sandbox has an id only if a create landed while another was being deleted.
-const MAX_TWINS: usize = 100;
+/// Sandboxes share an id only if a create landed while another was being deleted.
+const MAX_DUPLICATES: usize = 100;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -39,31 +27,19 @@ pub(crate) struct Sandboxes<'a> {
     pub(crate) policy: &'a Policy,
 }
 
-/// A [`Ref`] that the worker can also make itself.
-pub(crate) struct Wanted {
-    pub(crate) id: Uuid,
-    pub(crate) handle: Option<String>,
-}
-
-impl From<Ref> for Wanted {
-    fn from(Ref { id, handle, .. }: Ref) -> Self {
-        Self { id, handle }
-    }
-}
-
-pub(crate) enum Presence {
-    /// As a read has just shown it.
-    Here(Sandbox),
-    /// As the listing has it, although a read does not find it.
+pub(crate) enum Lookup {
+    /// A read has just returned it.
+    Present(Sandbox),
+    /// The listing has it, but a read does not find it.
     OnlyListed(Sandbox),
     Absent,
 }
 
-/// Which sandboxes a search with a handle accepts.
+/// Whether a search by handle also accepts another sandbox with the same Leasehold id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Match {
     Exact,
-    OrTwin,
+    OrDuplicate,
 }
 
 impl Sandboxes<'_> {
@@ -77,7 +53,7 @@ impl Sandboxes<'_> {
         pairs.map(|(name, id)| (name.into(), id.to_string())).into()
     }
 
-    /// The id that the core knows a sandbox by, if it is of this deployment and anything is left.
+    /// The core's id for a sandbox, if it belongs to this deployment and is not gone.
     fn id_of(&self, sandbox: &Sandbox) -> Option<Uuid> {
         let is_over = match sandbox.phase() {
             Phase::DeletedInError => sandbox.label(label::WRITTEN_OFF).is_some(),
@@ -87,38 +63,42 @@ impl Sandboxes<'_> {
         id(label::SANDBOX).filter(|_| !is_over && id(label::DEPLOYMENT) == Some(self.deployment))
     }
 
-    /// One read, by Daytona's id or by name. None is weak evidence.
+    /// One read, by Daytona's id or by name. None does not prove that the sandbox is gone.
     pub(crate) async fn read(&self, id: Uuid, id_or_name: &str) -> Result<Option<Sandbox>> {
         Ok(self.api().sandbox(id_or_name).await?.filter(|it| self.id_of(it) == Some(id)))
     }
 
-    pub(crate) async fn search(&self, wanted: &Wanted, accepted: Match) -> Result<Presence> {
-        let handle = wanted.handle.as_deref().map(parse_handle).transpose()?;
-        let (id, name) = (wanted.id, name(wanted.id));
+    pub(crate) async fn search(
+        &self,
+        id: Uuid,
+        handle: Option<&str>,
+        accepted: Match,
+    ) -> Result<Lookup> {
+        let (handle, name) = (handle.map(parse_handle).transpose()?, name(id));
         let key = handle.map_or(name.as_str(), |(_, key)| key);
         if let Some(found) = self.read(id, key).await? {
-            return Ok(Presence::Here(found));
+            return Ok(Lookup::Present(found));
         }
-        let takes_twins = handle.is_none() || accepted == Match::OrTwin;
+        let any_match = handle.is_none() || accepted == Match::OrDuplicate;
         let labels = self.labels(label::SANDBOX, id);
-        let mut listed = self.api().sandboxes(&labels, MAX_TWINS, None).await?.items;
-        listed.retain(|it| self.id_of(it) == Some(id) && (takes_twins || it.id == key));
+        let mut listed = self.api().sandboxes(&labels, MAX_DUPLICATES, None).await?.items;
+        listed.retain(|it| self.id_of(it) == Some(id) && (any_match || it.id == key));
 
         let mut keys: Vec<_> = listed.iter().map(|it| it.id.as_str()).collect();
-        keys.extend([key].into_iter().chain(takes_twins.then_some(name.as_str())));
+        keys.extend([key].into_iter().chain(any_match.then_some(name.as_str())));
         keys.dedup();
         for key in keys {
             if let Some(found) = self.read(id, key).await? {
-                return Ok(Presence::Here(found));
+                return Ok(Lookup::Present(found));
             }
         }
         if let Some((organization, _)) = handle {
             self.check_organization(organization).await?;
         }
-        Ok(listed.pop().map_or(Presence::Absent, Presence::OnlyListed))
+        Ok(listed.pop().map_or(Lookup::Absent, Lookup::OnlyListed))
     }
 
-    /// Where the server does not say whose a key is, any sandbox that the key sees does.
+    /// If the server does not report the key's organization, any listed sandbox shows it.
     async fn check_organization(&self, expected: &str) -> Result<()> {
         let actual = match &self.account.organization {
             Some(known) => Some(known.clone()),
@@ -134,19 +114,22 @@ impl Sandboxes<'_> {
     }
 
     /// The sandbox as it is now.
-    pub(crate) async fn find(&self, wanted: &Wanted) -> Result<Sandbox> {
-        let id = wanted.id;
-        match self.search(wanted, Match::Exact).await? {
-            Presence::Here(found) => Ok(found),
-            Presence::OnlyListed(it) if it.phase() == Phase::DeletedInError => Ok(it),
-            Presence::OnlyListed(_) => Err(Error::transient(format!(
+    pub(crate) async fn find(&self, sandbox: &Ref) -> Result<Sandbox> {
+        self.find_by(sandbox.id, sandbox.handle.as_deref()).await
+    }
+
+    async fn find_by(&self, id: Uuid, handle: Option<&str>) -> Result<Sandbox> {
+        match self.search(id, handle, Match::Exact).await? {
+            Lookup::Present(found) => Ok(found),
+            Lookup::OnlyListed(it) if it.phase() == Phase::DeletedInError => Ok(it),
+            Lookup::OnlyListed(_) => Err(Error::transient(format!(
                 "Daytona does not find sandbox {id}, but still lists it"
             ))),
-            Presence::Absent => Err(Error::not_found(format!("Daytona has no sandbox {id}"))),
+            Lookup::Absent => Err(Error::not_found(format!("Daytona has no sandbox {id}"))),
         }
     }
 
-    pub(crate) async fn find_running(&self, wanted: &Wanted) -> Result<Sandbox> {
+    pub(crate) async fn find_running(&self, wanted: &Ref) -> Result<Sandbox> {
         match self.find(wanted).await? {
             found if found.phase() == Phase::Running => Ok(found),
             found => Err(Error::not_running(format!(
@@ -157,11 +140,11 @@ impl Sandboxes<'_> {
         }
     }
 
-    /// Waits for a turn, and reads the sandbox again.
+    /// Waits for the next poll, and rereads the sandbox.
     pub(crate) async fn poll(&self, poll: &mut Poll, sandbox: &Sandbox) -> Result<Sandbox> {
         poll.pause(self.api(), || format!("the sandbox is still `{}`", sandbox.state())).await?;
         let id = self.id_of(sandbox).ok_or_else(|| Error::not_found("the sandbox has gone"))?;
-        self.find(&Wanted { id, handle: Some(handle(sandbox)) }).await
+        self.find_by(id, Some(&handle(sandbox))).await
     }
 
     pub(crate) fn toolbox(&self, sandbox: &Sandbox) -> Result<Toolbox> {
@@ -177,22 +160,8 @@ impl Sandboxes<'_> {
     }
 }
 
-pub(crate) fn name(id: Uuid) -> String {
-    format!("{NAME_PREFIX}{id}")
-}
-
-pub(crate) fn handle(sandbox: &Sandbox) -> String {
-    format!("{}/{}", sandbox.organization_id, sandbox.id)
-}
-
-/// The organization, and Daytona's id.
-fn parse_handle(handle: &str) -> Result<(&str, &str)> {
-    let parts = handle.split_once('/').filter(|(_, id)| !id.trim_matches('.').is_empty());
-    parts.ok_or_else(|| Error::invalid_request(format!("{handle:?} is no handle of this worker's")))
-}
-
 pub(crate) fn describe(id: Uuid, sandbox: &Sandbox) -> sdk::Sandbox {
-    let (state, reason) = match (cause_of_death(sandbox), sandbox.phase()) {
+    let (state, reason) = match (fatal_reason(sandbox), sandbox.phase()) {
         (Some(cause), _) => (SandboxState::Unrecoverable, cause),
         (_, Phase::Recoverable) => (SandboxState::Recoverable, sandbox.reason()),
         (_, Phase::Running) => (SandboxState::Running, String::new()),
@@ -207,7 +176,7 @@ pub(crate) fn describe(id: Uuid, sandbox: &Sandbox) -> sdk::Sandbox {
 }
 
 /// Why a sandbox will never run again, if it will not.
-pub(crate) fn cause_of_death(sandbox: &Sandbox) -> Option<String> {
+pub(crate) fn fatal_reason(sandbox: &Sandbox) -> Option<String> {
     match sandbox.phase() {
         Phase::Failed | Phase::BuildFailed => Some(sandbox.reason()),
         Phase::Deleting | Phase::Gone => Some("Daytona is deleting it".into()),
@@ -216,7 +185,7 @@ pub(crate) fn cause_of_death(sandbox: &Sandbox) -> Option<String> {
     }
 }
 
-/// The pauses of one wait: longer each time, and longer still when many wait.
+/// The delays of one polling loop. They grow each time, and more so when many loops poll at once.
 pub(crate) struct Poll {
     deadline: Instant,
     pause: Duration,
@@ -227,13 +196,13 @@ impl Poll {
         Self { deadline: Instant::now() + limit, pause: FIRST_PAUSE }
     }
 
-    pub(crate) fn is_over(&self) -> bool {
+    pub(crate) fn is_expired(&self) -> bool {
         Instant::now() >= self.deadline
     }
 
-    /// `still` says what has not changed, should the time be up.
+    /// On a timeout, `still` says what has not changed.
     pub(crate) async fn pause(&mut self, api: &Api, still: impl FnOnce() -> String) -> Result<()> {
-        if self.is_over() {
+        if self.is_expired() {
             return Err(Error::transient(format!("gave up waiting: {}", still())));
         }
         sleep(self.pause).await;

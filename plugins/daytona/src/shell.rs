@@ -1,4 +1,4 @@
-//! Words for a sandbox's shell, which may be zsh, bash or any sh.
+//! Quoting for a sandbox's shell, which may be zsh, bash or any sh.
 
 pub(crate) fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))

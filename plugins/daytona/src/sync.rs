@@ -45,7 +45,7 @@ impl Transfer {
     pub(crate) async fn unpack(self, input: ArchiveInput) -> Result<()> {
         let (pieces, body) = mpsc::channel(1);
         let path = format!("{}/in", self.files);
-        // After a fault in the archive the upload still ends in order, so that its file can go.
+        // Even after a bad archive the upload ends cleanly, so that its file can be removed.
         let (size, uploaded) = tokio::join!(
             self.stage(input, pieces),
             self.toolbox.upload(&path, body, UPLOAD_TIMEOUT)
@@ -95,7 +95,7 @@ impl Transfer {
         let download = self.toolbox.download(&format!("{}/out", self.files)).await;
         // The key has just worked, so a 403 is the file system's.
         let mut download = download.map_err(|failure| match failure.kind {
-            Kind::Denied => failure.means(ErrorReason::FileError),
+            Kind::Denied => failure.to_error(ErrorReason::FileError),
             _ => failure.into(),
         })?;
         let mut joiner = Joiner::default();
@@ -150,7 +150,7 @@ impl Drop for Transfer {
 /// Daytona refuses an upload that it cannot write, as on a full disk.
 fn file_error(failure: Failure) -> Error {
     if failure.kind == Kind::Invalid {
-        failure.means(ErrorReason::FileError)
+        failure.to_error(ErrorReason::FileError)
     } else {
         failure.into()
     }

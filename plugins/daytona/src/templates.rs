@@ -1,8 +1,8 @@
 //! Templates, which are snapshots. A snapshot has no labels, so its name holds both ids.
 //!
-//! A sandbox comes out of a capture the same whether that worked or not, and the snapshot may not
-//! exist until the end. So only an `active` snapshot counts, and until there is one, a label on
-//! the sandbox is the trace of a capture.
+//! A sandbox looks the same after a failed capture as after a good one, and the snapshot may not
+//! exist until the end. So only an `active` snapshot counts as success. Until there is one, a label
+//! on the sandbox is the only sign of the capture.
 
 use std::time::Duration;
 
@@ -12,15 +12,16 @@ use leasehold_sdk::{
 };
 use uuid::Uuid;
 
-use crate::sandboxes::{NAME_PREFIX, Poll, Sandboxes, cause_of_death, label};
-use crate::wire::{Failure, Kind, Phase, Sandbox, Snapshot, SnapshotPhase};
+use crate::names::{NAME_PREFIX, label};
+use crate::sandboxes::{Poll, Sandboxes, fatal_reason};
+use crate::wire::{Api, Failure, Kind, Phase, Sandbox, Snapshot, SnapshotPhase, tolerate};
 
 /// Daytona gives up on a capture after an hour.
 const CAPTURE_TIMEOUT: Duration = Duration::from_secs(65 * 60);
 const ACTIVATION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-/// What there is of a template.
-enum Trace {
+/// What exists of a template.
+enum Found {
     Snapshot(Snapshot),
     Capture,
     Nothing,
@@ -35,19 +36,10 @@ impl Sandboxes<'_> {
         format!("{}{template}", self.snapshot_prefix())
     }
 
-    /// Asks to capture a sandbox that cannot exist. Only a server with the route misses the sandbox.
-    pub(crate) async fn has_capture_route(&self) -> Result<bool> {
-        let nothing = Uuid::new_v4().to_string();
-        match self.api().capture(&nothing, &nothing, NotAfter::NEVER).await {
-            Err(failure) if failure.may_pass() => Err(failure.into()),
-            answer => Ok(!matches!(answer, Err(Failure { kind: Kind::Unsupported, .. }))),
-        }
-    }
-
-    /// Answers once the template is ready or has failed. `grace` is how late its snapshot may be.
+    /// Returns once the template is ready or has failed. The snapshot has `grace` to appear.
     pub(crate) async fn capture(&self, request: Capture, grace: Duration) -> Result<Template> {
         let (id, name) = (request.template_id, self.snapshot_name(request.template_id));
-        let mut sandbox = self.find(&request.sandbox.into()).await?;
+        let mut sandbox = self.find(&request.sandbox).await?;
         // Daytona would accept it, fail in silence, and leave the old snapshot.
         if self.api().snapshot(&name).await?.is_some() {
             return Err(Error::invalid_request(format!("a snapshot {name} exists already")));
@@ -56,14 +48,14 @@ impl Sandboxes<'_> {
         while !self.begin_capture(&sandbox, id, request.not_after).await? {
             sandbox = self.poll(&mut poll, &sandbox).await?;
         }
-        // The capture may yet take effect, which any other kind of error would deny.
+        // Only a transient error tells the core that the capture may yet take effect.
         let outcome = self.await_capture(sandbox, id, poll, grace).await;
         outcome.map_err(|error| Error::transient(error.to_string()))
     }
 
     /// False if the sandbox is busy.
     async fn begin_capture(&self, sandbox: &Sandbox, id: Uuid, limit: NotAfter) -> Result<bool> {
-        if let Some(cause) = cause_of_death(sandbox) {
+        if let Some(cause) = fatal_reason(sandbox) {
             return Err(Error::unrecoverable(cause));
         }
         limit.check()?;
@@ -77,8 +69,8 @@ impl Sandboxes<'_> {
         let Err(failure) = begin.await else { return Ok(true) };
         match failure.kind {
             Kind::Conflict => Ok(false),
-            Kind::Unsupported => Err(failure.means(ErrorReason::Unsupported)),
-            Kind::Invalid => Err(failure.means(ErrorReason::InvalidRequest)),
+            Kind::Unsupported => Err(failure.to_error(ErrorReason::Unsupported)),
+            Kind::Invalid => Err(failure.to_error(ErrorReason::InvalidRequest)),
             _ => Err(failure.into()),
         }
     }
@@ -104,7 +96,7 @@ impl Sandboxes<'_> {
         };
         loop {
             match self.api().snapshot(&name).await? {
-                None if late.is_over() => {
+                None if late.is_expired() => {
                     return failed("Daytona made no snapshot, and gave no reason");
                 }
                 Some(it) if it.source_sandbox_id.as_ref().is_some_and(|of| *of != sandbox.id) => {
@@ -126,21 +118,21 @@ impl Sandboxes<'_> {
         Ok(self.api().sandbox(&source.id).await?.is_some_and(|it| it.phase() == Phase::Capturing))
     }
 
-    async fn find_template(&self, id: Uuid) -> Result<Trace> {
+    async fn find_template(&self, id: Uuid) -> Result<Found> {
         let name = self.snapshot_name(id);
         if let Some(snapshot) = self.api().snapshot(&name).await? {
-            return Ok(Trace::Snapshot(snapshot));
+            return Ok(Found::Snapshot(snapshot));
         }
         // The capture may have ended since the first read, which may also have been wrong.
-        let otherwise = if self.is_capturing(id).await? { Trace::Capture } else { Trace::Nothing };
-        Ok(self.api().snapshot(&name).await?.map_or(otherwise, Trace::Snapshot))
+        let otherwise = if self.is_capturing(id).await? { Found::Capture } else { Found::Nothing };
+        Ok(self.api().snapshot(&name).await?.map_or(otherwise, Found::Snapshot))
     }
 
     pub(crate) async fn get_template(&self, id: Uuid) -> Result<Template> {
         match self.find_template(id).await? {
-            Trace::Snapshot(snapshot) => Ok(describe(id, &snapshot)),
-            Trace::Capture => Ok(Template::new(id, TemplateState::Capturing)),
-            Trace::Nothing => {
+            Found::Snapshot(snapshot) => Ok(describe(id, &snapshot)),
+            Found::Capture => Ok(Template::new(id, TemplateState::Capturing)),
+            Found::Nothing => {
                 Err(Error::not_found(format!("Daytona has no snapshot of template {id}")))
             }
         }
@@ -148,12 +140,10 @@ impl Sandboxes<'_> {
 
     pub(crate) async fn destroy_template(&self, id: Uuid) -> Result<DestroyOutcome> {
         match self.find_template(id).await? {
-            Trace::Nothing => return Ok(DestroyOutcome::Gone),
-            Trace::Snapshot(snapshot) if snapshot.phase() != SnapshotPhase::Deleting => {
-                match self.api().delete_snapshot(&snapshot).await {
-                    Ok(()) | Err(Failure { kind: Kind::Conflict | Kind::Missing, .. }) => {}
-                    Err(failure) => return Err(failure.into()),
-                }
+            Found::Nothing => return Ok(DestroyOutcome::Gone),
+            Found::Snapshot(snapshot) if snapshot.phase() != SnapshotPhase::Deleting => {
+                let deleted = self.api().delete_snapshot(&snapshot).await;
+                tolerate(deleted, &[Kind::Conflict, Kind::Missing])?;
             }
             _ => {}
         }
@@ -179,7 +169,7 @@ impl Sandboxes<'_> {
         loop {
             let unusable =
                 |why: &str| Error::bad_config(format!("template {id} is unusable: {why}"));
-            let Trace::Snapshot(snapshot) = self.find_template(id).await? else {
+            let Found::Snapshot(snapshot) = self.find_template(id).await? else {
                 return Err(unusable("it has no snapshot"));
             };
             match snapshot.phase() {
@@ -188,17 +178,25 @@ impl Sandboxes<'_> {
                     return Err(unusable(&describe(id, &snapshot).reason));
                 }
                 SnapshotPhase::Inactive if !std::mem::replace(&mut is_activated, true) => {
-                    match self.api().activate(&snapshot).await {
-                        // Another create was first.
-                        Ok(()) | Err(Failure { kind: Kind::Invalid | Kind::Conflict, .. }) => {}
-                        Err(failure) => return Err(failure.into()),
-                    }
+                    // These mean that another create has activated it.
+                    let activated = self.api().activate(&snapshot).await;
+                    tolerate(activated, &[Kind::Invalid, Kind::Conflict])?;
                 }
                 SnapshotPhase::Inactive | SnapshotPhase::Changing => {}
             }
             poll.pause(self.api(), || format!("the snapshot of template {id} is not active"))
                 .await?;
         }
+    }
+}
+
+/// Probes by capturing a random id: a server with the route answers that the sandbox is
+/// missing.
+pub(crate) async fn has_capture_route(api: &Api) -> Result<bool> {
+    let nothing = Uuid::new_v4().to_string();
+    match api.capture(&nothing, &nothing, NotAfter::NEVER).await {
+        Err(failure) if failure.is_retryable() => Err(failure.into()),
+        answer => Ok(!matches!(answer, Err(Failure { kind: Kind::Unsupported, .. }))),
     }
 }
 

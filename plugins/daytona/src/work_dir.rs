@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use leasehold_sdk::{Error, Result};
 
-use crate::sandboxes::{Sandboxes, label};
+use crate::names::label;
+use crate::sandboxes::Sandboxes;
 use crate::shell::script_line;
 use crate::wire::{Sandbox, printable};
 
 const NAME: &str = "workspace";
-const USUAL_HOME: &str = "/home/daytona";
+const DEFAULT_HOME: &str = "/home/daytona";
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Prints the first of its arguments that can be made a writable directory, and then the shell.
 /// Startup files may print too, so each answer has a name.
@@ -23,14 +24,13 @@ exit 1"#;
 
 impl Sandboxes<'_> {
     /// Makes the work directory, and returns it with the path of the shell.
-    pub(crate) async fn prepare(&self, sandbox: &Sandbox) -> Result<(String, String)> {
+    pub(crate) async fn make_work_dir(&self, sandbox: &Sandbox) -> Result<(String, String)> {
         let toolbox = self.toolbox(sandbox)?;
         let known = sandbox.label(label::WORK_DIR);
         let candidates = match known {
             Some(dir) => vec![dir.to_owned()],
             None => {
-                let (work, home) = tokio::try_join!(toolbox.work_dir(), toolbox.home_dir())?;
-                let parents = work.into_iter().chain(home).chain([USUAL_HOME.into()]);
+                let parents = toolbox.base_dirs().await?.chain([DEFAULT_HOME.into()]);
                 let usable = parents.filter(|it| it.starts_with('/') && printable(it) == *it);
                 usable.map(|parent| format!("{}/{NAME}", parent.trim_end_matches('/'))).collect()
             }
@@ -55,7 +55,7 @@ impl Sandboxes<'_> {
     pub(crate) async fn work_dir(&self, sandbox: &Sandbox) -> Result<String> {
         match sandbox.label(label::WORK_DIR) {
             Some(dir) => Ok(dir.into()),
-            None => Ok(self.prepare(sandbox).await?.0),
+            None => Ok(self.make_work_dir(sandbox).await?.0),
         }
     }
 }

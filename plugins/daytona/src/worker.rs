@@ -1,13 +1,12 @@
-//! The worker as a whole: its flags, and what it needs to start.
+//! The worker's entry point: its flags and its startup.
 
 use std::error::Error;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use leasehold_sdk::{ServeArgs, ServeError};
 
 use crate::accounts::Accounts;
-use crate::policy::{Policy, PolicyArgs};
+use crate::policy::{Policy, PolicyArgs, PolicyError};
 use crate::provider::Daytona;
 use crate::wire::{self, Limits};
 
@@ -41,26 +40,11 @@ fn wait(text: &str) -> Result<Duration, String> {
 
 /// Why the Daytona worker could not run.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum StartError {
-    /// It was not told where Daytona is.
-    #[error(
-        "pass --api-url or set DAYTONA_API_URL; that of Daytona's cloud is \
-         https://app.daytona.io/api"
-    )]
-    NoApiUrl,
-    /// The named flag has an address that the key cannot be sent to.
-    #[error("{0}: {1}")]
-    Address(&'static str, String),
-    /// The key's file could not be read.
-    #[error("cannot read the API key's file {0}: {1}")]
-    KeyFile(PathBuf, std::io::Error),
-    /// The key could not be sent in a header.
-    #[error("the API key must be one word of printable ASCII, and not empty")]
-    MalformedKey,
-    /// TLS could not be set up.
+enum StartError {
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
     #[error("cannot make an HTTPS client; are this machine's CA certificates installed?")]
     Client(#[source] Box<dyn Error + Send + Sync>),
-    /// The server failed.
     #[error(transparent)]
     Serve(ServeError),
 }
@@ -71,8 +55,8 @@ pub(crate) enum StartError {
 pub async fn run(args: Args) -> Result<(), impl Error + Send + Sync + 'static> {
     let Args { serve, policy, limits, reconnect_window, capture_grace } = args;
     let policy = Policy::new(policy)?;
-    tracing::info!(api = %policy.api_url(), has_key = policy.has_key(), "starting");
-    // A proxy would read the key in what was meant never to leave this machine.
+    tracing::info!(api = %policy.api_url, has_key = policy.key.is_some(), "starting");
+    // Plain HTTP to a loopback API must not go through a proxy, which would see the key.
     let client = wire::client(!policy.has_loopback_api());
     let accounts = Accounts::new(client.map_err(|e| StartError::Client(e.into()))?, limits);
     let provider = Daytona { policy, accounts, reconnect_window, capture_grace };

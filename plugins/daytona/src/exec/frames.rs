@@ -1,4 +1,4 @@
-//! Undoes the framing of a command's output: `supervise.sh`'s lines, and the marks around it.
+//! Decodes the framing of a command's output: `supervise.sh`'s lines, and the marks around it.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -8,7 +8,7 @@ use memchr::memmem;
 
 use crate::wire::printable;
 
-/// One read of a pipe, and the line that is being read.
+/// The most to buffer: one read of a pipe, plus the current line.
 const MAX_READ_BYTES: usize = 2 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -84,10 +84,10 @@ mod tests {
 
     #[test]
     fn marks_are_found_wherever_reads_end() {
-        let screen = b"$ prompt#ENDout#Eput#ENDa child's";
-        for size in 1..=screen.len() {
+        let reader = b"$ prompt#ENDout#Eput#ENDa child's";
+        for size in 1..=reader.len() {
             let (mut scanner, mut parts) = (Scanner::new("#END"), vec![Vec::new()]);
-            for read in screen.chunks(size) {
+            for read in reader.chunks(size) {
                 scanner.push(read);
                 loop {
                     let (bytes, is_marked) = scanner.take();

@@ -1,4 +1,4 @@
-//! A command, and the three texts by which a sandbox comes to run it. Only one holds its variables.
+//! A command, and the three shell snippets that start it. Only the launcher has its variables.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -11,15 +11,15 @@ use crate::shell::{quote, script_line};
 
 const SUPERVISE: &str = include_str!("supervise.sh");
 const LAUNCH: &str = include_str!("launch.sh");
-/// How often in its window the sandbox looks whether the worker has been heard.
-const LOOKS: u64 = 12;
+/// How many times in each reconnect window the sandbox checks for a heartbeat from the worker.
+const CHECKS_PER_WINDOW: u64 = 12;
 
 pub(crate) struct Job {
     pub(super) command: Command,
     pub(super) cwd: String,
-    /// Of its session, its terminal and its directory.
+    /// The name of its session, its terminal and its directory.
     pub(super) name: String,
-    /// A number that its descendants carry.
+    /// A number that marks its descendants, so that they can be found and killed.
     mark: u64,
     /// What follows the last of its output, and on a terminal also precedes the first. It begins
     /// with a byte that text does not end in.
@@ -55,7 +55,7 @@ impl Job {
     /// The session's command, which Daytona stores. It says nothing of what is to run.
     pub(super) fn supervisor(&self, window: Duration) -> String {
         let mode = if self.command.pty.is_some() { "terminal" } else { "pipes" };
-        let pause = window.as_secs().div_ceil(LOOKS).max(1);
+        let pause = window.as_secs().div_ceil(CHECKS_PER_WINDOW).max(1);
         let [mark, pauses, pause] =
             [self.mark, window.as_secs().div_ceil(pause), pause].map(|it| it.to_string());
         script_line(SUPERVISE, &[&self.dir(), &mark, &self.end, mode, &pauses, &pause])

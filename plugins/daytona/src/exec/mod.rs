@@ -32,26 +32,26 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const KILL_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Why a command has no result.
-pub(crate) enum Cut {
+pub(crate) enum ExecError {
     /// The toolbox failed before the command was sent, so it is safe to try again.
-    Unreached(Error),
-    Plain(Error),
+    NotSent(Error),
+    Final(Error),
 }
 
-/// `window` is how long the worker and the sandbox may be out of touch.
+/// `window` is how long the worker and the sandbox may be disconnected.
 pub(crate) async fn run(
     toolbox: &Toolbox,
     job: &Job,
     input: ExecInput,
     output: &ExecOutput,
     window: Duration,
-) -> Result<Exit, Cut> {
+) -> Result<Exit, ExecError> {
     let outcome = match toolbox.open_session(&job.name, &job.supervisor(window)).await {
         Ok(command) => {
             let (supervisor, queue) = Supervisor::new(toolbox, command, window);
-            attend(&supervisor, queue, job, input, output).await
+            supervise(&supervisor, queue, job, input, output).await
         }
-        Err(failure) => Err(Cut::Unreached(failure.into())),
+        Err(failure) => Err(ExecError::NotSent(failure.into())),
     };
     // This erases the log, and makes the supervisor kill a command that still runs.
     let mut closed = toolbox.close_session(&job.name).await;
@@ -64,35 +64,35 @@ pub(crate) async fn run(
     outcome
 }
 
-async fn attend(
+async fn supervise(
     supervisor: &Supervisor<'_>,
     queue: Queue,
     job: &Job,
     input: ExecInput,
     output: &ExecOutput,
-) -> Result<Exit, Cut> {
+) -> Result<Exit, ExecError> {
     let is_sent = AtomicBool::new(false);
-    // From then on the command may have run, so the core must not be told to try again.
+    // Once it is sent the command may have run, so the core must not be told to try again.
     let lost = |error: Error| match error.reason() {
-        _ if !is_sent.load(Relaxed) => Cut::Unreached(error),
-        ErrorReason::InvalidRequest | ErrorReason::ProgramNotFound => Cut::Plain(error),
-        _ => Cut::Plain(Error::transient(format!("lost touch with the command: {error}"))),
+        _ if !is_sent.load(Relaxed) => ExecError::NotSent(error),
+        ErrorReason::InvalidRequest | ErrorReason::ProgramNotFound => ExecError::Final(error),
+        _ => ExecError::Final(Error::transient(format!("lost touch with the command: {error}"))),
     };
-    let converse = async {
+    let execute = async {
         let too_slow = |_| Error::transient("the sandbox did not start the command in a minute");
         let running = timeout(START_TIMEOUT, launch(supervisor, job, &is_sent)).await;
         let running = running.map_err(too_slow)??;
         output.started().await?;
         tokio::select! {
             exit = running.finish(queue, input, output) => exit,
-            Err(error) = supervisor.keep_in_touch() => Err(error),
+            Err(error) = supervisor.send_heartbeats() => Err(error),
         }
     };
-    let see_through = async {
+    let execute_or_kill = async {
         let outcome = tokio::select! {
             biased;
-            gone = output.disconnected() => Err(Cut::Plain(gone.into())),
-            exit = converse => exit.map_err(lost),
+            gone = output.disconnected() => Err(ExecError::Final(gone.into())),
+            exit = execute => exit.map_err(lost),
         };
         if outcome.is_err() && is_sent.load(Relaxed) {
             _ = timeout(KILL_TIMEOUT, supervisor.kill()).await;
@@ -101,7 +101,7 @@ async fn attend(
     };
     tokio::select! {
         biased;
-        outcome = see_through => outcome,
+        outcome = execute_or_kill => outcome,
         Err(error) = supervisor.listen(&job.end) => Err(lost(error)),
     }
 }
@@ -111,20 +111,19 @@ async fn launch<'a>(
     job: &'a Job,
     is_sent: &AtomicBool,
 ) -> Result<Running<'a>> {
-    // Before that, the pipe that takes input may not exist.
+    // Wait for `ready`: until then the input pipe may not exist.
     let ready = |it: &Progress| refusal(it, job).map(Err).or(it.is_ready.then_some(Ok(())));
     supervisor.until(ready).await?;
     let mut terminal = None;
     if let Some(size) = job.command.pty {
-        let (keyboard, _) =
-            terminal.insert(supervisor.toolbox.open_terminal(&job.name, size).await?);
-        keyboard.press(job.keystrokes().as_bytes()).await;
+        let (writer, _) = terminal.insert(supervisor.toolbox.open_terminal(&job.name, size).await?);
+        writer.write(job.keystrokes().as_bytes()).await;
     }
     is_sent.store(true, Relaxed);
     supervisor.call_with("run", job.launcher().as_bytes()).await?;
     let group =
         supervisor.until(|it| it.group.map(Ok).or_else(|| refusal(it, job).map(Err))).await?;
-    Ok(Running::new(supervisor, job, group, terminal))
+    Ok(Running { supervisor, job, group, terminal, signals: 0.into() })
 }
 
 /// For a command that has not started: why it never will, if that is known.

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::Job;
 use super::frames::Scanner;
 use super::supervisor::{Item, Queue, Supervisor};
-use crate::wire::{Keyboard, Screen, Stream};
+use crate::wire::{PtyReader, PtyWriter, Stream};
 
 const MAX_FEED_BYTES: usize = 512 << 10;
 const CTRL_D: u8 = 4;
@@ -19,40 +19,31 @@ const CTRL_D: u8 = 4;
 const SIGNALLED: i32 = 128;
 
 pub(super) struct Running<'a> {
-    supervisor: &'a Supervisor<'a>,
-    job: &'a Job,
-    group: u32,
-    terminal: Option<(Keyboard, Screen)>,
+    pub(super) supervisor: &'a Supervisor<'a>,
+    pub(super) job: &'a Job,
+    pub(super) group: u32,
+    pub(super) terminal: Option<(PtyWriter, PtyReader)>,
     /// A bit for each signal that it was sent.
-    signals: AtomicU64,
+    pub(super) signals: AtomicU64,
 }
 
-impl<'a> Running<'a> {
-    pub(super) fn new(
-        supervisor: &'a Supervisor<'a>,
-        job: &'a Job,
-        group: u32,
-        terminal: Option<(Keyboard, Screen)>,
-    ) -> Self {
-        Self { supervisor, job, group, terminal, signals: AtomicU64::new(0) }
-    }
-
+impl Running<'_> {
     pub(super) async fn finish(
         mut self,
         queue: Queue,
         input: ExecInput,
         output: &ExecOutput,
     ) -> Result<Exit> {
-        let (keyboard, screen) = self.terminal.take().unzip();
+        let (writer, reader) = self.terminal.take().unzip();
         let ended = async { Ok(tokio::try_join!(self.await_exit(), self.relay(queue, output))?.0) };
         tokio::select! {
             exit = ended => exit,
-            Err(error) = self.forward(input, keyboard) => Err(error),
-            Err(error) = self.watch(screen) => Err(error),
+            Err(error) = self.forward(input, writer) => Err(error),
+            Err(error) = self.watch(reader) => Err(error),
         }
     }
 
-    /// Apart from the output, so that a slow reader cannot make a command seem to time out.
+    /// Separate from the output, so that a slow reader cannot make a command seem to time out.
     async fn await_exit(&self) -> Result<Exit> {
         let exited = self.supervisor.until(|it| it.status);
         let status = match self.job.command.timeout {
@@ -83,8 +74,8 @@ impl<'a> Running<'a> {
     }
 
     /// Queues what a terminal shows between the launcher's two marks.
-    async fn watch(&self, screen: Option<Screen>) -> Result<Infallible> {
-        let Some(mut screen) = screen else { return pending().await };
+    async fn watch(&self, reader: Option<PtyReader>) -> Result<Infallible> {
+        let Some(mut reader) = reader else { return pending().await };
         let mut scanner = Scanner::new(&self.job.end);
         for is_output in [false, true] {
             loop {
@@ -95,20 +86,16 @@ impl<'a> Running<'a> {
                 if is_marked {
                     break;
                 }
-                scanner.push(&screen.next().await?);
+                scanner.push(&reader.next().await?);
             }
         }
         self.supervisor.enqueue(Item::End).await;
         pending().await
     }
 
-    async fn forward(
-        &self,
-        mut input: ExecInput,
-        keyboard: Option<Keyboard>,
-    ) -> Result<Infallible> {
-        if let Some(keyboard) = keyboard {
-            return self.type_in(input, keyboard).await;
+    async fn forward(&self, mut input: ExecInput, writer: Option<PtyWriter>) -> Result<Infallible> {
+        if let Some(writer) = writer {
+            return self.type_in(input, writer).await;
         }
         while let Some(next) = input.next().await {
             match next {
@@ -131,7 +118,7 @@ impl<'a> Running<'a> {
         Ok(())
     }
 
-    async fn type_in(&self, mut input: ExecInput, mut keyboard: Keyboard) -> Result<Infallible> {
+    async fn type_in(&self, mut input: ExecInput, mut writer: PtyWriter) -> Result<Infallible> {
         let (toolbox, idle) = (self.supervisor.toolbox, self.supervisor.ping_interval());
         let mut is_mid_line = false;
         loop {
@@ -139,20 +126,20 @@ impl<'a> Running<'a> {
                 Ok(Some(Input::Stdin(keys))) => {
                     is_mid_line =
                         keys.last().map_or(is_mid_line, |key| !matches!(key, b'\r' | b'\n'));
-                    keyboard.press(&keys).await;
+                    writer.write(&keys).await;
                 }
-                // It takes one Ctrl-D to hand an unfinished line over, and one more to end input.
-                Ok(Some(Input::CloseStdin)) if is_mid_line => keyboard.press(&[CTRL_D; 2]).await,
-                Ok(Some(Input::CloseStdin)) => keyboard.press(&[CTRL_D]).await,
+                // One Ctrl-D flushes an unfinished line, and a second ends the input.
+                Ok(Some(Input::CloseStdin)) if is_mid_line => writer.write(&[CTRL_D; 2]).await,
+                Ok(Some(Input::CloseStdin)) => writer.write(&[CTRL_D]).await,
                 Ok(Some(Input::Signal(signal))) => self.signal(signal).await?,
                 // A wrong size is no reason to end the command.
                 Ok(Some(Input::Resize(size))) => _ = toolbox.resize(&self.job.name, size).await,
                 Ok(Some(_)) => {}
                 Ok(None) => {
-                    keyboard.ping().await;
+                    writer.ping().await;
                     sleep(idle).await;
                 }
-                Err(_) => keyboard.ping().await,
+                Err(_) => writer.ping().await,
             }
         }
     }

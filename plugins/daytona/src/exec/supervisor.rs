@@ -1,5 +1,4 @@
-//! The conversation with one `supervise.sh`: calls to it, and its events and output, across
-//! connections that come and go.
+//! The client of one `supervise.sh`: sends it calls, reads its events and output, and reconnects.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -50,7 +49,7 @@ pub(super) struct Supervisor<'a> {
     pub(super) toolbox: &'a Toolbox,
     command: SessionCommand,
     window: Duration,
-    /// The last call's. It is held during a call, as two at once would mingle.
+    /// The last call's number. Locked during a call, because two at once would interleave.
     serial: Mutex<u64>,
     pub(super) progress: watch::Sender<Progress>,
     queue: mpsc::UnboundedSender<(Item, OwnedSemaphorePermit)>,
@@ -109,8 +108,8 @@ impl<'a> Supervisor<'a> {
         LONGEST_PING_INTERVAL.min(self.window / 6)
     }
 
-    /// Keeps the script from giving the worker up, and the log from falling silent.
-    pub(super) async fn keep_in_touch(&self) -> Result<Infallible> {
+    /// Pings, so that the script knows the worker is alive and the log is never silent for long.
+    pub(super) async fn send_heartbeats(&self) -> Result<Infallible> {
         loop {
             sleep(self.ping_interval()).await;
             self.call("ping").await?;
@@ -156,7 +155,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn note(&self, event: &str) {
+    fn record_event(&self, event: &str) {
         self.progress.send_modify(|progress| match event.split_once(' ').unwrap_or((event, "")) {
             ("ready", _) => progress.is_ready = true,
             // To `kill`, the groups 0 and 1 mean many processes.
@@ -188,7 +187,7 @@ impl<'a> Reader<'a> {
             (Some(Frame::Event(event)), _) if event == "spent" => {
                 supervisor.enqueue(Item::Spent).await
             }
-            (Some(Frame::Event(event)), _) => supervisor.note(&event),
+            (Some(Frame::Event(event)), _) => supervisor.record_event(&event),
             // The mark is one write to a pipe, so no read cuts it.
             (Some(Frame::Output(bytes)), Some(end)) => {
                 let found = memchr::memmem::find(&bytes, end.as_bytes());
@@ -205,7 +204,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// A run of failures, which is sat out for as long as the script would.
+/// Consecutive failures. They are retried for as long as the script waits for the worker.
 struct Outage {
     window: Duration,
     /// When it began, and the next pause.
@@ -223,8 +222,8 @@ impl Outage {
 
     async fn pause(&mut self, failure: Failure) -> Result<()> {
         let (began, pause) = self.current.get_or_insert_with(|| (Instant::now(), FIRST_PAUSE));
-        let wait = if let Kind::Limited(asked) = failure.kind { asked } else { *pause };
-        if !failure.may_pass() || began.elapsed() + wait > self.window {
+        let wait = if let Kind::RateLimited(asked) = failure.kind { asked } else { *pause };
+        if !failure.is_retryable() || began.elapsed() + wait > self.window {
             return Err(failure.into());
         }
         *pause = LONGEST_PAUSE.min(*pause * 2);

@@ -2,29 +2,30 @@
 
 use std::sync::Arc;
 
-use leasehold_sdk::NotAfter;
+use leasehold_sdk::{NotAfter, SshAccess};
 use reqwest::{Client, Method, Url};
 use serde_json::json;
 
 use super::http::{Endpoint, Request};
-use super::model::{SandboxPage, SnapshotPage, SshGrant, SshLogin};
-use super::pace::Bucket::{self, Create, General, Lifecycle};
+use super::model::{SandboxPage, SnapshotPage, SshGrant};
+use super::rate_limit::RequestClass::{self, Create, General, Lifecycle};
 use super::{
-    Answer, Failure, Identity, Key, Kind, Labels, NewSandbox, Pacer, Sandbox, Snapshot, Toolbox,
+    Failure, Key, KeyInfo, Kind, Labels, NewSandbox, RateLimiter, Result, Sandbox, Snapshot,
+    Toolbox, tolerate,
 };
 
 const MAX_PAGE_SIZE: usize = 100;
 
-/// One deployment of Daytona, as one key sees it.
+/// A client for one Daytona server, with one key.
 #[derive(Clone)]
 pub(crate) struct Api {
     endpoint: Endpoint,
-    pacer: Arc<Pacer>,
+    limiter: Arc<RateLimiter>,
 }
 
 impl Api {
-    pub(crate) fn new(client: Client, base: Url, key: Key, pacer: Arc<Pacer>) -> Self {
-        Self { endpoint: Endpoint { client, base, key }, pacer }
+    pub(crate) fn new(client: Client, base: Url, key: Key, limiter: Arc<RateLimiter>) -> Self {
+        Self { endpoint: Endpoint { client, base, key }, limiter }
     }
 
     pub(crate) fn url(&self) -> &Url {
@@ -38,38 +39,41 @@ impl Api {
 
     /// Call it before each request of a polling loop.
     pub(crate) async fn await_poll(&self) {
-        self.pacer.await_poll().await;
+        self.limiter.await_poll().await;
     }
 
     fn get(&self, action: &'static str, path: &[&str]) -> Request<'_> {
         self.request(action, General, Method::GET, path)
     }
 
-    fn post(&self, action: &'static str, bucket: Bucket, path: &[&str]) -> Request<'_> {
-        self.request(action, bucket, Method::POST, path)
+    fn post(&self, action: &'static str, class: RequestClass, path: &[&str]) -> Request<'_> {
+        self.request(action, class, Method::POST, path)
     }
 
     fn request(
         &self,
         action: &'static str,
-        bucket: Bucket,
+        class: RequestClass,
         method: Method,
         path: &[&str],
     ) -> Request<'_> {
-        self.endpoint.request(action, method, path).in_lane(self.pacer.lane(bucket))
+        self.endpoint.request(action, method, path).limited_by(self.limiter.bucket(class))
     }
 
-    pub(crate) async fn identity(&self) -> Answer<Identity> {
+    pub(crate) async fn key_info(&self) -> Result<KeyInfo> {
         self.get("look up the API key", &["api-keys", "current"]).json().await
     }
 
-    /// The answer shows the sandbox as it was before Daytona began to wait for it.
-    pub(crate) async fn create(&self, new: &NewSandbox<'_>, limit: NotAfter) -> Answer<Sandbox> {
+    /// The response is stale: it shows the sandbox from before Daytona waited for it to start.
+    pub(crate) async fn create(&self, new: &NewSandbox<'_>, limit: NotAfter) -> Result<Sandbox> {
         self.post("create a sandbox", Create, &["sandbox"]).body(new).not_after(limit).json().await
     }
 
-    pub(crate) async fn sandbox(&self, id_or_name: &str) -> Answer<Option<Sandbox>> {
-        if_there(self.get("read the sandbox", &["sandbox", id_or_name]).json().await)
+    pub(crate) async fn sandbox(&self, id_or_name: &str) -> Result<Option<Sandbox>> {
+        tolerate(
+            self.get("read the sandbox", &["sandbox", id_or_name]).json().await,
+            &[Kind::Missing],
+        )
     }
 
     /// A page of those with all of `labels`, oldest first, and failed deletes too. It may be stale.
@@ -78,7 +82,7 @@ impl Api {
         labels: &Labels,
         size: usize,
         cursor: Option<&str>,
-    ) -> Answer<SandboxPage> {
+    ) -> Result<SandboxPage> {
         let labels = (!labels.is_empty()).then(|| json!(labels).to_string());
         (self.get("list sandboxes", &["sandbox"]))
             .query("labels", labels)
@@ -92,71 +96,72 @@ impl Api {
             .await
     }
 
-    pub(crate) async fn start(&self, id: &str) -> Answer<()> {
+    pub(crate) async fn start(&self, id: &str) -> Result<()> {
         self.post("start the sandbox", Lifecycle, &["sandbox", id, "start"]).done().await
     }
 
-    pub(crate) async fn recover(&self, id: &str) -> Answer<()> {
+    pub(crate) async fn recover(&self, id: &str) -> Result<()> {
         self.post("recover the sandbox", Lifecycle, &["sandbox", id, "recover"]).done().await
     }
 
-    pub(crate) async fn stop(&self, id: &str, limit: NotAfter) -> Answer<()> {
+    pub(crate) async fn stop(&self, id: &str, limit: NotAfter) -> Result<()> {
         let request = self.post("stop the sandbox", Lifecycle, &["sandbox", id, "stop"]);
         request.not_after(limit).done().await
     }
 
     /// It only begins the removal, and frees the sandbox's name at once.
-    pub(crate) async fn delete(&self, id: &str) -> Answer<()> {
+    pub(crate) async fn delete(&self, id: &str) -> Result<()> {
         self.request("delete the sandbox", Lifecycle, Method::DELETE, &["sandbox", id]).done().await
     }
 
     /// Daytona can only replace all labels, so `sandbox` must be fresh.
-    pub(crate) async fn add_label(&self, sandbox: &Sandbox, name: &str, value: &str) -> Answer<()> {
+    pub(crate) async fn add_label(&self, sandbox: &Sandbox, name: &str, value: &str) -> Result<()> {
         let mut labels = sandbox.labels.clone().unwrap_or_default();
         labels.insert(name.into(), value.into());
         let path = ["sandbox", &sandbox.id, "labels"];
         let request = self.request("label the sandbox", General, Method::PUT, &path);
-        request.body(&json!({"labels": labels})).repeatable().done().await
+        request.body(&json!({"labels": labels})).idempotent().done().await
     }
 
-    pub(crate) async fn set_ttl(&self, id: &str, minutes: u32) -> Answer<Sandbox> {
+    pub(crate) async fn set_ttl(&self, id: &str, minutes: u32) -> Result<Sandbox> {
         let path = ["sandbox", id, "ttl", &minutes.to_string()];
-        self.post("set the sandbox's TTL", General, &path).repeatable().json().await
+        self.post("set the sandbox's TTL", General, &path).idempotent().json().await
     }
 
-    pub(crate) async fn set_auto_archive(&self, id: &str, minutes: u32) -> Answer<()> {
+    pub(crate) async fn set_auto_archive(&self, id: &str, minutes: u32) -> Result<()> {
         let path = ["sandbox", id, "autoarchive", &minutes.to_string()];
-        self.post("set when the sandbox is archived", General, &path).repeatable().done().await
+        self.post("set when the sandbox is archived", General, &path).idempotent().done().await
     }
 
-    pub(crate) async fn note_activity(&self, id: &str) -> Answer<()> {
+    pub(crate) async fn record_activity(&self, id: &str) -> Result<()> {
         let request =
             self.post("keep the sandbox alive", General, &["sandbox", id, "last-activity"]);
-        request.repeatable().done().await
+        request.idempotent().done().await
     }
 
     /// It revokes every earlier token.
-    pub(crate) async fn grant_ssh(&self, id: &str, minutes: u32) -> Answer<SshLogin> {
+    pub(crate) async fn grant_ssh(&self, id: &str, minutes: u32) -> Result<SshAccess> {
         const ACTION: &str = "get SSH access";
         let request = self.post(ACTION, General, &["sandbox", id, "ssh-access"]);
         let grant: SshGrant = request.query("expiresInMinutes", minutes).json().await?;
-        let odd = || Failure::new(Kind::Unknown, ACTION, "the answer has no host, port or expiry");
-        grant.parse().ok_or_else(odd)
+        let invalid =
+            || Failure::new(Kind::Unknown, ACTION, "the answer has no host, port or expiry");
+        grant.parse().ok_or_else(invalid)
     }
 
-    pub(crate) async fn revoke_ssh(&self, id: &str) -> Answer<()> {
+    pub(crate) async fn revoke_ssh(&self, id: &str) -> Result<()> {
         let path = ["sandbox", id, "ssh-access"];
-        self.request("revoke SSH access", General, Method::DELETE, &path).repeatable().done().await
+        self.request("revoke SSH access", General, Method::DELETE, &path).idempotent().done().await
     }
 
     /// Success says only that the capture has begun.
-    pub(crate) async fn capture(&self, id: &str, name: &str, limit: NotAfter) -> Answer<()> {
+    pub(crate) async fn capture(&self, id: &str, name: &str, limit: NotAfter) -> Result<()> {
         let request = self.post("capture the sandbox", General, &["sandbox", id, "snapshot"]);
         request.body(&json!({"name": name})).not_after(limit).done().await
     }
 
-    pub(crate) async fn snapshot(&self, name: &str) -> Answer<Option<Snapshot>> {
-        if_there(self.get("read the snapshot", &["snapshots", name]).json().await)
+    pub(crate) async fn snapshot(&self, name: &str) -> Result<Option<Snapshot>> {
+        tolerate(self.get("read the snapshot", &["snapshots", name]).json().await, &[Kind::Missing])
     }
 
     /// A page, counted from 1, of those that have `part` anywhere in their name.
@@ -165,7 +170,7 @@ impl Api {
         part: &str,
         size: usize,
         page: u32,
-    ) -> Answer<SnapshotPage> {
+    ) -> Result<SnapshotPage> {
         (self.get("list snapshots", &["snapshots"]))
             .query("name", part)
             .query("sort", "createdAt")
@@ -176,20 +181,13 @@ impl Api {
             .await
     }
 
-    pub(crate) async fn activate(&self, snapshot: &Snapshot) -> Answer<()> {
+    pub(crate) async fn activate(&self, snapshot: &Snapshot) -> Result<()> {
         let path = ["snapshots", &snapshot.id, "activate"];
         self.post("activate the snapshot", General, &path).done().await
     }
 
-    pub(crate) async fn delete_snapshot(&self, snapshot: &Snapshot) -> Answer<()> {
+    pub(crate) async fn delete_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
         let path = ["snapshots", &snapshot.id];
         self.request("delete the snapshot", General, Method::DELETE, &path).done().await
-    }
-}
-
-fn if_there<T>(answer: Answer<T>) -> Answer<Option<T>> {
-    match answer {
-        Err(Failure { kind: Kind::Missing, .. }) => Ok(None),
-        answer => answer.map(Some),
     }
 }

@@ -8,14 +8,14 @@ use reqwest::StatusCode;
 
 const MAX_TEXT_CHARS: usize = 500;
 
-pub(crate) type Answer<T> = Result<T, Failure>;
+pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// Daytona says that it has no such thing, which it also says when a check of its own fails.
+    /// Daytona's own 404. It also sends that when one of its internal checks fails.
     Missing,
     /// A 404 without Daytona's error body: from a gateway, or from a route of the toolbox.
-    NotServed,
+    NoRoute,
     /// This deployment or this sandbox does not have the feature.
     Unsupported,
     /// Another change is under way, or the name is taken.
@@ -27,7 +27,7 @@ pub(crate) enum Kind {
     /// Any other refusal, such as of a call that does not suit the sandbox's state.
     Invalid,
     /// A rate limit kept the request from being acted on, and will for this long.
-    Limited(Duration),
+    RateLimited(Duration),
     /// It was not sent, as its `not_after` had passed.
     TooLate,
     /// There was no usable answer, so it may have been acted on, or may yet be.
@@ -47,7 +47,7 @@ impl Failure {
         Self { kind, action, cause: printable(&cause.to_string()) }
     }
 
-    pub(super) fn broken(action: &'static str, error: reqwest::Error) -> Self {
+    pub(super) fn no_response(action: &'static str, error: reqwest::Error) -> Self {
         // The outer errors only repeat the URL.
         let mut cause: &dyn std::error::Error = &error.without_url();
         while let Some(source) = cause.source() {
@@ -57,7 +57,11 @@ impl Failure {
     }
 
     /// `message` is that of Daytona's error body. A gateway's error page has none.
-    pub(super) fn refusal(action: &'static str, status: StatusCode, message: Option<&str>) -> Self {
+    pub(super) fn from_status(
+        action: &'static str,
+        status: StatusCode,
+        message: Option<&str>,
+    ) -> Self {
         let text = message.unwrap_or_default().to_lowercase();
         let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
         let kind = match status.as_u16() {
@@ -68,7 +72,7 @@ impl Failure {
             401 | 403 => Kind::Denied,
             404 if text.starts_with("cannot ") => Kind::Unsupported,
             404 if message.is_some() => Kind::Missing,
-            404 => Kind::NotServed,
+            404 => Kind::NoRoute,
             409 => Kind::Conflict,
             422 => Kind::Unsupported,
             _ => Kind::Unknown,
@@ -78,33 +82,41 @@ impl Failure {
     }
 
     /// Whether the same request may work a little later.
-    pub(crate) fn may_pass(&self) -> bool {
-        matches!(self.kind, Kind::Unknown | Kind::Limited(_))
+    pub(crate) fn is_retryable(&self) -> bool {
+        matches!(self.kind, Kind::Unknown | Kind::RateLimited(_))
     }
 
-    /// As an error whose reason the caller knows better.
-    pub(crate) fn means(&self, reason: ErrorReason) -> Error {
+    /// Converts to an SDK error with this reason, for a caller that knows more than `From` does.
+    pub(crate) fn to_error(&self, reason: ErrorReason) -> Error {
         Error::new(reason, self.to_string())
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let transient = failure.means(ErrorReason::Transient);
+        let transient = failure.to_error(ErrorReason::Transient);
         match failure.kind {
-            Kind::Quota => failure.means(ErrorReason::Quota),
-            Kind::Denied => failure.means(ErrorReason::Credentials),
-            Kind::DiskAtLimit => failure.means(ErrorReason::Unrecoverable),
-            Kind::TooLate => failure.means(ErrorReason::TooLate),
-            Kind::Limited(wait) => transient.retry_after(wait),
-            // By itself, none of these proves anything of a sandbox or a config.
+            Kind::Quota => failure.to_error(ErrorReason::Quota),
+            Kind::Denied => failure.to_error(ErrorReason::Credentials),
+            Kind::DiskAtLimit => failure.to_error(ErrorReason::Unrecoverable),
+            Kind::TooLate => failure.to_error(ErrorReason::TooLate),
+            Kind::RateLimited(wait) => transient.retry_after(wait),
+            // By itself, none of these proves anything about a sandbox or a config.
             Kind::Missing
-            | Kind::NotServed
+            | Kind::NoRoute
             | Kind::Unsupported
             | Kind::Conflict
             | Kind::Invalid
             | Kind::Unknown => transient,
         }
+    }
+}
+
+/// Turns a failure of one of these kinds into None.
+pub(crate) fn tolerate<T>(result: Result<T>, kinds: &[Kind]) -> Result<Option<T>> {
+    match result {
+        Err(failure) if kinds.contains(&failure.kind) => Ok(None),
+        result => result.map(Some),
     }
 }
 
@@ -128,11 +140,11 @@ mod tests {
             (403, Some("Organization is suspended"), Kind::Denied),
             (404, Some("Cannot POST /api/sandbox/x/snapshot"), Kind::Unsupported),
             (404, Some("Sandbox with ID or name x not found"), Kind::Missing),
-            (404, None, Kind::NotServed),
+            (404, None, Kind::NoRoute),
             (307, None, Kind::Unknown),
         ] {
             let status = StatusCode::from_u16(status).unwrap();
-            assert_eq!(Failure::refusal("test", status, message).kind, kind, "{message:?}");
+            assert_eq!(Failure::from_status("test", status, message).kind, kind, "{message:?}");
         }
     }
 }

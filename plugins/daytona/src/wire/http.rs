@@ -1,4 +1,4 @@
-//! Sends one request: with the key, in its turn, to no other address, and with bounds on the answer.
+//! Sends one request: adds the key, obeys the rate limit, retries, and bounds the response.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::pace::{LONGEST_WAIT, Lane};
-use super::{Answer, Failure, Kind};
+use super::rate_limit::{LONGEST_WAIT, TokenBucket};
+use super::{Failure, Kind, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Daytona holds the answer to a create, a start or a recover for up to 30 s.
@@ -44,7 +44,7 @@ pub(crate) fn client(use_proxies: bool) -> reqwest::Result<Client> {
 pub(crate) struct Key(Arc<SecretString>);
 
 impl Key {
-    /// Takes it as a file or `echo` leaves it. None unless it is one word of printable ASCII.
+    /// Trims a byte order mark and whitespace. None unless it is one word of printable ASCII.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let word = text.trim_start_matches('\u{feff}').trim();
         let fits = !word.is_empty() && word.bytes().all(|it| it.is_ascii_graphic());
@@ -77,11 +77,11 @@ impl Endpoint {
             segments.pop_if_empty().extend(path);
         }
         Request {
-            is_repeatable: method == Method::GET,
+            is_idempotent: method == Method::GET,
             builder: self.client.request(method, url).bearer_auth(self.key.expose()),
             key: &self.key,
             action,
-            lane: None,
+            bucket: None,
             not_after: NotAfter::NEVER,
             limit: TIMEOUT,
         }
@@ -92,10 +92,10 @@ pub(super) struct Request<'a> {
     builder: RequestBuilder,
     key: &'a Key,
     action: &'static str,
-    lane: Option<&'a Lane>,
+    bucket: Option<&'a TokenBucket>,
     not_after: NotAfter,
     limit: Duration,
-    is_repeatable: bool,
+    is_idempotent: bool,
 }
 
 impl<'a> Request<'a> {
@@ -111,8 +111,8 @@ impl<'a> Request<'a> {
         self.with(|it| it.json(body))
     }
 
-    pub(super) fn in_lane(self, lane: &'a Lane) -> Self {
-        Self { lane: Some(lane), ..self }
+    pub(super) fn limited_by(self, bucket: &'a TokenBucket) -> Self {
+        Self { bucket: Some(bucket), ..self }
     }
 
     /// Checked after every wait, just before the request goes.
@@ -121,16 +121,16 @@ impl<'a> Request<'a> {
     }
 
     /// How long the answer may take to begin.
-    pub(super) fn within(self, limit: Duration) -> Self {
+    pub(super) fn timeout(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
 
     /// It may be sent again if its answer is lost.
-    pub(super) fn repeatable(self) -> Self {
-        Self { is_repeatable: true, ..self }
+    pub(super) fn idempotent(self) -> Self {
+        Self { is_idempotent: true, ..self }
     }
 
-    pub(super) async fn json<T: DeserializeOwned>(self) -> Answer<T> {
+    pub(super) async fn json<T: DeserializeOwned>(self) -> Result<T> {
         let action = self.action;
         // serde's own message would quote the body.
         serde_json::from_slice(&self.bytes().await?).map_err(|_| {
@@ -138,35 +138,36 @@ impl<'a> Request<'a> {
         })
     }
 
-    pub(super) async fn bytes(self) -> Answer<Vec<u8>> {
+    pub(super) async fn bytes(self) -> Result<Vec<u8>> {
         let action = self.action;
         read(action, self.send().await?).await
     }
 
-    pub(super) async fn done(self) -> Answer<()> {
+    pub(super) async fn done(self) -> Result<()> {
         self.bytes().await.map(drop)
     }
 
     /// A successful answer, whose body is yet to be read.
-    pub(super) async fn send(self) -> Answer<Response> {
+    pub(super) async fn send(self) -> Result<Response> {
         for _ in 1..TRIES {
             // A body that streams can go only once.
             let Some(builder) = self.builder.try_clone() else { break };
             let answer = Self { builder, ..self }.send_once().await;
             match answer.as_ref().map_err(|failure| failure.kind) {
-                Err(Kind::Limited(wait)) if wait <= LONGEST_WAIT => sleep(wait).await,
-                Err(Kind::Unknown) if self.is_repeatable => sleep(RETRY_PAUSE).await,
+                Err(Kind::RateLimited(wait)) if wait <= LONGEST_WAIT => sleep(wait).await,
+                Err(Kind::Unknown) if self.is_idempotent => sleep(RETRY_PAUSE).await,
                 _ => return answer,
             }
         }
         self.send_once().await
     }
 
-    async fn send_once(self) -> Answer<Response> {
-        let Self { builder, key, action, lane, not_after, limit, .. } = self;
-        let limited = |wait| Failure::new(Kind::Limited(wait), action, "the rate limit is reached");
-        if let Some(lane) = lane {
-            lane.await_turn().await.map_err(limited)?;
+    async fn send_once(self) -> Result<Response> {
+        let Self { builder, key, action, bucket, not_after, limit, .. } = self;
+        let limited =
+            |wait| Failure::new(Kind::RateLimited(wait), action, "the rate limit is reached");
+        if let Some(bucket) = bucket {
+            bucket.acquire().await.map_err(limited)?;
         }
         not_after.check().map_err(|late| Failure::new(Kind::TooLate, action, late))?;
         let response = bounded(action, limit, builder.send()).await?;
@@ -177,12 +178,12 @@ impl<'a> Request<'a> {
         }
         if status == StatusCode::TOO_MANY_REQUESTS {
             let wait = retry_after(response.headers());
-            lane.inspect(|lane| lane.close_for(wait));
+            bucket.inspect(|bucket| bucket.pause_for(wait));
             return Err(limited(wait));
         }
         let body = read(action, response).await.unwrap_or_default();
         let message = message(&body).map(|text| text.replace(key.expose(), "[the key]"));
-        Err(Failure::refusal(action, status, message.as_deref()))
+        Err(Failure::from_status(action, status, message.as_deref()))
     }
 }
 
@@ -190,7 +191,7 @@ impl<'a> Request<'a> {
 pub(super) async fn chunk(
     action: &'static str,
     response: &mut Response,
-) -> Answer<Option<bytes::Bytes>> {
+) -> Result<Option<bytes::Bytes>> {
     bounded(action, TIMEOUT, response.chunk()).await
 }
 
@@ -198,13 +199,13 @@ async fn bounded<T>(
     action: &'static str,
     limit: Duration,
     step: impl Future<Output = reqwest::Result<T>>,
-) -> Answer<T> {
+) -> Result<T> {
     let silent =
         |_| Failure::new(Kind::Unknown, action, format!("Daytona was silent for {limit:?}"));
-    timeout(limit, step).await.map_err(silent)?.map_err(|error| Failure::broken(action, error))
+    timeout(limit, step).await.map_err(silent)?.map_err(|error| Failure::no_response(action, error))
 }
 
-async fn read(action: &'static str, mut response: Response) -> Answer<Vec<u8>> {
+async fn read(action: &'static str, mut response: Response) -> Result<Vec<u8>> {
     let mut body = Vec::new();
     while let Some(bytes) = chunk(action, &mut response).await? {
         if body.len() + bytes.len() > MAX_BODY_BYTES {
@@ -215,7 +216,7 @@ async fn read(action: &'static str, mut response: Response) -> Answer<Vec<u8>> {
     Ok(body)
 }
 
-/// The API and the toolbox call it `message`, but for the terminal's and the upload's routes.
+/// An error's text. It is in `message`, except on the terminal's and the upload's routes.
 fn message(body: &[u8]) -> Option<String> {
     let body: Value = serde_json::from_slice(body).ok()?;
     [&body["message"], &body["errors"][0], &body["error"]]
@@ -223,7 +224,7 @@ fn message(body: &[u8]) -> Option<String> {
         .find_map(|it| Some(it.as_str()?.to_owned()))
 }
 
-/// The header's name may end in that of a bucket.
+/// The header's name may have a suffix, as in `retry-after-sandbox-create`.
 fn retry_after(headers: &HeaderMap) -> Duration {
     let asked = headers.iter().filter(|(name, _)| name.as_str().starts_with("retry-after"));
     let seconds = asked.filter_map(|(_, value)| value.to_str().ok()?.trim().parse().ok());

@@ -7,16 +7,16 @@ mod api;
 mod failure;
 mod http;
 mod model;
-mod pace;
+mod rate_limit;
 mod sockets;
 mod toolbox;
 
 pub(crate) use self::api::Api;
-pub(crate) use self::failure::{Answer, Failure, Kind, printable};
+pub(crate) use self::failure::{Failure, Kind, Result, printable, tolerate};
 pub(crate) use self::http::{Key, client};
 pub(crate) use self::model::{
-    Identity, Labels, NewSandbox, Phase, Right, Sandbox, Snapshot, SnapshotPhase, Source,
+    KeyInfo, Labels, NewSandbox, Phase, Sandbox, Snapshot, SnapshotPhase, Source,
 };
-pub(crate) use self::pace::{Limits, Pacer};
-pub(crate) use self::sockets::{Keyboard, Log, Screen, Stream};
+pub(crate) use self::rate_limit::{Limits, RateLimiter};
+pub(crate) use self::sockets::{Log, PtyReader, PtyWriter, Stream};
 pub(crate) use self::toolbox::{SessionCommand, Toolbox};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::SystemTime;
 
-use secrecy::SecretString;
+use leasehold_sdk::SshAccess;
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -13,36 +13,19 @@ use super::printable;
 
 pub(crate) type Labels = BTreeMap<String, String>;
 
-/// What a key is.
+/// An API key's owner and permissions.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Identity {
+pub(crate) struct KeyInfo {
     /// Older servers do not say.
     pub(crate) organization_id: Option<String>,
     pub(crate) user_id: String,
     permissions: Vec<String>,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Right {
-    WriteSandboxes,
-    DeleteSandboxes,
-    DeleteSnapshots,
-}
-
-impl Right {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::WriteSandboxes => "write:sandboxes",
-            Self::DeleteSandboxes => "delete:sandboxes",
-            Self::DeleteSnapshots => "delete:snapshots",
-        }
-    }
-}
-
-impl Identity {
-    pub(crate) fn has(&self, right: Right) -> bool {
-        self.permissions.iter().any(|it| it == right.name())
+impl KeyInfo {
+    pub(crate) fn has(&self, permission: &str) -> bool {
+        self.permissions.iter().any(|it| it == permission)
     }
 }
 
@@ -121,13 +104,13 @@ pub(crate) enum Phase {
     /// Its processes are frozen.
     Paused,
     Capturing,
-    /// It will get somewhere by itself. So it is taken for any state that is not known here.
+    /// It will reach another state by itself. Any unknown state is treated as this.
     Changing,
     Recoverable,
     Failed,
     BuildFailed,
     Deleting,
-    /// It was deleted, and is in an error. Only a listing shows it.
+    /// It was deleted, and is in an error state. Only a listing shows it.
     DeletedInError,
     Gone,
 }
@@ -228,17 +211,10 @@ pub(crate) struct SnapshotPage {
     pub(crate) total_pages: u32,
 }
 
-pub(crate) struct SshLogin {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-    /// The user's name, and the only credential.
-    pub(crate) token: SecretString,
-    pub(crate) expires_at: SystemTime,
-}
-
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct SshGrant {
+    /// The SSH user's name, and the only credential.
     token: String,
     expires_at: String,
     /// `ssh [-p PORT] TOKEN@HOST`
@@ -246,16 +222,11 @@ pub(super) struct SshGrant {
 }
 
 impl SshGrant {
-    pub(super) fn parse(self) -> Option<SshLogin> {
+    pub(super) fn parse(self) -> Option<SshAccess> {
         let words: Vec<_> = self.ssh_command.split_whitespace().collect();
         let (_, host) = words.iter().find_map(|word| word.rsplit_once('@'))?;
         let port = words.windows(2).find(|pair| pair[0] == "-p").map_or("22", |pair| pair[1]);
-        Some(SshLogin {
-            host: host.into(),
-            port: port.parse().ok()?,
-            expires_at: time(&self.expires_at)?,
-            token: self.token.into(),
-        })
+        Some(SshAccess::new(host, port.parse().ok()?, self.token.into(), time(&self.expires_at)?))
     }
 }
 

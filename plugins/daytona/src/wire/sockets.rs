@@ -13,7 +13,7 @@ use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message};
 
 use super::http::Request;
-use super::{Answer, Failure, Kind};
+use super::{Failure, Kind, Result};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const READ_BUFFER_BYTES: usize = 16 << 10;
@@ -22,7 +22,7 @@ const MAX_TYPED_BYTES: usize = 16 << 10;
 
 type Socket = WebSocketStream<reqwest::Upgraded>;
 
-pub(super) async fn connect(request: Request<'_>) -> Answer<Socket> {
+pub(super) async fn connect(request: Request<'_>) -> Result<Socket> {
     let request = request.with(|it| {
         it.header(CONNECTION, "Upgrade")
             .header(UPGRADE, "websocket")
@@ -30,7 +30,7 @@ pub(super) async fn connect(request: Request<'_>) -> Answer<Socket> {
             .header(SEC_WEBSOCKET_KEY, generate_key())
     });
     let upgraded = request.send().await?.upgrade().await;
-    let upgraded = upgraded.map_err(|error| Failure::broken("open a WebSocket", error))?;
+    let upgraded = upgraded.map_err(|error| Failure::no_response("open a WebSocket", error))?;
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_message_size(Some(MAX_MESSAGE_BYTES))
@@ -42,7 +42,7 @@ pub(super) async fn connect(request: Request<'_>) -> Answer<Socket> {
 async fn receive(
     action: &'static str,
     messages: &mut (impl futures::Stream<Item = tungstenite::Result<Message>> + Unpin),
-) -> Answer<Bytes> {
+) -> Result<Bytes> {
     let why = loop {
         match messages.next().await {
             Some(Ok(Message::Binary(bytes))) => return Ok(bytes),
@@ -68,7 +68,7 @@ pub(crate) struct Log {
     /// Frames are cut anywhere, also inside the marker that begins a line.
     pending: BytesMut,
     seen: usize,
-    /// Every connection begins at the first byte.
+    /// Daytona replays the log from its start on every connection.
     to_skip: usize,
 }
 
@@ -80,7 +80,7 @@ impl Log {
     }
 
     /// Waits for one frame.
-    pub(crate) async fn receive(&mut self, limit: Duration) -> Answer<()> {
+    pub(crate) async fn receive(&mut self, limit: Duration) -> Result<()> {
         let lost = |why| Failure::new(Kind::Unknown, Self::ACTION, why);
         let socket = self.socket.as_mut().ok_or_else(|| lost("it is not connected"))?;
         let frame = timeout(limit, receive(Self::ACTION, socket)).await;
@@ -97,11 +97,11 @@ impl Log {
     }
 
     /// The next whole line that has been received, without its marker and its newline.
-    pub(crate) fn line(&mut self) -> Answer<Option<(Stream, Bytes)>> {
-        let odd = |why| Err(Failure::new(Kind::Invalid, Self::ACTION, why));
+    pub(crate) fn line(&mut self) -> Result<Option<(Stream, Bytes)>> {
+        let invalid = |why| Err(Failure::new(Kind::Invalid, Self::ACTION, why));
         let Some(end) = memchr::memchr(b'\n', &self.pending) else {
             return if self.pending.len() > MAX_LINE_BYTES {
-                odd("a line is endless")
+                invalid("a line is endless")
             } else {
                 Ok(None)
             };
@@ -110,25 +110,25 @@ impl Log {
         match line[..] {
             [1, 1, 1, ..] => Ok(Some((Stream::Stdout, line.slice(3..end)))),
             [2, 2, 2, ..] => Ok(Some((Stream::Stderr, line.slice(3..end)))),
-            _ => odd("a line does not say which stream it is from"),
+            _ => invalid("a line does not say which stream it is from"),
         }
     }
 }
 
 /// What goes into a terminal.
-pub(crate) struct Keyboard(SplitSink<Socket, Message>);
+pub(crate) struct PtyWriter(SplitSink<Socket, Message>);
 
 /// What comes out of a terminal. Daytona replays none of it, and drops a reader that falls behind.
-pub(crate) struct Screen(SplitStream<Socket>);
+pub(crate) struct PtyReader(SplitStream<Socket>);
 
-pub(super) fn split(socket: Socket) -> (Keyboard, Screen) {
+pub(super) fn split(socket: Socket) -> (PtyWriter, PtyReader) {
     let (sink, stream) = socket.split();
-    (Keyboard(sink), Screen(stream))
+    (PtyWriter(sink), PtyReader(stream))
 }
 
-/// Writes do not fail: if the connection has, the screen says why.
-impl Keyboard {
-    pub(crate) async fn press(&mut self, keys: &[u8]) {
+/// Writes return no errors: the reader reports a failed connection.
+impl PtyWriter {
+    pub(crate) async fn write(&mut self, keys: &[u8]) {
         for some in keys.chunks(MAX_TYPED_BYTES) {
             _ = self.0.send(Message::binary(some.to_vec())).await;
         }
@@ -140,8 +140,8 @@ impl Keyboard {
     }
 }
 
-impl Screen {
-    pub(crate) async fn next(&mut self) -> Answer<Bytes> {
+impl PtyReader {
+    pub(crate) async fn next(&mut self) -> Result<Bytes> {
         receive("read the terminal", &mut self.0).await
     }
 }

@@ -12,10 +12,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::http::{self, Endpoint, Request};
-use super::{Answer, Failure, Keyboard, Kind, Log, Screen, sockets};
+use super::{Kind, Log, PtyReader, PtyWriter, Result, sockets, tolerate};
 
 /// This header selects how the toolbox behaves: without it, logs do not tell the streams apart.
 const VERSION_HEADER: (&str, &str) = ("X-Daytona-SDK-Version", "0.190.0");
+const NOT_FOUND: &[Kind] = &[Kind::Missing, Kind::NoRoute];
 const MAX_TERMINAL_SIDE: u32 = 1000;
 /// How much longer than a script's own timeout its answer may take.
 const MARGIN: Duration = Duration::from_secs(15);
@@ -35,7 +36,7 @@ pub(crate) struct SessionCommand {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Finished {
-    /// Absent is not 0.
+    /// None must not be taken for 0.
     pub(crate) exit_code: Option<i32>,
     /// Both streams, as text.
     #[serde(default, rename = "result")]
@@ -45,7 +46,7 @@ pub(crate) struct Finished {
 pub(crate) struct Download(Response);
 
 impl Download {
-    pub(crate) async fn next(&mut self) -> Answer<Option<Bytes>> {
+    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>> {
         http::chunk("download the archive", &mut self.0).await
     }
 }
@@ -61,7 +62,7 @@ impl Toolbox {
         self.endpoint.request(action, method, &path).with(|it| it.header(name, version))
     }
 
-    fn about(
+    fn command_request(
         &self,
         SessionCommand { session, id }: &SessionCommand,
         action: &'static str,
@@ -75,39 +76,35 @@ impl Toolbox {
         )
     }
 
-    pub(crate) async fn work_dir(&self) -> Answer<Option<String>> {
-        self.directory("work-dir").await
+    /// The image's working directory and its user's home, in that order, as far as they are known.
+    pub(crate) async fn base_dirs(&self) -> Result<impl Iterator<Item = String>> {
+        let dirs = tokio::try_join!(self.directory("work-dir"), self.directory("user-home-dir"))?;
+        Ok(dirs.0.into_iter().chain(dirs.1))
     }
 
-    pub(crate) async fn home_dir(&self) -> Answer<Option<String>> {
-        self.directory("user-home-dir").await
-    }
-
-    async fn directory(&self, route: &str) -> Answer<Option<String>> {
+    async fn directory(&self, route: &str) -> Result<Option<String>> {
         let request = self.request("find a directory", Method::GET, &[route]);
-        let answer: Option<Value> = if_there(request.json().await)?;
+        let answer: Option<Value> = tolerate(request.json().await, NOT_FOUND)?;
         Ok(answer.and_then(|it| Some(it["dir"].as_str()?.into())))
     }
 
     /// Runs a line of the sandbox's shell to its end. Hanging up does not stop it.
-    pub(crate) async fn execute(&self, line: &str, limit: Duration) -> Answer<Finished> {
+    pub(crate) async fn execute(&self, line: &str, limit: Duration) -> Result<Finished> {
         let body = json!({"command": line, "timeout": limit.as_secs()});
         let request = self.request("run a script", Method::POST, &["process", "execute"]);
-        request.body(&body).within(limit + MARGIN).json().await
+        request.body(&body).timeout(limit + MARGIN).json().await
     }
 
     /// Makes a session, and starts `line` in it. The sandbox stores that text.
-    pub(crate) async fn open_session(&self, session: &str, line: &str) -> Answer<SessionCommand> {
+    pub(crate) async fn open_session(&self, session: &str, line: &str) -> Result<SessionCommand> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Accepted {
             cmd_id: String,
         }
         let request = self.request("open a session", Method::POST, &["process", "session"]);
-        match request.body(&json!({"sessionId": session})).repeatable().done().await {
-            Ok(()) | Err(Failure { kind: Kind::Conflict, .. }) => {}
-            Err(failure) => return Err(failure),
-        }
+        let request = request.body(&json!({"sessionId": session})).idempotent();
+        tolerate(request.done().await, &[Kind::Conflict])?;
         let body = json!({"command": line, "runAsync": true, "suppressInputEcho": true});
         let path = ["process", "session", session, "exec"];
         let request = self.request("start the command", Method::POST, &path);
@@ -116,23 +113,23 @@ impl Toolbox {
     }
 
     /// Ends a session's processes, and erases its log.
-    pub(crate) async fn close_session(&self, session: &str) -> Answer<()> {
+    pub(crate) async fn close_session(&self, session: &str) -> Result<()> {
         self.remove("close the session", &["process", "session", session]).await
     }
 
-    pub(crate) async fn send_input(&self, command: &SessionCommand, lines: String) -> Answer<()> {
-        let request = self.about(command, "reach the command", Method::POST, &["input"]);
+    pub(crate) async fn send_input(&self, command: &SessionCommand, lines: String) -> Result<()> {
+        let request = self.command_request(command, "reach the command", Method::POST, &["input"]);
         request.body(&json!({"data": lines})).done().await
     }
 
-    pub(crate) async fn has_ended(&self, command: &SessionCommand) -> Answer<bool> {
-        let request = self.about(command, "ask after the command", Method::GET, &[]);
+    pub(crate) async fn has_ended(&self, command: &SessionCommand) -> Result<bool> {
+        let request = self.command_request(command, "ask after the command", Method::GET, &[]);
         Ok(request.json::<Finished>().await?.exit_code.is_some())
     }
 
-    /// Connects `log` anew, to go on where it was.
-    pub(crate) async fn follow(&self, command: &SessionCommand, log: &mut Log) -> Answer<()> {
-        let request = self.about(command, "follow the command", Method::GET, &["logs"]);
+    /// Reconnects `log`, which continues where it left off.
+    pub(crate) async fn follow(&self, command: &SessionCommand, log: &mut Log) -> Result<()> {
+        let request = self.command_request(command, "follow the command", Method::GET, &["logs"]);
         log.resume(sockets::connect(request.query("follow", true)).await?);
         Ok(())
     }
@@ -142,8 +139,8 @@ impl Toolbox {
         &self,
         id: &str,
         size: TerminalSize,
-    ) -> Answer<(Keyboard, Screen)> {
-        let mut body = sides(size);
+    ) -> Result<(PtyWriter, PtyReader)> {
+        let mut body = size_json(size);
         // What the shell wrote before a connection is not replayed.
         (body["id"], body["lazyStart"]) = (id.into(), true.into());
         self.request("open a terminal", Method::POST, &["process", "pty"])
@@ -155,13 +152,13 @@ impl Toolbox {
         Ok(sockets::split(sockets::connect(request).await?))
     }
 
-    pub(crate) async fn resize(&self, id: &str, size: TerminalSize) -> Answer<()> {
+    pub(crate) async fn resize(&self, id: &str, size: TerminalSize) -> Result<()> {
         let path = ["process", "pty", id, "resize"];
         let request = self.request("resize the terminal", Method::POST, &path);
-        request.body(&sides(size)).repeatable().done().await
+        request.body(&size_json(size)).idempotent().done().await
     }
 
-    pub(crate) async fn close_terminal(&self, id: &str) -> Answer<()> {
+    pub(crate) async fn close_terminal(&self, id: &str) -> Result<()> {
         self.remove("close the terminal", &["process", "pty", id]).await
     }
 
@@ -171,41 +168,35 @@ impl Toolbox {
         path: &str,
         content: impl Stream<Item = Vec<u8>> + Send + 'static,
         limit: Duration,
-    ) -> Answer<()> {
+    ) -> Result<()> {
         let content = Body::wrap_stream(content.map(Ok::<_, Infallible>));
         // The path must come first.
         let form = Form::new()
             .text("files[0].path", path.to_owned())
             .part("files[0].file", Part::stream(content).file_name("upload"));
         let request = self.request("upload a file", Method::POST, &["files", "bulk-upload"]);
-        request.with(|it| it.multipart(form)).within(limit).done().await
+        request.with(|it| it.multipart(form)).timeout(limit).done().await
     }
 
     /// Unlike the bulk route, this one has a status for each failure and no boundary to confuse.
-    pub(crate) async fn download(&self, path: &str) -> Answer<Download> {
+    pub(crate) async fn download(&self, path: &str) -> Result<Download> {
         let request = self.request("download the archive", Method::GET, &["files", "download"]);
         request.query("path", path).send().await.map(Download)
     }
 
-    pub(crate) async fn remove_tree(&self, path: &str) -> Answer<()> {
+    pub(crate) async fn remove_tree(&self, path: &str) -> Result<()> {
         let request = self.request("remove a directory", Method::DELETE, &["files"]);
         let request = request.query("path", path).query("recursive", true);
-        if_there(request.repeatable().done().await).map(drop)
+        tolerate(request.idempotent().done().await, NOT_FOUND).map(drop)
     }
 
-    async fn remove(&self, action: &'static str, path: &[&str]) -> Answer<()> {
-        if_there(self.request(action, Method::DELETE, path).repeatable().done().await).map(drop)
-    }
-}
-
-fn if_there<T>(answer: Answer<T>) -> Answer<Option<T>> {
-    match answer.as_ref().map_err(|failure| failure.kind) {
-        Err(Kind::Missing | Kind::NotServed) => Ok(None),
-        _ => answer.map(Some),
+    async fn remove(&self, action: &'static str, path: &[&str]) -> Result<()> {
+        tolerate(self.request(action, Method::DELETE, path).idempotent().done().await, NOT_FOUND)
+            .map(drop)
     }
 }
 
-fn sides(TerminalSize { rows, columns }: TerminalSize) -> Value {
+fn size_json(TerminalSize { rows, columns }: TerminalSize) -> Value {
     let [rows, cols] = [rows, columns].map(|count| count.clamp(1, MAX_TERMINAL_SIDE));
     json!({"rows": rows, "cols": cols})
 }

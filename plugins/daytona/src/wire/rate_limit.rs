@@ -1,7 +1,7 @@
 //! Keeps one organization's requests inside Daytona's rate limits, however many calls are open.
 //!
-//! Each kind of request waits for a turn in its lane. Polls pass through a narrower lane first, so
-//! with more sandboxes each is polled less often, and other work still finds room.
+//! Each class of request has a token bucket. Polls first pass through a slower bucket, so with more
+//! sandboxes each is polled less often, and other requests are not starved.
 
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
@@ -39,42 +39,42 @@ pub(crate) struct Limits {
     requests_per_minute: NonZeroU32,
 }
 
-/// What Daytona counts apart.
+/// The requests that Daytona limits separately.
 #[derive(Clone, Copy)]
-pub(super) enum Bucket {
+pub(super) enum RequestClass {
     Create,
     Lifecycle,
     General,
 }
 
-pub(crate) struct Pacer {
-    buckets: [Lane; 3],
-    polls: Lane,
+pub(crate) struct RateLimiter {
+    buckets: [TokenBucket; 3],
+    polls: TokenBucket,
 }
 
-impl Pacer {
+impl RateLimiter {
     pub(crate) fn new(limits: Limits) -> Self {
         let [create, other] =
             [limits.creates_per_minute, limits.requests_per_minute].map(|it| MINUTE / it.get());
         Self {
-            buckets: [create, other, other].map(|gap| Lane::new(gap, BURST)),
-            polls: Lane::new(other * 4 / 3, POLL_BURST),
+            buckets: [create, other, other].map(|interval| TokenBucket::new(interval, BURST)),
+            polls: TokenBucket::new(other * 4 / 3, POLL_BURST),
         }
     }
 
-    pub(super) fn lane(&self, bucket: Bucket) -> &Lane {
-        &self.buckets[bucket as usize]
+    pub(super) fn bucket(&self, class: RequestClass) -> &TokenBucket {
+        &self.buckets[class as usize]
     }
 
     pub(super) async fn await_poll(&self) {
-        while let Err(wait) = self.polls.await_turn().await {
+        while let Err(wait) = self.polls.acquire().await {
             sleep(wait).await;
         }
     }
 }
 
-pub(super) struct Lane {
-    gap: Duration,
+pub(super) struct TokenBucket {
+    interval: Duration,
     burst: Duration,
     times: Mutex<Times>,
 }
@@ -82,42 +82,42 @@ pub(super) struct Lane {
 struct Times {
     /// When the next request would go if there were no bursts.
     next: Instant,
-    closed_until: Instant,
+    paused_until: Instant,
 }
 
-impl Lane {
-    fn new(gap: Duration, burst: Duration) -> Self {
+impl TokenBucket {
+    fn new(interval: Duration, burst: Duration) -> Self {
         let now = Instant::now();
-        Self { gap, burst, times: Mutex::new(Times { next: now, closed_until: now }) }
+        Self { interval, burst, times: Mutex::new(Times { next: now, paused_until: now }) }
     }
 
     /// Waits until a request may go, or says how long that would take if it is too long.
-    pub(super) async fn await_turn(&self) -> Result<(), Duration> {
+    pub(super) async fn acquire(&self) -> Result<(), Duration> {
         loop {
-            let wait = self.book(Instant::now())?;
+            let wait = self.reserve(Instant::now())?;
             if !wait.is_zero() {
                 sleep(wait).await;
             }
-            if self.times.lock().closed_until <= Instant::now() {
+            if self.times.lock().paused_until <= Instant::now() {
                 return Ok(());
             }
         }
     }
 
     /// Holds every request back, as Daytona has asked.
-    pub(super) fn close_for(&self, wait: Duration) {
+    pub(super) fn pause_for(&self, wait: Duration) {
         let mut times = self.times.lock();
-        times.closed_until = times.closed_until.max(Instant::now() + wait);
+        times.paused_until = times.paused_until.max(Instant::now() + wait);
     }
 
-    fn book(&self, now: Instant) -> Result<Duration, Duration> {
+    fn reserve(&self, now: Instant) -> Result<Duration, Duration> {
         let mut times = self.times.lock();
-        let next = times.next.max(times.closed_until).max(now);
-        let wait = (next - now).saturating_sub(self.burst).max(times.closed_until - now);
+        let next = times.next.max(times.paused_until).max(now);
+        let wait = (next - now).saturating_sub(self.burst).max(times.paused_until - now);
         if wait > LONGEST_WAIT {
             return Err(wait);
         }
-        times.next = next + self.gap;
+        times.next = next + self.interval;
         Ok(wait)
     }
 }
@@ -128,11 +128,11 @@ mod tests {
 
     #[test]
     fn no_minute_holds_more_creates_than_the_lowest_tier_allows() {
-        let (lane, start) = (Lane::new(MINUTE / 240, BURST), Instant::now());
+        let (bucket, start) = (TokenBucket::new(MINUTE / 240, BURST), Instant::now());
         let mut sent = Vec::new();
         for second in 0..300 {
             let asked = Duration::from_secs(second);
-            let waits = (0..500).filter_map(|_| lane.book(start + asked).ok());
+            let waits = (0..500).filter_map(|_| bucket.reserve(start + asked).ok());
             sent.extend(waits.map(|wait| asked + wait));
         }
         let in_a_minute =
@@ -142,11 +142,11 @@ mod tests {
     }
 
     #[test]
-    fn a_closed_lane_lets_no_burst_through() {
-        let lane = Lane::new(MINUTE / 240, BURST);
-        lane.close_for(Duration::from_secs(10));
-        assert!(lane.book(Instant::now()).unwrap() > Duration::from_secs(5));
-        lane.close_for(MINUTE);
-        assert!(lane.book(Instant::now()).unwrap_err() > LONGEST_WAIT);
+    fn a_paused_bucket_lets_no_burst_through() {
+        let bucket = TokenBucket::new(MINUTE / 240, BURST);
+        bucket.pause_for(Duration::from_secs(10));
+        assert!(bucket.reserve(Instant::now()).unwrap() > Duration::from_secs(5));
+        bucket.pause_for(MINUTE);
+        assert!(bucket.reserve(Instant::now()).unwrap_err() > LONGEST_WAIT);
     }
 }
