@@ -1,6 +1,6 @@
-//! What the worker and a sandbox's keeper say to each other.
+//! The protocol between the worker and a sandbox's keeper.
 //!
-//! A keeper outlives the worker that started it, so a later release must still speak this. A
+//! A keeper outlives the worker that started it, so a later release must stay compatible. A
 //! connection to [`SOCKET`] opens with one byte. After [`STOP`] the keeper hangs up once the
 //! sandbox's processes have ended. After [`EXEC`]:
 //!
@@ -28,10 +28,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::Confinement;
 
+/// The `argv[0]` that makes the binary a keeper.
+pub(crate) const PROGRAM_NAME: &str = "leasehold-sandbox";
 /// The keeper's socket. It is left behind by a keeper that died, and not by one that was stopped.
 pub(crate) const SOCKET: &str = "keeper.sock";
 /// The keeper locks this file for as long as it lives.
-pub(crate) const LIFELINE: &str = "keeper.lock";
+pub(crate) const LOCK_FILE: &str = "keeper.lock";
 
 pub(crate) const STOP: u8 = b'S';
 pub(crate) const EXEC: u8 = b'E';
@@ -40,7 +42,7 @@ pub(crate) const CLOSE_STDIN: u8 = u8::MAX;
 
 /// What a new keeper is told on its standard input. It answers with a `Result<(), String>`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Charter {
+pub(crate) struct KeeperConfig {
     pub(crate) dir: PathBuf,
     pub(crate) hard_deadline: Option<SystemTime>,
     pub(crate) confinement: Option<Confinement>,
@@ -124,14 +126,14 @@ pub(crate) fn resize(terminal: impl AsFd, (rows, columns): (u32, u32)) -> io::Re
     Ok(tcsetwinsize(terminal, size)?)
 }
 
-/// Connects to the keeper of the sandbox in `dir`, by a detour: a socket's path must be short.
+/// Connects to the keeper of the sandbox in `dir`, through a link: socket paths must be short.
 pub(crate) fn connect(dir: &Path) -> io::Result<UnixStream> {
     if cfg!(target_os = "linux") {
         let dir = File::open(dir)?;
         UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()))
     } else {
-        let detour = tempfile::tempdir_in("/tmp")?;
-        std::os::unix::fs::symlink(dir, detour.path().join("to"))?;
-        UnixStream::connect(detour.path().join("to").join(SOCKET))
+        let link_dir = tempfile::tempdir_in("/tmp")?;
+        std::os::unix::fs::symlink(dir, link_dir.path().join("to"))?;
+        UnixStream::connect(link_dir.path().join("to").join(SOCKET))
     }
 }

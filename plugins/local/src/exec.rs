@@ -14,7 +14,7 @@ use tokio::net::unix::WriteHalf;
 use tokio::sync::{Mutex, mpsc, watch};
 
 use crate::control::{self, Job, Outcome};
-use crate::failure::Context;
+use crate::error::Context;
 use crate::output::relay;
 
 /// How far signals can overtake input that the command is not reading.
@@ -41,12 +41,12 @@ pub(crate) async fn run(
     let (stdout, stderr) = (Arc::new(stdout), stderr.map(Arc::new));
     output.started().await?;
 
-    let (reports, orders) = monitor.split();
+    let (from_monitor, to_monitor) = monitor.split();
     let terminal = job.terminal.map(|_| &*stdout);
     let (has_ended, ended) = watch::channel(false);
     let finish = async {
         let exit = async {
-            let exit = outcome(reports).await;
+            let exit = outcome(from_monitor).await;
             has_ended.send_replace(true);
             Ok(exit)
         };
@@ -56,7 +56,7 @@ pub(crate) async fn run(
     };
     let (exit, (), ()) = tokio::select! {
         finished = finish => finished?,
-        never = forward(input, stdin, terminal, orders) => match never {},
+        never = forward(input, stdin, terminal, to_monitor) => match never {},
     };
     _ = monitor.write_all(&[control::RELEASE]).await;
     exit
@@ -97,12 +97,12 @@ async fn forward(
     monitor: WriteHalf<'_>,
 ) -> Infallible {
     let monitor = Mutex::new(monitor);
-    let order = async |byte| _ = monitor.lock().await.write_all(&[byte]).await;
+    let send_byte = async |byte| _ = monitor.lock().await.write_all(&[byte]).await;
     let (queue, queued) = mpsc::channel(QUEUED_INPUTS);
     let dispatch = async {
         while let Some(input) = input.next().await {
             match (input, terminal) {
-                (Input::Signal(signal), _) => order(native(signal)).await,
+                (Input::Signal(signal), _) => send_byte(native(signal)).await,
                 (Input::Resize(size), Some(terminal)) => {
                     _ = control::resize(terminal, (size.rows, size.columns));
                 }
@@ -113,7 +113,7 @@ async fn forward(
     };
     tokio::join!(dispatch, async {
         _ = feed(queued, stdin, terminal.is_some()).await;
-        order(control::CLOSE_STDIN).await;
+        send_byte(control::CLOSE_STDIN).await;
     });
     std::future::pending().await
 }
@@ -130,7 +130,7 @@ async fn feed(
         write_all(&stdin, &bytes).await?;
     }
     if is_terminal {
-        // In the middle of a line, the first press only hands that line over.
+        // In the middle of a line, the first Ctrl-D only flushes that line.
         write_all(&stdin, &[END_OF_FILE_KEY; 2][..1 + usize::from(mid_line)]).await?;
     }
     Ok(())

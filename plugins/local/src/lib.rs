@@ -5,13 +5,13 @@
 //!                    one a sandbox    one an exec
 //! ```
 //!
-//! The worker keeps nothing in memory but a cache of file hashes. A sandbox's files and record are in the state directory,
-//! and its processes belong to its *keeper*, which outlives any worker. On Linux the keeper is the
-//! first process of the namespaces that confine the sandbox.
+//! The worker keeps nothing in memory except a cache of file hashes. A sandbox's files and record
+//! are in the state directory, and its processes belong to its *keeper*, which outlives any worker.
+//! On Linux the keeper is the first process of the namespaces that confine the sandbox.
 
 mod control;
+mod error;
 mod exec;
-mod failure;
 mod keeper;
 mod output;
 mod policy;

@@ -1,4 +1,4 @@
-//! Reads one of a command's output streams: a trickle at once, and a flood in large chunks.
+//! Reads one of a command's output streams: small writes at once, and bursts in large chunks.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,13 +12,13 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
-use crate::failure::Context;
+use crate::error::Context;
 
 /// The most that is read from a command at once.
 pub(crate) const CHUNK_BYTES: usize = 256 * 1024;
 /// A chunk this large means that more is probably being written.
-const FLOOD_BYTES: usize = 4096;
-/// How long a flood gets to fill its pipe, and how often for one chunk.
+const BURST_BYTES: usize = 4096;
+/// During a burst: how long to wait for the pipe to fill, and how many times for one chunk.
 const PAUSE: Duration = Duration::from_micros(50);
 const MAX_PAUSES: usize = 8;
 /// More than a terminal can hold beyond what it reports as readable.
@@ -32,9 +32,9 @@ pub(crate) async fn relay<F: Future<Output = Result<(), Disconnected>>>(
     send: impl Fn(Vec<u8>) -> F,
 ) -> Result<()> {
     let Some(stream) = stream else { return Ok(()) };
-    let mut is_flood = false;
+    let mut is_burst = false;
     while !*ended.borrow() {
-        let chunk = if is_flood {
+        let chunk = if is_burst {
             let stream = stream.clone();
             let gathering = tokio::task::spawn_blocking(move || gather(&stream));
             gathering.await.or_fail("read the command's output")?
@@ -49,7 +49,7 @@ pub(crate) async fn relay<F: Future<Output = Result<(), Disconnected>>>(
             }
             chunk
         };
-        is_flood = chunk.len() >= FLOOD_BYTES;
+        is_burst = chunk.len() >= BURST_BYTES;
         send(chunk).await?;
     }
     let mut allowance = rustix::io::ioctl_fionread(stream).unwrap_or(0) + TERMINAL_BACKLOG_BYTES;
@@ -63,7 +63,7 @@ pub(crate) async fn relay<F: Future<Output = Result<(), Disconnected>>>(
     Ok(())
 }
 
-/// The stream is watched only meanwhile, since each write to a watched pipe wakes the runtime.
+/// Registers the stream only while waiting: each write to a registered pipe wakes the runtime.
 async fn wait_for_chunk(stream: &OwnedFd) -> io::Result<Vec<u8>> {
     // SAFETY: a borrowed descriptor stays open, and the same, for as long as it is borrowed.
     let watched = unsafe { AsyncFd::register(stream.as_fd()) }?;

@@ -1,5 +1,5 @@
-//! What the operator lets sandboxes see, and the world that follows from it: their user, their
-//! paths and their environment. This decides; `keeper::confine` enforces.
+//! Turns the operator's flags into what a sandbox gets: its user, its visible paths and its
+//! environment variables. This module only decides; `keeper::confine` enforces.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -68,8 +68,8 @@ impl Confinement {
                     return Err(refuse(format!("a sandbox has its own {own}; name another path")));
                 }
             }
-            let climbs = named.iter().any(|part| part == "..");
-            readable.insert(if climbs { real.clone() } else { named }, real);
+            let has_dot_dot = named.iter().any(|part| part == "..");
+            readable.insert(if has_dot_dot { real.clone() } else { named }, real);
         }
 
         let state_homes = [
@@ -89,9 +89,9 @@ impl Confinement {
     }
 
     /// Whether a sandbox would see `path`, which exists.
-    pub(crate) fn shows(&self, path: &Path) -> bool {
+    pub(crate) fn exposes(&self, path: &Path) -> bool {
         path.canonicalize().is_ok_and(|path| {
-            self.readable.values().any(|shown| path.starts_with(shown))
+            self.readable.values().any(|exposed| path.starts_with(exposed))
                 && !self.hidden_now().any(|hidden| path.starts_with(hidden))
         })
     }
@@ -111,7 +111,7 @@ impl Policy {
         let inherited = env::var("PATH").unwrap_or_default();
         let mut programs = Vec::new();
         for dir in inherited.split(':').chain(SYSTEM_PROGRAMS).map(String::from) {
-            let visible = confinement.as_ref().is_none_or(|it| it.shows(dir.as_ref()));
+            let visible = confinement.as_ref().is_none_or(|it| it.exposes(dir.as_ref()));
             if dir.starts_with('/') && visible && !programs.contains(&dir) {
                 programs.push(dir);
             }

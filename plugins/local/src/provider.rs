@@ -1,5 +1,5 @@
-//! The plugin API's calls, each handed to a blocking thread. A thread finishes its change even if
-//! the call is cancelled, and holds the entry's lock until then.
+//! Implements the plugin API by running each call on a blocking thread. A thread finishes its
+//! change even if the call is cancelled, and holds the entry's lock until then.
 
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use leasehold_sdk::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Context;
+use crate::error::Context;
 use crate::policy::Policy;
 use crate::store::{Entry, Kind, Store};
 use crate::{exec, sandbox, template};
@@ -21,7 +21,7 @@ use crate::{exec, sandbox, template};
 /// `not_after` is checked once a change is visible or locked, so only clock skew needs covering.
 const SETTLE_WINDOW: Duration = Duration::from_secs(5);
 /// How long a destroy waits for another change before it answers "in progress".
-const DESTROY_PATIENCE: Duration = Duration::from_secs(2);
+const DESTROY_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The local provider takes no settings. What a sandbox may see is set by the worker's flags.
 #[derive(Serialize, Deserialize, schemars::JsonSchema)]
@@ -104,7 +104,7 @@ impl Provider for Local {
         let template = request.template.map(|template| self.template(&scope, &template));
         let policy = self.policy.clone();
         blocking(move || {
-            let lock = entry.claim(request.not_after)?;
+            let lock = entry.create_and_lock(request.not_after)?;
             sandbox::create(&entry, &lock, &policy, template.as_ref(), request.hard_deadline)
         })
         .await
@@ -112,12 +112,12 @@ impl Provider for Local {
 
     async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
         let entry = self.sandbox(&scope, &sandbox);
-        blocking(move || sandbox::inspect(&entry)?.ok_or_else(|| sandbox::missing(&entry))).await
+        blocking(move || sandbox::inspect(&entry)?.ok_or_else(|| entry.not_found())).await
     }
 
     async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
         let entry = self.sandbox(&scope, &sandbox);
-        blocking(move || outcome(sandbox::destroy(&entry, DESTROY_PATIENCE))).await
+        blocking(move || outcome(sandbox::destroy(&entry, DESTROY_LOCK_TIMEOUT))).await
     }
 
     async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
@@ -180,7 +180,7 @@ impl Provider for Local {
 
     async fn get_template(&self, scope: Scope, template: Ref) -> Result<Template> {
         let entry = self.template(&scope, &template);
-        blocking(move || template::inspect(&entry)?.ok_or_else(|| template::missing(&entry))).await
+        blocking(move || template::inspect(&entry)?.ok_or_else(|| entry.not_found())).await
     }
 
     async fn list_templates(&self, scope: Scope, page: PageRequest) -> Result<Page<Template>> {
@@ -191,6 +191,6 @@ impl Provider for Local {
 
     async fn destroy_template(&self, scope: Scope, template: Ref) -> Result<DestroyOutcome> {
         let entry = self.template(&scope, &template);
-        blocking(move || outcome(template::destroy(&entry, DESTROY_PATIENCE))).await
+        blocking(move || outcome(template::destroy(&entry, DESTROY_LOCK_TIMEOUT))).await
     }
 }

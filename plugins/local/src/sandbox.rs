@@ -11,14 +11,14 @@ use leasehold_sdk::{Command, Error, NotAfter, Result, Sandbox, SandboxState, Sta
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 
-use crate::control::{self, Charter, Job};
-use crate::failure::{Context, if_present};
+use crate::control::{self, Job, KeeperConfig};
+use crate::error::{Context, if_present};
 use crate::keeper::handle as keeper;
 use crate::policy::{Policy, own_paths};
-use crate::store::{Contents, Entry, HOME, Lock, TMP, WORKSPACE};
+use crate::store::{Contents, Entry, HOME, LOCK_TIMEOUT, Lock, TMP, WORKSPACE};
 use crate::template;
 
-const HALF_DONE: &str = "its creation or removal was cut short";
+const INTERRUPTED: &str = "its creation or removal was cut short";
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -42,10 +42,6 @@ impl Record {
             "this sandbox was made {how} --unconfined; restart the worker that way, or destroy it"
         )))
     }
-}
-
-pub(crate) fn missing(entry: &Entry) -> Error {
-    Error::not_found(format!("there is no sandbox {}", entry.id))
 }
 
 /// Makes the sandbox, or returns the one that an earlier request made. `lock` is its entry's.
@@ -84,7 +80,7 @@ pub(crate) fn inspect(entry: &Entry) -> Result<Option<Sandbox>> {
         Contents::Absent => return Ok(None),
         Contents::Complete(record) => return describe(entry, &record).map(Some),
         Contents::Changing => (SandboxState::InTransition, ""),
-        Contents::Abandoned => (SandboxState::Unrecoverable, HALF_DONE),
+        Contents::Interrupted => (SandboxState::Unrecoverable, INTERRUPTED),
     };
     let mut sandbox = Sandbox::new(entry.id, state);
     sandbox.reason = reason.into();
@@ -117,21 +113,22 @@ fn state(entry: &Entry, record: &Record) -> Result<(SandboxState, &'static str)>
     })
 }
 
-/// Waits out any change to a sandbox, and holds off others.
-fn hold(entry: &Entry) -> Result<(Lock, Record)> {
-    let lock = entry.lock().or_fail("lock the sandbox")?.ok_or_else(|| missing(entry))?;
-    Ok((lock, entry.record()?.ok_or_else(|| Error::unrecoverable(HALF_DONE))?))
+/// Takes the sandbox's exclusive lock, and reads its record.
+fn lock_for_change(entry: &Entry) -> Result<(Lock, Record)> {
+    let lock =
+        entry.lock(LOCK_TIMEOUT).or_fail("lock the sandbox")?.ok_or_else(|| entry.not_found())?;
+    Ok((lock, entry.record()?.ok_or_else(|| Error::unrecoverable(INTERRUPTED))?))
 }
 
 pub(crate) fn start(entry: &Entry, policy: &Policy) -> Result<Started> {
-    // One that runs needs no change, and so need not wait for a capture to let go of it.
+    // A running sandbox needs only a shared lock, so it does not wait for a capture to end.
     if let Some(_lock) = entry.lock_shared().or_fail("lock the sandbox")?
         && let Some(record) = entry.record()?
         && state(entry, &record)?.0 == SandboxState::Running
     {
         return record.check_confinement(policy).map(|()| Started::Intact);
     }
-    let (_lock, record) = hold(entry)?;
+    let (_lock, record) = lock_for_change(entry)?;
     run(entry, &record, policy)
 }
 
@@ -148,18 +145,18 @@ fn run(entry: &Entry, record: &Record, policy: &Policy) -> Result<Started> {
 }
 
 fn launch(entry: &Entry, record: &Record, policy: &Policy) -> Result<()> {
-    let charter = Charter {
+    let config = KeeperConfig {
         dir: entry.path.clone(),
         hard_deadline: record.hard_deadline,
         confinement: policy.confinement.clone(),
         shell: record.shell.clone(),
     };
-    keeper::start(&charter).map_err(|error| Error::transient(error.to_string()))
+    keeper::start(&config).map_err(|error| Error::transient(error.to_string()))
 }
 
 pub(crate) fn stop(entry: &Entry, not_after: NotAfter) -> Result<()> {
-    let (_lock, record) = hold(entry)?;
-    // Checked under the lock, so a stop that is in time is over before any later start begins.
+    let (_lock, record) = lock_for_change(entry)?;
+    // Checked under the lock, so that a stop which passes finishes before any later start begins.
     not_after.check()?;
     if let (SandboxState::Unrecoverable, reason) = state(entry, &record)? {
         return Err(Error::unrecoverable(reason));
@@ -169,9 +166,9 @@ pub(crate) fn stop(entry: &Entry, not_after: NotAfter) -> Result<()> {
         .or_fail("stop the sandbox")
 }
 
-/// Fails with `WouldBlock` if another change holds the sandbox for longer than `patience`.
-pub(crate) fn destroy(entry: &Entry, patience: Duration) -> io::Result<()> {
-    let Some(lock) = entry.lock_within(patience)? else { return Ok(()) };
+/// Fails with `WouldBlock` if another change holds the sandbox for longer than `timeout`.
+pub(crate) fn destroy(entry: &Entry, timeout: Duration) -> io::Result<()> {
+    let Some(lock) = entry.lock(timeout)? else { return Ok(()) };
     keeper::stop(&entry.path)?;
     entry.remove(lock)
 }
@@ -187,7 +184,7 @@ fn not_running(entry: &Entry) -> Error {
 /// The record of a sandbox that this worker can use right now.
 fn running(entry: &Entry, policy: &Policy) -> Result<Record> {
     let record = match entry.contents::<Record>()? {
-        Contents::Absent => return Err(missing(entry)),
+        Contents::Absent => return Err(entry.not_found()),
         Contents::Complete(record) if state(entry, &record)?.0 == SandboxState::Running => record,
         _ => return Err(not_running(entry)),
     };

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::failure::{Context, if_present};
+use crate::error::{Context, if_present};
 use crate::tree;
 
 pub(crate) const WORKSPACE: &str = "workspace";
@@ -30,7 +30,7 @@ const ACCOUNT: &str = "account";
 const RECORD: &str = "record.json";
 const RECORD_VERSION: u32 = 1;
 /// How long a change waits for another change to the same thing.
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 const LOCK_RETRY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
@@ -40,15 +40,10 @@ pub(crate) enum Kind {
 }
 
 pub(crate) struct Store {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
 }
 
 impl Store {
-    /// A store that may not exist.
-    pub(crate) fn at(root: &Path) -> Self {
-        Self { root: root.to_owned() }
-    }
-
     /// Opens a store, and on first use makes it and gives it its id.
     pub(crate) fn open(root: &Path) -> io::Result<Self> {
         make_private_dir(root)?;
@@ -67,16 +62,12 @@ impl Store {
         Ok(store)
     }
 
-    pub(crate) fn root(&self) -> &Path {
-        &self.root
-    }
-
-    /// Read afresh each time, so that an unmounted or replaced directory is not taken for empty.
+    /// Reread each time, so that an unmounted or replaced directory is not taken for empty.
     pub(crate) fn account(&self) -> io::Result<String> {
         Ok(format!("local:{}", fs::read_to_string(self.root.join(ACCOUNT))?.trim()))
     }
 
-    fn shelf(&self, kind: Kind) -> PathBuf {
+    fn kind_dir(&self, kind: Kind) -> PathBuf {
         self.root.join(match kind {
             Kind::Sandbox => "sandboxes",
             Kind::Template => "templates",
@@ -84,14 +75,15 @@ impl Store {
     }
 
     pub(crate) fn entry(&self, kind: Kind, deployment: Uuid, id: Uuid) -> Entry {
-        Entry { id, path: self.shelf(kind).join(deployment.to_string()).join(id.to_string()) }
+        let path = self.kind_dir(kind).join(deployment.to_string()).join(id.to_string());
+        Entry { kind, id, path }
     }
 
     /// The entries of every deployment.
     pub(crate) fn all(&self, kind: Kind) -> io::Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        for deployment in ids_in(&self.shelf(kind))? {
-            let ids = ids_in(&self.shelf(kind).join(deployment.to_string()))?;
+        for deployment in ids_in(&self.kind_dir(kind))? {
+            let ids = ids_in(&self.kind_dir(kind).join(deployment.to_string()))?;
             entries.extend(ids.into_iter().map(|id| self.entry(kind, deployment, id)));
         }
         Ok(entries)
@@ -107,7 +99,7 @@ impl Store {
     ) -> Result<Page<T>> {
         let after = (page.token.as_deref().map(Uuid::try_parse).transpose())
             .map_err(|_| Error::invalid_request("page_token is not from this worker"))?;
-        let mut ids = ids_in(&self.shelf(kind).join(deployment.to_string()))
+        let mut ids = ids_in(&self.kind_dir(kind).join(deployment.to_string()))
             .or_fail("list the state directory")?;
         ids.retain(|id| Some(*id) > after);
         ids.sort_unstable();
@@ -134,6 +126,7 @@ fn make_private_dir(path: &Path) -> io::Result<()> {
 /// The directory of one sandbox or template, which may not exist.
 #[derive(Clone)]
 pub(crate) struct Entry {
+    kind: Kind,
     pub(crate) id: Uuid,
     pub(crate) path: PathBuf,
 }
@@ -144,7 +137,7 @@ pub(crate) enum Contents<R> {
     /// It is being made or removed.
     Changing,
     /// Its making or removal was cut short.
-    Abandoned,
+    Interrupted,
     Complete(R),
 }
 
@@ -155,7 +148,7 @@ struct Versioned<R> {
     record: R,
 }
 
-/// Holds off changes to an entry, by this worker or another, until it is dropped.
+/// Blocks changes to an entry, by this worker or another, until it is dropped.
 pub(crate) struct Lock(File);
 
 impl Drop for Lock {
@@ -166,39 +159,42 @@ impl Drop for Lock {
 }
 
 impl Entry {
+    pub(crate) fn not_found(&self) -> Error {
+        Error::not_found(match self.kind {
+            Kind::Sandbox => format!("there is no sandbox {}", self.id),
+            Kind::Template => format!("there is no template {}", self.id),
+        })
+    }
+
     /// Makes the directory if need be, and locks it. A late request leaves nothing behind.
-    pub(crate) fn claim(&self, not_after: NotAfter) -> Result<Lock> {
+    pub(crate) fn create_and_lock(&self, not_after: NotAfter) -> Result<Lock> {
         loop {
             not_after.check()?;
             make_private_dir(&self.path).or_fail("write to the state directory")?;
-            let Some(lock) = self.lock().or_fail("lock its directory")? else { continue };
-            // The directory is in plain sight by now, so no stall after this check can hide it.
-            return not_after
-                .check()
-                .map(|()| lock)
-                .inspect_err(|_| _ = fs::remove_dir(&self.path));
+            let Some(lock) = self.lock(LOCK_TIMEOUT).or_fail("lock its directory")? else {
+                continue;
+            };
+            // Get and Destroy can see the directory by now, so a stall after this check leaks
+            // nothing.
+            not_after.check().inspect_err(|_| _ = fs::remove_dir(&self.path))?;
+            return Ok(lock);
         }
     }
 
-    /// Locks the entry for a change. None means that it does not exist.
-    pub(crate) fn lock(&self) -> io::Result<Option<Lock>> {
-        self.acquire(File::try_lock, LOCK_PATIENCE)
+    /// Locks the entry for a change. None if it does not exist, and `WouldBlock` after `timeout`.
+    pub(crate) fn lock(&self, timeout: Duration) -> io::Result<Option<Lock>> {
+        self.acquire(File::try_lock, timeout)
     }
 
-    /// As [`lock`](Self::lock), but fails with `WouldBlock` after `patience`.
-    pub(crate) fn lock_within(&self, patience: Duration) -> io::Result<Option<Lock>> {
-        self.acquire(File::try_lock, patience)
-    }
-
-    /// Locks the entry against changes, beside other readers.
+    /// Takes a shared lock, which blocks changes but not other readers.
     pub(crate) fn lock_shared(&self) -> io::Result<Option<Lock>> {
-        self.acquire(File::try_lock_shared, LOCK_PATIENCE)
+        self.acquire(File::try_lock_shared, LOCK_TIMEOUT)
     }
 
     fn acquire(
         &self,
         try_lock: fn(&File) -> Result<(), TryLockError>,
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<Option<Lock>> {
         let began = Instant::now();
         while let Some(dir) = if_present(File::open(&self.path))? {
@@ -211,7 +207,7 @@ impl Entry {
                     }
                 }
                 Err(TryLockError::Error(error)) => return Err(error),
-                Err(TryLockError::WouldBlock) if began.elapsed() >= patience => {
+                Err(TryLockError::WouldBlock) if began.elapsed() >= timeout => {
                     return Err(io::Error::new(ErrorKind::WouldBlock, "another call is using it"));
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_RETRY),
@@ -228,7 +224,7 @@ impl Entry {
         match self.acquire(File::try_lock_shared, Duration::ZERO) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Contents::Changing),
             lock => Ok(match lock.or_fail("lock its directory")? {
-                Some(_held) => self.record()?.map_or(Contents::Abandoned, Contents::Complete),
+                Some(_held) => self.record()?.map_or(Contents::Interrupted, Contents::Complete),
                 None => Contents::Absent,
             }),
         }

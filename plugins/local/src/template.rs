@@ -6,9 +6,9 @@ use std::time::Duration;
 use leasehold_sdk::{Capture, Error, Result, Template, TemplateState};
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Context;
+use crate::error::Context;
 use crate::store::{Contents, Entry, HOME, Lock, WORKSPACE};
-use crate::{sandbox, tree};
+use crate::tree;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -17,28 +17,22 @@ struct Record {
     failure: Option<String>,
 }
 
-pub(crate) fn missing(entry: &Entry) -> Error {
-    Error::not_found(format!("there is no template {}", entry.id))
-}
-
 /// Begins a capture, which goes on in a thread that holds the template's lock.
 pub(crate) fn capture(entry: &Entry, source: Entry, request: Capture) -> Result<Template> {
     if let Some(existing) = inspect(entry)? {
         return Ok(existing);
     }
     // Held so that a destroy cannot take files away under the copy, which would still succeed.
-    let source_lock = source
-        .lock_shared()
-        .or_fail("lock the sandbox")?
-        .ok_or_else(|| sandbox::missing(&source))?;
-    let lock = entry.claim(request.not_after)?;
+    let source_lock =
+        source.lock_shared().or_fail("lock the sandbox")?.ok_or_else(|| source.not_found())?;
+    let lock = entry.create_and_lock(request.not_after)?;
     let target = entry.clone();
     std::thread::Builder::new()
         .spawn(move || {
             let failure = copy(&source, &target, None).err().map(|error| error.to_string());
             drop(source_lock);
-            if let Err(error) = conclude(&target, &lock, &Record { label: request.label, failure })
-            {
+            let record = Record { label: request.label, failure };
+            if let Err(error) = finish_capture(&target, &lock, &record) {
                 tracing::warn!(template = %target.id, %error, "cannot finish a capture");
             }
         })
@@ -46,7 +40,7 @@ pub(crate) fn capture(entry: &Entry, source: Entry, request: Capture) -> Result<
     Ok(Template::new(entry.id, TemplateState::Capturing))
 }
 
-fn conclude(entry: &Entry, lock: &Lock, record: &Record) -> io::Result<()> {
+fn finish_capture(entry: &Entry, lock: &Lock, record: &Record) -> io::Result<()> {
     if record.failure.is_some() {
         entry.clear(lock)?;
     }
@@ -72,7 +66,7 @@ pub(crate) fn inspect(entry: &Entry) -> Result<Option<Template>> {
     let (state, reason) = match entry.contents()? {
         Contents::Absent => return Ok(None),
         Contents::Changing => (TemplateState::Capturing, String::new()),
-        Contents::Abandoned => (TemplateState::Failed, "its capture was cut short".into()),
+        Contents::Interrupted => (TemplateState::Failed, "its capture was cut short".into()),
         Contents::Complete(Record { failure: Some(why), .. }) => (TemplateState::Failed, why),
         Contents::Complete(Record { failure: None, .. }) => (TemplateState::Ready, String::new()),
     };
@@ -81,7 +75,7 @@ pub(crate) fn inspect(entry: &Entry) -> Result<Option<Template>> {
     Ok(Some(template))
 }
 
-/// Fails with `WouldBlock` if the template is being copied for longer than `patience`.
-pub(crate) fn destroy(entry: &Entry, patience: Duration) -> io::Result<()> {
-    entry.lock_within(patience)?.map_or(Ok(()), |lock| entry.remove(lock))
+/// Fails with `WouldBlock` if the template is being copied for longer than `timeout`.
+pub(crate) fn destroy(entry: &Entry, timeout: Duration) -> io::Result<()> {
+    entry.lock(timeout)?.map_or(Ok(()), |lock| entry.remove(lock))
 }

@@ -1,4 +1,4 @@
-//! The worker as a whole: its flags, its checks at start, and the sweep for overdue sandboxes.
+//! The worker's entry point: its flags, its checks at start, and the sweep for overdue sandboxes.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use leasehold_sdk::{NotAfter, ServeArgs, ServeError};
 use leasehold_transport::Address;
 use uuid::Uuid;
 
-use crate::failure::Context;
+use crate::error::Context;
 use crate::policy::{Confinement, Policy};
 use crate::provider::Local;
 use crate::store::{Kind, Store};
@@ -17,7 +17,8 @@ use crate::{sandbox, template};
 
 /// How soon an overdue sandbox's files are removed. Its keeper has ended its processes on time.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the self-test's sandbox may live, and how long a destroy here waits for a lock.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The flags of the local worker.
 #[derive(Debug, clap::Args)]
@@ -80,12 +81,12 @@ pub async fn run(args: Args) -> Result<(), StartError> {
         Policy::new(None)
     } else {
         let policy = Policy::new(Some(confinement(&args, &store)?));
-        rehearse(&store, &policy)?;
+        self_test(&store, &policy)?;
         policy
     };
     let local =
         Local { store: Arc::new(store), policy: Arc::new(policy), files: Default::default() };
-    let sweeper = tokio::spawn(sweep_for_ever(local.store.clone()));
+    let sweeper = tokio::spawn(sweep_forever(local.store.clone()));
     let served = leasehold_sdk::serve(local, &args.serve).await;
     sweeper.abort();
     Ok(served?)
@@ -95,11 +96,10 @@ fn confinement(args: &Args, store: &Store) -> Result<Confinement, StartError> {
     if !cfg!(target_os = "linux") {
         return Err(StartError::CannotConfine("this system is not Linux".into()));
     }
-    // A `:` may as well be part of a name, and hiding too little is the worse mistake.
+    // A `:` may also be part of a name, so hide both the whole value and its parts.
     let parts =
         args.hide.iter().flat_map(std::env::split_paths).filter(|it| !it.as_os_str().is_empty());
-    let mut hidden: Vec<_> =
-        parts.chain(args.hide.clone()).chain([store.root().to_owned()]).collect();
+    let mut hidden: Vec<_> = parts.chain(args.hide.clone()).chain([store.root.clone()]).collect();
     hidden.sort();
     hidden.dedup();
     let confinement = Confinement::new(&args.allow_read, hidden)
@@ -111,7 +111,7 @@ fn confinement(args: &Args, store: &Store) -> Result<Confinement, StartError> {
     };
     for file in socket.into_iter().chain(&args.serve.token_file) {
         let file = file.canonicalize().unwrap_or_else(|_| file.clone());
-        if file.parent().is_some_and(|dir| confinement.shows(dir)) {
+        if file.parent().is_some_and(|dir| confinement.exposes(dir)) {
             return Err(StartError::Exposed(file));
         }
     }
@@ -119,17 +119,19 @@ fn confinement(args: &Args, store: &Store) -> Result<Confinement, StartError> {
 }
 
 /// Makes and destroys one real sandbox. Its deadline lets the sweep finish that after a crash.
-fn rehearse(store: &Store, policy: &Policy) -> Result<(), StartError> {
-    let unusable = |cause| StartError::StateDir(store.root().to_owned(), cause);
+fn self_test(store: &Store, policy: &Policy) -> Result<(), StartError> {
+    let unusable = |cause| StartError::StateDir(store.root.clone(), cause);
     let entry = store.entry(Kind::Sandbox, Uuid::nil(), Uuid::new_v4());
-    let lock = entry.claim(NotAfter::NEVER).map_err(|error| unusable(io::Error::other(error)))?;
-    let created = sandbox::create(&entry, &lock, policy, None, Some(SystemTime::now() + PATIENCE));
+    let lock = entry
+        .create_and_lock(NotAfter::NEVER)
+        .map_err(|error| unusable(io::Error::other(error)))?;
+    let created = sandbox::create(&entry, &lock, policy, None, Some(SystemTime::now() + TIMEOUT));
     drop(lock);
-    sandbox::destroy(&entry, PATIENCE).map_err(unusable)?;
+    sandbox::destroy(&entry, TIMEOUT).map_err(unusable)?;
     created.map(drop).map_err(|error| StartError::CannotConfine(error.to_string()))
 }
 
-async fn sweep_for_ever(store: Arc<Store>) {
+async fn sweep_forever(store: Arc<Store>) {
     loop {
         let store = store.clone();
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || sweep(&store)).await {
@@ -156,16 +158,16 @@ fn sweep(store: &Store) -> io::Result<()> {
 /// It blocks, and needs no worker. It goes on past a failure, and returns the first. What it leaves
 /// can be removed with [`std::fs::remove_dir_all`].
 pub fn destroy_all(state_dir: &Path) -> io::Result<()> {
-    let store = Store::at(state_dir);
+    let store = Store { root: state_dir.to_owned() };
     let mut outcome = Ok(());
     for kind in [Kind::Sandbox, Kind::Template] {
         for entry in store.all(kind)? {
             let destroyed = match kind {
-                Kind::Sandbox => sandbox::destroy(&entry, PATIENCE),
-                Kind::Template => template::destroy(&entry, PATIENCE),
+                Kind::Sandbox => sandbox::destroy(&entry, TIMEOUT),
+                Kind::Template => template::destroy(&entry, TIMEOUT),
             };
             outcome =
-                outcome.and(destroyed.doing(format_args!("destroy {}", entry.path.display())));
+                outcome.and(destroyed.context(format_args!("destroy {}", entry.path.display())));
         }
     }
     outcome

@@ -1,4 +1,4 @@
-//! Takes a keeper into namespaces of its own, and takes its powers away. Its files are `rootfs`'s.
+//! Moves a keeper into new namespaces and drops its privileges. `rootfs` sets up its files.
 //!
 //! Namespaces do the confining because Landlock alone cannot: it does not govern `chmod`, and on
 //! most kernels in use neither signals nor connections to Unix sockets, such as that of Postgres.
@@ -9,7 +9,7 @@ use landlock::{Ruleset, RulesetAttr, Scope};
 use rustix::process::{self, DumpableBehavior, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
-use crate::failure::Context;
+use crate::error::Context;
 use crate::policy::Confinement;
 
 /// Makes the namespaces. The caller's next child is the first process in them.
@@ -19,28 +19,28 @@ pub(super) fn enter_namespaces(confinement: &Confinement) -> io::Result<()> {
     // Root needs no user namespace, and so works where those are turned off.
     namespaces.set(UnshareFlags::NEWUSER, confinement.run_as.is_none());
     // SAFETY: only unsharing the table of descriptors is unsafe, and that is not asked for.
-    unsafe { thread::unshare_unsafe(namespaces) }.doing("create namespaces")?;
+    unsafe { thread::unshare_unsafe(namespaces) }.context("create namespaces")?;
     if confinement.run_as.is_none() {
         fs::write("/proc/self/setgroups", "deny")
             .and_then(|()| fs::write("/proc/self/gid_map", format!("{group} {group} 1")))
             .and_then(|()| fs::write("/proc/self/uid_map", format!("{user} {user} 1")))
-            .doing("set up a user namespace")?;
+            .context("set up a user namespace")?;
     }
     Ok(())
 }
 
-/// Gives up, for this process and all that it starts, every way back out.
+/// Drops every privilege by which this process or its descendants could leave the sandbox.
 pub(super) fn drop_privileges(confinement: &Confinement) -> io::Result<()> {
     if let Some(id) = confinement.run_as {
         let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
         thread::set_thread_groups(&[])
             .and_then(|()| thread::set_thread_res_gid(group, group, group))
             .and_then(|()| thread::set_thread_res_uid(user, user, user))
-            .doing(format_args!("become user {id}"))?;
+            .context(format_args!("become user {id}"))?;
     }
     let none = CapabilitySet::empty();
-    let powerless = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    thread::set_capabilities(None, powerless).doing("drop capabilities")?;
+    let no_capabilities = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    thread::set_capabilities(None, no_capabilities).context("drop capabilities")?;
     thread::set_no_new_privs(true)?;
     // Commands share the keeper's user, and must not reach its memory or files through /proc.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
@@ -54,6 +54,6 @@ pub(super) fn drop_privileges(confinement: &Confinement) -> io::Result<()> {
     (Ruleset::default().scope(Scope::AbstractUnixSocket))
         .and_then(|rules| rules.create()?.restrict_self())
         .map_err(io::Error::other)
-        .doing("shut out abstract sockets")?;
+        .context("shut out abstract sockets")?;
     Ok(())
 }

@@ -26,31 +26,29 @@ use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Signal, WaitOptions};
 
 use self::signals::Wakeups;
-use crate::control::{self, Charter};
-use crate::failure::{Context, if_present};
+use crate::control::{self, KeeperConfig};
+use crate::error::{Context, if_present};
 
-/// The `argv[0]` that makes the binary a keeper.
-const PROGRAM_NAME: &str = "leasehold-sandbox";
 /// How soon a keeper notices that the clock has jumped or its directory is gone.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const OPCODE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Becomes a sandbox's keeper and never returns, if the worker started this process for that.
 ///
 /// The worker runs its own binary again for each sandbox. So call this first in `main`, before any
 /// thread is started or file opened.
 pub fn run_helper_if_asked() {
-    if env::args_os().next().is_some_and(|name| name == PROGRAM_NAME) {
-        process::exit(keep().is_err().into());
+    if env::args_os().next().is_some_and(|name| name == control::PROGRAM_NAME) {
+        process::exit(run_keeper().is_err().into());
     }
 }
 
-fn keep() -> io::Result<()> {
+fn run_keeper() -> io::Result<()> {
     processes::close_inherited_files()?;
     let worker = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let keeper = Keeper::set_up(&control::receive(&worker)?);
-    // If the worker has died this fails, so no sandbox comes up behind its successor's back.
+    // This fails if the worker has died, so no sandbox starts that the next worker is unaware of.
     control::send(&worker, &keeper.as_ref().map(|_| ()).map_err(ToString::to_string))?;
     drop(worker);
 
@@ -63,19 +61,19 @@ fn keep() -> io::Result<()> {
 }
 
 struct Keeper {
-    lifeline: File,
+    lock_file: File,
     listener: UnixListener,
     wakeups: Wakeups,
     hard_deadline: Option<SystemTime>,
 }
 
 impl Keeper {
-    fn set_up(charter: &Charter) -> io::Result<Self> {
+    fn set_up(config: &KeeperConfig) -> io::Result<Self> {
         rustix::process::setsid()?;
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
-        env::set_current_dir(&charter.dir).doing("enter the sandbox's directory")?;
+        env::set_current_dir(&config.dir).context("enter the sandbox's directory")?;
         #[cfg(target_os = "linux")]
-        if let Some(confinement) = &charter.confinement {
+        if let Some(confinement) = &config.confinement {
             confine::enter_namespaces(confinement)?;
         }
         // The child is not the worker's to reap, and is the first process of any new namespace.
@@ -84,22 +82,22 @@ impl Keeper {
         }
         processes::adopt_orphans()?;
 
-        let lifeline = File::create(control::LIFELINE)?;
-        rustix::fs::fcntl_lock(&lifeline, FlockOperation::NonBlockingLockExclusive)
-            .doing("become the sandbox's only keeper")?;
+        let lock_file = File::create(control::LOCK_FILE)?;
+        rustix::fs::fcntl_lock(&lock_file, FlockOperation::NonBlockingLockExclusive)
+            .context("become the sandbox's only keeper")?;
         if_present(fs::remove_file(control::SOCKET))?;
-        let listener = UnixListener::bind(control::SOCKET).doing("make the keeper's socket")?;
+        let listener = UnixListener::bind(control::SOCKET).context("make the keeper's socket")?;
         #[cfg(target_os = "linux")]
         {
             rustix::thread::set_name(c"leasehold")?;
-            if let Some(confinement) = &charter.confinement {
-                rootfs::enter(&charter.dir, confinement, &charter.shell)?;
+            if let Some(confinement) = &config.confinement {
+                rootfs::enter(&config.dir, confinement, &config.shell)?;
                 confine::drop_privileges(confinement)?;
             }
         }
         signals::reset();
         let wakeups = Wakeups::install()?;
-        Ok(Self { lifeline, listener, wakeups, hard_deadline: charter.hard_deadline })
+        Ok(Self { lock_file, listener, wakeups, hard_deadline: config.hard_deadline })
     }
 
     /// Runs until the sandbox must end, and returns the connection that asked for that, if any.
@@ -109,25 +107,25 @@ impl Keeper {
             let time_left = (self.hard_deadline)
                 .map_or(Ok(CHECK_INTERVAL), |end| end.duration_since(SystemTime::now()));
             let Ok(time_left) = time_left else { return Ok(None) };
-            if signals::asked_to_terminate() || self.lifeline.metadata()?.nlink() == 0 {
+            if signals::asked_to_terminate() || self.lock_file.metadata()?.nlink() == 0 {
                 return Ok(None);
             }
-            let patience = Some(time_left.min(CHECK_INTERVAL));
-            let called = self.wakeups.wait(&[self.listener.as_fd()], patience)?;
+            let timeout = Some(time_left.min(CHECK_INTERVAL));
+            let has_connection = self.wakeups.wait(&[self.listener.as_fd()], timeout)?;
             reap(&mut monitors);
-            if !called {
+            if !has_connection {
                 continue;
             }
             let worker = match self.listener.accept() {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
                 accepted => accepted?.0,
             };
-            match greeting(&worker) {
+            match read_opcode(&worker) {
                 Ok(control::STOP) => return Ok(Some(worker)),
                 Ok(control::EXEC) => match processes::fork() {
                     Ok(Some(monitor)) => monitors.push(monitor),
                     Ok(None) => {
-                        // A monitor must not keep a dead keeper's socket answering.
+                        // Otherwise the socket would accept connections after the keeper died.
                         _ = processes::close_in_child(self.listener.as_fd());
                         processes::exit(monitor::run(worker).is_err().into());
                     }
@@ -139,16 +137,16 @@ impl Keeper {
     }
 }
 
-fn greeting(mut worker: &UnixStream) -> io::Result<u8> {
+fn read_opcode(mut worker: &UnixStream) -> io::Result<u8> {
     let mut byte = [0];
-    worker.set_read_timeout(Some(GREETING_TIMEOUT))?;
+    worker.set_read_timeout(Some(OPCODE_TIMEOUT))?;
     worker.read_exact(&mut byte)?;
     worker.set_read_timeout(None)?;
     Ok(byte[0])
 }
 
-/// Reaps orphans and monitors. A command gains nothing by attacking its monitor: a paused one is
-/// resumed, and since a killed one's charges cannot be told from the rest, all are killed.
+/// Reaps orphans and monitors. A command gains nothing by attacking its monitor. A stopped monitor
+/// is resumed. If one is killed, its processes cannot be told from the others, so all are killed.
 fn reap(monitors: &mut Vec<rustix::process::Pid>) {
     let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
     while let Ok(Some((child, status))) = rustix::process::wait(options) {

@@ -1,4 +1,4 @@
-//! The monitor: the process that starts one command and answers for its descendants.
+//! The monitor: the process that starts one command and supervises its descendants.
 //!
 //! It hands the command's streams to the worker, so no output passes through it. It kills the
 //! descendants at the timeout, or if the worker hangs up early, whether by choice or by dying.
@@ -17,7 +17,7 @@ use super::spawn::spawn;
 use crate::control::{self, Job, Outcome};
 
 pub(super) fn run(worker: UnixStream) -> io::Result<()> {
-    signals::block_all_but_children();
+    signals::block_all_but_sigchld();
     processes::adopt_orphans()?;
     let wakeups = Wakeups::install()?;
     let job: Job = control::receive(&worker)?;
@@ -27,14 +27,14 @@ pub(super) fn run(worker: UnixStream) -> io::Result<()> {
     };
     let deadline = job.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let sent = control::send_streams(&worker, &streams);
-    // Held until the worker says so, or its death would pass half of an input off as the whole.
+    // Held open until CLOSE_STDIN, so that a worker's crash does not look like the end of input.
     let mut stdin = Some(streams.remove(0));
     let released = sent.and_then(|()| supervise(&worker, &wakeups, command, deadline, &mut stdin));
     drop(worker);
     match released {
         Ok(()) => {
             drop(stdin);
-            discard_output(streams, &wakeups)
+            drain_output(streams, &wakeups)
         }
         Err(error) => {
             processes::kill_descendants();
@@ -94,8 +94,8 @@ fn reap(command: Pid) -> Option<Outcome> {
     outcome
 }
 
-/// Reads on for the children that still hold the command's output, which SIGPIPE would kill.
-fn discard_output(mut streams: Vec<OwnedFd>, wakeups: &Wakeups) -> io::Result<()> {
+/// Keeps reading, so that SIGPIPE does not kill children that still write to the command's output.
+fn drain_output(mut streams: Vec<OwnedFd>, wakeups: &Wakeups) -> io::Result<()> {
     let mut buffer = [0; 16 * 1024];
     loop {
         // The worker has made them non-blocking.

@@ -22,7 +22,7 @@ pub(super) fn exit(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
-/// Lets go of a file that the parent still owns, by putting `/dev/null` in its place.
+/// Closes a file that the parent still owns, by putting `/dev/null` in its place.
 pub(super) fn close_in_child(file: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: both descriptors are open, and `file` stays so.
     if unsafe { libc::dup2(libc::STDIN_FILENO, file.as_raw_fd()) } == -1 {
@@ -31,7 +31,7 @@ pub(super) fn close_in_child(file: BorrowedFd<'_>) -> io::Result<()> {
     Ok(rustix::io::fcntl_setfd(file, rustix::io::FdFlags::CLOEXEC)?)
 }
 
-/// Closes whatever the worker's own parent left open, which would lead out of the sandbox.
+/// Closes whatever the worker's own parent left open, which could be a way out of the sandbox.
 pub(super) fn close_inherited_files() -> io::Result<()> {
     let listing = if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" };
     let open: Vec<RawFd> = numbers_in(listing)?.collect();
@@ -82,7 +82,7 @@ pub(super) fn has_children() -> bool {
 
 fn descendants() -> Vec<i32> {
     let mut children = HashMap::<_, Vec<_>>::new();
-    for (process, parent) in parentage().unwrap_or_default() {
+    for (process, parent) in parent_ids().unwrap_or_default() {
         children.entry(parent).or_default().push(process);
     }
     let mut found = children.remove(&getpid().as_raw_pid()).unwrap_or_default();
@@ -96,7 +96,7 @@ fn descendants() -> Vec<i32> {
 
 /// Every process, with its parent.
 #[cfg(target_os = "linux")]
-fn parentage() -> io::Result<Vec<(i32, i32)>> {
+fn parent_ids() -> io::Result<Vec<(i32, i32)>> {
     let parent_of = |process| {
         let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
         // The state and the parent follow the name, which may hold any byte.
@@ -107,7 +107,7 @@ fn parentage() -> io::Result<Vec<(i32, i32)>> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn parentage() -> io::Result<Vec<(i32, i32)>> {
+fn parent_ids() -> io::Result<Vec<(i32, i32)>> {
     let ps = std::process::Command::new("/bin/ps").args(["-A", "-opid=", "-oppid="]).output()?;
     let pair = |line: &str| {
         let mut ids = line.split_whitespace().map(str::parse);

@@ -12,7 +12,7 @@ use std::{env, fs, io};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::{getegid, geteuid, pivot_root};
 
-use crate::failure::Context;
+use crate::error::Context;
 use crate::policy::{Confinement, OWN_MOUNTS, USER_NAME, own_paths};
 
 const DEVICES: [&str; 6] =
@@ -36,41 +36,41 @@ const INSTANCES: [(&str, &str, &CStr); 3] = [
 pub(super) fn enter(dir: &Path, confinement: &Confinement, shell: &str) -> io::Result<()> {
     let hidden: Vec<_> = confinement.hidden_now().collect();
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .doing("make mounts private")?;
+        .context("make mounts private")?;
     // The new root covers the sandbox's directory, which relative paths still reach.
     let root = NewRoot(dir);
     root.mount_new("/", "tmpfs", c"mode=0755")?;
 
-    let mut shown: Vec<&Path> = confinement.readable.values().map(PathBuf::as_path).collect();
-    shown.retain(|path| path.exists() && !hidden.iter().any(|hidden| path.starts_with(hidden)));
-    shown.sort();
-    shown.dedup_by(|inner, outer| inner.starts_with(outer));
-    for path in shown.into_iter().chain(DEVICES.map(Path::new)) {
-        root.show(path).doing(format_args!("mount {}", path.display()))?;
+    let mut exposed: Vec<&Path> = confinement.readable.values().map(PathBuf::as_path).collect();
+    exposed.retain(|path| path.exists() && !hidden.iter().any(|hidden| path.starts_with(hidden)));
+    exposed.sort();
+    exposed.dedup_by(|inner, outer| inner.starts_with(outer));
+    for path in exposed.into_iter().chain(DEVICES.map(Path::new)) {
+        root.bind(path).context(format_args!("mount {}", path.display()))?;
     }
     for path in hidden {
-        root.hide(&path).doing(format_args!("hide {}", path.display()))?;
+        root.hide(&path).context(format_args!("hide {}", path.display()))?;
     }
     let aliases = confinement.readable.iter().filter(|(named, real)| named != real);
     let aliases = aliases.map(|(named, real)| (named.as_path(), real.as_path()));
     for (link, target) in aliases.chain(LINKS.map(|(link, to)| (link.as_ref(), to.as_ref()))) {
-        root.link(link, target).doing(format_args!("link {}", link.display()))?;
+        root.link(link, target).context(format_args!("link {}", link.display()))?;
     }
-    root.name_the_user(confinement, shell).doing("write the sandbox's /etc/passwd")?;
+    root.write_passwd(confinement, shell).context("write the sandbox's /etc/passwd")?;
     for path in OWN_MOUNTS.map(|(_, at)| at).into_iter().chain(INSTANCES.map(|(at, ..)| at)) {
         fs::create_dir_all(root.at(path))?;
     }
-    make_read_only(dir).doing("make mounts read-only, which needs Linux 5.12")?;
+    make_read_only(dir).context("make mounts read-only, which needs Linux 5.12")?;
 
     for (name, at) in OWN_MOUNTS {
-        mount::mount_bind(name, root.at(at)).doing(format_args!("mount {at}"))?;
+        mount::mount_bind(name, root.at(at)).context(format_args!("mount {at}"))?;
     }
     for (at, kind, options) in INSTANCES {
         root.mount_new(at, kind, options)?;
     }
     env::set_current_dir(dir)?;
-    pivot_root(".", ".").doing("change the root")?;
-    mount::unmount(".", UnmountFlags::DETACH).doing("let go of the old root")?;
+    pivot_root(".", ".").context("change the root")?;
+    mount::unmount(".", UnmountFlags::DETACH).context("let go of the old root")?;
     env::set_current_dir("/")
 }
 
@@ -89,16 +89,16 @@ impl NewRoot<'_> {
 
     fn mount_new(&self, at: impl AsRef<Path>, kind: &str, options: &CStr) -> io::Result<()> {
         mount::mount(kind, self.at(&at), kind, MountFlags::NOSUID, options)
-            .doing(format_args!("mount {kind} on {}", at.as_ref().display()))
+            .context(format_args!("mount {kind} on {}", at.as_ref().display()))
     }
 
-    fn show(&self, path: &Path) -> io::Result<()> {
+    fn bind(&self, path: &Path) -> io::Result<()> {
         let target = self.with_parents(path)?;
         if path.is_dir() { fs::create_dir(&target) } else { fs::write(&target, "") }?;
         Ok(mount::mount_bind_recursive(path, target)?)
     }
 
-    /// Makes a link, unless a mount has brought the real one along.
+    /// Makes a symlink, unless a bind mount already provides the path.
     fn link(&self, link: &Path, target: &Path) -> io::Result<()> {
         if link.ancestors().any(|path| self.at(path).is_symlink()) || self.at(link).exists() {
             return Ok(());
@@ -116,7 +116,7 @@ impl NewRoot<'_> {
     }
 
     /// Tools such as ssh and git look their user up, and must find the sandbox's own home.
-    fn name_the_user(&self, confinement: &Confinement, shell: &str) -> io::Result<()> {
+    fn write_passwd(&self, confinement: &Confinement, shell: &str) -> io::Result<()> {
         let own_ids = (geteuid().as_raw(), getegid().as_raw());
         let (user, group) = confinement.run_as.map_or(own_ids, |id| (id, id));
         let [_, home, _] = own_paths(self.0, true);

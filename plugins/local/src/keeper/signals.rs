@@ -37,15 +37,15 @@ impl Wakeups {
         Ok(Self(receiver))
     }
 
-    /// Waits for a signal, for `patience` to pass or for input, and says whether there is input.
+    /// Waits for a signal, for `timeout` to pass or for input, and says whether there is input.
     pub(super) fn wait(
         &self,
         inputs: &[BorrowedFd<'_>],
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> io::Result<bool> {
         let mut watched = vec![PollFd::new(&self.0, PollFlags::IN)];
         watched.extend(inputs.iter().map(|input| PollFd::new(input, PollFlags::IN)));
-        match poll(&mut watched, patience.and_then(|it| it.try_into().ok()).as_ref()) {
+        match poll(&mut watched, timeout.and_then(|it| it.try_into().ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR) => _ = (&self.0).read(&mut [0; 256]),
             Err(error) => return Err(error.into()),
         }
@@ -54,7 +54,7 @@ impl Wakeups {
 }
 
 extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
-    // To a confined keeper, a sender outside the sandbox has the id 0. Those inside get no say.
+    // A confined keeper ignores SIGTERM from inside the sandbox. A sender outside has the id 0.
     // SAFETY: the kernel passes a valid `info`, which for SIGTERM names the sender.
     if signal == libc::SIGTERM && (std::process::id() != 1 || unsafe { (*info).si_pid() } == 0) {
         TERMINATE.store(true, Relaxed);
@@ -76,8 +76,8 @@ pub(super) fn reset() {
     unblock_all();
 }
 
-/// Makes this process deaf to all that a command may send with `kill -1`, as far as can be.
-pub(super) fn block_all_but_children() {
+/// Blocks all blockable signals except SIGCHLD, in case a command signals every process.
+pub(super) fn block_all_but_sigchld() {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initializes the set before the other calls read it.
     unsafe {

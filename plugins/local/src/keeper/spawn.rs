@@ -55,8 +55,8 @@ fn by_fork(job: &Job, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Pid> 
     Ok(Pid::from_child(&command.spawn()?))
 }
 
-/// Spares the usual command a copy of this process, which takes as long as half its start. `None` if
-/// nothing was started: a terminal, a script without `#!` and every failure are left to [`by_fork`].
+/// Avoids a fork, which takes as long as half a typical command's start. `None` if nothing was
+/// started: a terminal, a script without `#!` and every failure are left to [`by_fork`].
 #[cfg(target_os = "linux")]
 fn without_fork(job: &Job, streams: &[OwnedFd; 3]) -> Option<Pid> {
     use std::ffi::CString;

@@ -13,7 +13,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid};
 use rustix::fs::{chownat, mkdirat, openat, readlinkat, statat, symlinkat};
 
 use super::{names_in, open_dir};
-use crate::failure::{Context, if_present};
+use crate::error::{Context, if_present};
 
 /// Each level holds two descriptors and a stack frame.
 const MAX_DEPTH: usize = 128;
@@ -24,7 +24,7 @@ pub(crate) fn copy(from: &Path, to: &Path, name: &str, owner: Option<u32>) -> io
     mkdirat(CWD, &target, Mode::RWXU)?;
     let mut copier = Copier { owner, path: name.into() };
     let copied = copier.directory(source, open_dir(CWD, &target)?);
-    copied.doing(format_args!("copy {:?}", copier.path))
+    copied.context(format_args!("copy {:?}", copier.path))
 }
 
 struct Copier {

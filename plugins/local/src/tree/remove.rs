@@ -55,7 +55,7 @@ pub(crate) fn clear(root: &Path) -> io::Result<()> {
 /// Opens a directory, and gives its owner back the rights to empty it.
 fn force_open(parent: &OwnedFd, name: &CString) -> io::Result<OwnedFd> {
     let dir = match open_dir(parent, name) {
-        // A link would have failed otherwise, and no process is left to swap one in.
+        // Safe: a symlink gives another error, and no process is left to swap one in.
         Err(Errno::ACCESS) => {
             chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
             open_dir(parent, name)?
