@@ -5,8 +5,8 @@
 //! image: commands and transfers go through the API server's `exec` and the image's own shell.
 
 mod config;
+mod error;
 mod exec;
-mod failure;
 mod lifecycle;
 mod manifests;
 mod objects;

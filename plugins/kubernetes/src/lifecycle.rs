@@ -13,45 +13,33 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::manifests;
 use crate::objects::Objects;
 use crate::policy::Allowed;
-use crate::state::{Parts, Progress};
+use crate::state::{Parts, PodState};
 
 /// How long a destroy watches before it answers "in progress".
-const DESTROY_PATIENCE: Duration = Duration::from_secs(10);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Bounds the waits of a call that came without a deadline.
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 60);
 
 impl Objects {
-    /// Fails with NOT_FOUND if nothing is left of the sandbox.
-    pub(crate) async fn existing_parts(&self) -> Result<Parts> {
-        let (parts, id) = (self.parts().await?, self.identity.sandbox);
-        if parts.is_empty() {
-            return Err(Error::not_found(format!(
-                "there is no sandbox {id} in {}",
-                self.namespace
-            )));
-        }
-        Ok(parts)
-    }
-
     /// Returns the claim, which an earlier request may have made with another deadline.
     pub(crate) async fn create(
         &self,
-        recipe: &Allowed<'_>,
+        allowed: &Allowed<'_>,
         deadline: Option<SystemTime>,
         not_after: NotAfter,
     ) -> Result<PersistentVolumeClaim> {
-        let claim = manifests::claim(self.identity, recipe, deadline)?;
+        let claim = manifests::claim(self.identity, allowed, deadline)?;
         let claim = self.ensure(&claim, not_after).await?;
         let parts =
             Parts { claim: Some(claim.clone()), pod: self.find().await?, has_policy: false };
-        bounded("start", self.bring_up(parts, recipe, not_after)).await?;
+        with_timeout("start", self.ensure_running(parts, allowed, not_after)).await?;
         Ok(claim)
     }
 
-    /// `recipe` is asked for only if a pod has to be made.
+    /// `allowed` is called only if a pod has to be made.
     pub(crate) async fn start<'a>(
         &self,
-        recipe: impl FnOnce() -> Result<Allowed<'a>>,
+        allowed: impl FnOnce() -> Result<Allowed<'a>>,
     ) -> Result<Started> {
         let parts = self.existing_parts().await?;
         let was_stopped = parts.is_marked_stopped();
@@ -59,76 +47,76 @@ impl Objects {
             (SandboxState::Running, _) if !was_stopped => return Ok(Started::Intact),
             (SandboxState::Unrecoverable, why) => return Err(Error::unrecoverable(why)),
             (SandboxState::Recoverable, _) => true,
-            _ => parts.pod.as_ref().is_some_and(|pod| Progress::of(pod) == Progress::Terminating),
+            _ => parts.pod.as_ref().is_some_and(|pod| PodState::of(pod) == PodState::Terminating),
         };
-        bounded("start", self.bring_up(parts, &recipe()?, NotAfter::NEVER)).await?;
+        with_timeout("start", self.ensure_running(parts, &allowed()?, NotAfter::NEVER)).await?;
         Ok(if has_failed && !was_stopped { Started::Recovered } else { Started::Intact })
     }
 
-    async fn bring_up(
+    async fn ensure_running(
         &self,
         parts: Parts,
-        recipe: &Allowed<'_>,
+        allowed: &Allowed<'_>,
         not_after: NotAfter,
     ) -> Result<()> {
         let claim = parts.usable_claim().map_err(Error::unrecoverable)?;
         if let Some(pod) = &parts.pod
-            && let Progress::Ended(_) | Progress::CannotStart(_) | Progress::Terminating =
-                Progress::of(pod)
+            && let PodState::Ended(_) | PodState::CannotStart(_) | PodState::Terminating =
+                PodState::of(pod)
         {
             self.remove(pod).await?;
         }
         // The policy comes first, so that the pod never runs without it.
-        self.ensure(&manifests::network_policy(self.identity, recipe, claim)?, not_after).await?;
-        let pod = self.ensure(&manifests::pod(self.identity, recipe, claim)?, not_after).await?;
-        self.await_running(&pod, recipe.schedule_timeout).await?;
+        self.ensure(&manifests::network_policy(self.identity, allowed, claim)?, not_after).await?;
+        let pod = self.ensure(&manifests::pod(self.identity, allowed, claim)?, not_after).await?;
+        self.await_running(&pod, allowed.schedule_timeout).await?;
         if parts.is_marked_stopped() { self.mark_stopped(false).await } else { Ok(()) }
     }
 
     async fn await_running(&self, pod: &Pod, schedule_timeout: Duration) -> Result<()> {
         let mut states = pin!(self.watch::<Pod>());
         let mut unschedulable = None;
-        let patience_ends = Instant::now() + schedule_timeout.min(LONGEST_WAIT);
-        let verdict = loop {
+        let schedule_deadline = Instant::now() + schedule_timeout.min(LONGEST_WAIT);
+        let error = loop {
             let now = tokio::select! {
                 biased;
                 now = states.next() => now.transpose()?.flatten(),
-                () = sleep_until(patience_ends), if unschedulable.is_some() => {
+                () = sleep_until(schedule_deadline), if unschedulable.is_some() => {
                     let why = unschedulable.unwrap_or_default();
                     break Error::quota(format!("no node takes the pod: {why}"));
                 }
             };
-            match now.filter(|now| now.uid() == pod.uid()).as_ref().map(Progress::of) {
-                Some(Progress::Running) => return Ok(()),
-                Some(Progress::Starting) => unschedulable = None,
-                Some(Progress::Unschedulable(why)) => unschedulable = Some(why),
-                Some(Progress::CannotStart(why)) => {
+            match now.filter(|now| now.uid() == pod.uid()).as_ref().map(PodState::of) {
+                Some(PodState::Running) => return Ok(()),
+                Some(PodState::Starting) => unschedulable = None,
+                Some(PodState::Unschedulable(why)) => unschedulable = Some(why),
+                Some(PodState::CannotStart(why)) => {
                     break Error::bad_config(format!("the pod cannot start: {why}"));
                 }
                 // The claim is unharmed, and another pod may fare better.
-                Some(Progress::Ended(why)) => {
+                Some(PodState::Ended(why)) => {
                     return Err(Error::transient(format!("the pod ended as it started: {why}")));
                 }
-                Some(Progress::Terminating) | None => {
+                Some(PodState::Terminating) | None => {
                     return Err(Error::transient("the pod was deleted as it started"));
                 }
             }
         };
-        // These errors promise that the call is over, so the pod must not start later.
+        // These errors promise that nothing can still take effect, so the pod must not start later.
         self.delete(pod).await?;
-        Err(verdict)
+        Err(error)
     }
 
     pub(crate) async fn stop(&self, not_after: NotAfter) -> Result<()> {
         let parts = self.existing_parts().await?;
         parts.usable_claim().map_err(Error::unrecoverable)?;
-        // Checked after the pod was read: a stop that is in time can only hit that pod.
+        // Checked after the pod was read, so that a stop which passes can only delete that pod.
         not_after.check()?;
         if !parts.is_marked_stopped() {
             self.mark_stopped(true).await?;
         }
         match &parts.pod {
-            Some(pod) => bounded("stop", self.remove(pod)).await,
+            Some(pod) => with_timeout("stop", self.remove(pod)).await,
             None => Ok(()),
         }
     }
@@ -143,7 +131,7 @@ impl Objects {
             self.delete(pod).await?;
         }
         let finish = async {
-            // The policy guards the pod to its end.
+            // The network policy must outlive the pod.
             if let Some(pod) = self.find::<Pod>().await? {
                 self.remove(&pod).await?;
             }
@@ -155,12 +143,12 @@ impl Objects {
             }
             Result::<_>::Ok(self.parts().await?.is_empty())
         };
-        let is_gone = timeout(DESTROY_PATIENCE, finish).await.unwrap_or(Ok(false))?;
+        let is_gone = timeout(DESTROY_TIMEOUT, finish).await.unwrap_or(Ok(false))?;
         Ok(if is_gone { DestroyOutcome::Gone } else { DestroyOutcome::InProgress })
     }
 }
 
-async fn bounded(verb: &str, wait: impl Future<Output = Result<()>>) -> Result<()> {
+async fn with_timeout(verb: &str, wait: impl Future<Output = Result<()>>) -> Result<()> {
     let gave_up = |_| Error::transient(format!("the pod did not {verb} in 30 minutes"));
     timeout(LONGEST_WAIT, wait).await.map_err(gave_up)?
 }

@@ -80,7 +80,7 @@ pub(crate) fn claim(
     Allowed { config, .. }: &Allowed,
     deadline: Option<SystemTime>,
 ) -> Result<PersistentVolumeClaim> {
-    // The last second that RFC 3339 can spell.
+    // The latest time that RFC 3339 can represent.
     let latest = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     let deadline = deadline.map(|time| humantime::format_rfc3339_seconds(time.min(latest)));
     typed(json!({
@@ -99,11 +99,11 @@ pub(crate) fn claim(
 
 pub(crate) fn network_policy(
     identity: Identity,
-    Allowed { config, closed_ranges, .. }: &Allowed,
+    Allowed { config, denied_ranges, .. }: &Allowed,
     claim: &PersistentVolumeClaim,
 ) -> Result<NetworkPolicy> {
     let ranges = config.egress.iter().map(|rule| {
-        let closed = closed_ranges.iter().filter(|closed| rule.cidr.contains(*closed));
+        let closed = denied_ranges.iter().filter(|closed| rule.cidr.contains(*closed));
         let except: Vec<_> = closed.map(|closed| closed.trunc()).collect();
         let port = |port| json!({"port": port, "protocol": rule.protocol});
         let ports: Vec<_> = rule.ports.iter().map(port).collect();

@@ -1,7 +1,7 @@
 //! Finds, makes, removes and watches a sandbox's objects. What they mean is in `state`.
 //!
 //! Every read is a list by name and label. So another deployment's object is never seen, and
-//! "absent" is an answer of the API server's, not a 404 that any proxy could have given.
+//! "absent" is an empty list from the API server, not a 404 that could have come from a proxy.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -23,7 +23,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::failure::{ask, is_status};
+use crate::error::call;
 use crate::manifests::{DEPLOYMENT_LABEL, Identity, SANDBOX_LABEL, STOPPED_ANNOTATION};
 use crate::state::Parts;
 
@@ -79,7 +79,7 @@ impl Objects {
     async fn read<K: Object>(&self) -> Result<(Option<K>, String)> {
         let (fields, labels) = self.selectors();
         let params = ListParams::default().fields(&fields).labels(&labels);
-        let mut list = ask(format!("look for the {}", K::NOUN), self.api().list(&params)).await?;
+        let mut list = call(format!("look for the {}", K::NOUN), self.api().list(&params)).await?;
         Ok((list.items.pop(), list.metadata.resource_version.unwrap_or_default()))
     }
 
@@ -93,6 +93,18 @@ impl Objects {
         Ok(Parts { claim, pod, has_policy: policy.is_some() })
     }
 
+    /// Fails with NOT_FOUND if nothing is left of the sandbox.
+    pub(crate) async fn existing_parts(&self) -> Result<Parts> {
+        let (parts, id) = (self.parts().await?, self.identity.sandbox);
+        if parts.is_empty() {
+            return Err(Error::not_found(format!(
+                "there is no sandbox {id} in {}",
+                self.namespace
+            )));
+        }
+        Ok(parts)
+    }
+
     /// Makes `object`, or returns the one that an earlier request made.
     pub(crate) async fn ensure<K: Object>(&self, object: &K, not_after: NotAfter) -> Result<K> {
         let (api, params) = (self.api::<K>(), PostParams::default());
@@ -100,7 +112,7 @@ impl Objects {
             not_after.check()?;
             // 409 is a name that is taken, or a race to update the namespace's quota.
             let create = async { unless_status(api.create(&params, object).await, &[409]) };
-            let created = ask(format!("create the {}", K::NOUN), create).await;
+            let created = call(format!("create the {}", K::NOUN), create).await;
             if let Ok(Some(created)) = created {
                 return Ok(created);
             }
@@ -114,13 +126,13 @@ impl Objects {
         Err(Error::transient(format!("cannot create the {}: it keeps conflicting", K::NOUN)))
     }
 
-    /// Asks whether the cluster would take `object`, and returns it as it would be stored.
-    pub(crate) async fn rehearse<K: Object>(&self, object: &K) -> Result<K> {
+    /// Creates `object` as a dry run, and returns it as it would be stored.
+    pub(crate) async fn dry_run<K: Object>(&self, object: &K) -> Result<K> {
         let params = PostParams { dry_run: true, ..PostParams::default() };
-        ask(format!("create the {}", K::NOUN), self.api().create(&params, object)).await
+        call(format!("create the {}", K::NOUN), self.api().create(&params, object)).await
     }
 
-    /// Begins to remove this very object, and not a later one of its name.
+    /// Starts to delete this object, by its UID, so never a later one with the same name.
     pub(crate) async fn delete<K: Object>(&self, object: &K) -> Result<()> {
         if object.meta().deletion_timestamp.is_some() {
             return Ok(());
@@ -129,7 +141,7 @@ impl Objects {
         let (api, params) = (self.api::<K>(), DeleteParams::default().preconditions(only_it));
         let name = object.name_any();
         let delete = async { unless_status(api.delete(&name, &params).await, &[404, 409]) };
-        ask(format!("delete the {}", K::NOUN), delete).await.map(drop)
+        call(format!("delete the {}", K::NOUN), delete).await.map(drop)
     }
 
     pub(crate) async fn mark_stopped(&self, is_stopped: bool) -> Result<()> {
@@ -138,7 +150,7 @@ impl Objects {
         let (api, name) = (self.api::<PersistentVolumeClaim>(), self.identity.name());
         let params = PatchParams::default();
         let patch = async { unless_status(api.patch(&name, &params, &patch).await, &[404]) };
-        ask("annotate the volume claim", patch).await.map(drop)
+        call("annotate the volume claim", patch).await.map(drop)
     }
 
     /// The object as it is now and after each change, for as long as the stream is read.
@@ -165,11 +177,11 @@ impl Objects {
         let (fields, labels) = self.selectors();
         let params = WatchParams::default().fields(&fields).labels(&labels).disable_bookmarks();
         let api = self.api::<K>();
-        let events = match ask(format!("watch the {}", K::NOUN), api.watch(&params, &version)).await
-        {
-            Ok(events) => events,
-            Err(error) => return stream::iter([Err(error)]).boxed(),
-        };
+        let events =
+            match call(format!("watch the {}", K::NOUN), api.watch(&params, &version)).await {
+                Ok(events) => events,
+                Err(error) => return stream::iter([Err(error)]).boxed(),
+            };
         let state = |(): &mut (), event| {
             std::future::ready(match event {
                 Ok(WatchEvent::Added(it) | WatchEvent::Modified(it)) => Some(Ok(Some(it))),
@@ -180,7 +192,7 @@ impl Objects {
         events.scan((), state).boxed()
     }
 
-    /// Removes this very object, and waits until it has gone.
+    /// As [`delete`](Self::delete), and waits until it is gone.
     pub(crate) async fn remove<K: Object>(&self, object: &K) -> Result<()> {
         self.delete(object).await?;
         let mut states = pin!(self.watch::<K>());
@@ -193,13 +205,13 @@ impl Objects {
 
 fn unless_status<T>(answer: kube::Result<T>, codes: &[u16]) -> kube::Result<Option<T>> {
     match answer {
-        Err(error) if codes.iter().any(|code| is_status(&error, *code)) => Ok(None),
+        Err(kube::Error::Api(status)) if codes.contains(&status.code) => Ok(None),
         answer => answer.map(Some),
     }
 }
 
 /// Every sandbox of a deployment of which any object is left.
-pub(crate) async fn inventory(
+pub(crate) async fn list_sandboxes(
     client: &Client,
     namespace: &str,
     deployment: Uuid,
@@ -221,7 +233,7 @@ async fn list_all<K: Object>(api: Api<K>, deployment: Uuid) -> Result<Vec<(Uuid,
     let (mut params, mut all) =
         (ListParams::default().labels(&labels).limit(LIST_CHUNK), Vec::new());
     loop {
-        let chunk = ask(format!("list each {}", K::NOUN), api.list(&params)).await?;
+        let chunk = call(format!("list each {}", K::NOUN), api.list(&params)).await?;
         all.extend(chunk.items.into_iter().filter_map(|mut object| {
             object.meta_mut().managed_fields = None;
             Some((object.labels().get(SANDBOX_LABEL)?.parse().ok()?, object))

@@ -70,80 +70,73 @@ pub(crate) struct Policy {
 pub(crate) struct Allowed<'a> {
     pub(crate) config: Config,
     pub(crate) schedule_timeout: Duration,
-    pub(crate) closed_ranges: &'a [IpNet],
+    pub(crate) denied_ranges: &'a [IpNet],
 }
 
 impl Policy {
-    /// This is all that a get or a destroy checks, so that tighter flags strand no sandbox.
+    /// A get or a destroy checks only this, so that stricter flags cannot block a cleanup.
     pub(crate) fn namespace(&self, config: &Config) -> Result<&str> {
         let named = |name: &&String| config.namespace.is_empty() || **name == config.namespace;
         let refusal = || Error::bad_config(not_allowed(&config.namespace, "--namespace"));
         self.namespaces.iter().find(named).map(String::as_str).ok_or_else(refusal)
     }
 
-    pub(crate) fn review(&self, config: &Config) -> Result<Allowed<'_>, Vec<Violation>> {
-        let (mut config, mut faults) = (config.clone(), Vec::new());
-        let mut fault = |field: &str, description| {
-            faults.push(Violation { field: field.into(), description });
+    pub(crate) fn validate(&self, config: &Config) -> Result<Allowed<'_>, Vec<Violation>> {
+        let (mut config, mut violations) = (config.clone(), Vec::new());
+        let mut reject = |field: &str, description| {
+            violations.push(Violation { field: field.into(), description });
         };
         match self.namespace(&config) {
             Ok(namespace) => config.namespace = namespace.into(),
-            Err(refusal) => fault("namespace", refusal.to_string()),
+            Err(refusal) => reject("namespace", refusal.to_string()),
         }
         config.runtime_class = config.runtime_class.or(self.runtime_classes.first().cloned());
-        let keys = config.tolerations.iter().map(|toleration| &toleration.key);
-        let names: [(_, Vec<_>, _, _); 3] = [
-            (
-                "runtime_class",
-                config.runtime_class.iter().collect(),
-                &self.runtime_classes,
-                "--runtime-class",
-            ),
-            (
-                "image_pull_secrets",
-                config.image_pull_secrets.iter().collect(),
-                &self.allow_pull_secret,
-                "--allow-pull-secret",
-            ),
-            ("tolerations", keys.collect(), &self.allow_toleration, "--allow-toleration"),
-        ];
-        for (field, wanted, allowed, flag) in names {
+        let mut require = |field, name: &String, allowed: &[String], flag| {
             // A toleration with no key would tolerate every taint.
-            for name in wanted.into_iter().filter(|it| it.is_empty() || !allowed.contains(it)) {
-                fault(field, not_allowed(name, flag));
+            if name.is_empty() || !allowed.contains(name) {
+                reject(field, not_allowed(name, flag));
             }
+        };
+        if let Some(class) = &config.runtime_class {
+            require("runtime_class", class, &self.runtime_classes, "--runtime-class");
+        }
+        for secret in &config.image_pull_secrets {
+            require("image_pull_secrets", secret, &self.allow_pull_secret, "--allow-pull-secret");
+        }
+        for toleration in &config.tolerations {
+            require("tolerations", &toleration.key, &self.allow_toleration, "--allow-toleration");
         }
         for (index, rule) in config.egress.iter_mut().enumerate() {
             rule.cidr = rule.cidr.trunc();
             let (field, cidr) = (format!("egress[{index}].cidr"), rule.cidr);
             if !self.allow_egress.iter().any(|open| open.contains(&cidr)) {
-                fault(&field, not_allowed(&cidr.to_string(), "--allow-egress"));
+                reject(&field, not_allowed(&cidr.to_string(), "--allow-egress"));
             } else if self.deny_egress.iter().any(|closed| closed.contains(&cidr)) {
-                fault(&field, format!("the worker's --deny-egress closes {cidr}"));
+                reject(&field, format!("the worker's --deny-egress closes {cidr}"));
             }
         }
         if config.dns && self.allow_egress.is_empty() {
-            fault("dns", not_allowed("dns", "--allow-egress"));
+            reject("dns", not_allowed("dns", "--allow-egress"));
         }
         if config.image.is_empty() || config.image.contains(char::is_whitespace) {
-            fault("image", "name an image, such as `debian:13`, with no spaces".into());
+            reject("image", "name an image, such as `debian:13`, with no spaces".into());
         }
         let schedule_timeout = humantime::parse_duration(&config.schedule_timeout);
         let schedule_timeout = schedule_timeout.unwrap_or_else(|error| {
-            fault("schedule_timeout", format!("{error}; write it like `90s` or `5m`"));
+            reject("schedule_timeout", format!("{error}; write it like `90s` or `5m`"));
             Duration::ZERO
         });
-        if !faults.is_empty() {
-            return Err(faults);
+        if !violations.is_empty() {
+            return Err(violations);
         }
-        Ok(Allowed { config, schedule_timeout, closed_ranges: &self.deny_egress })
+        Ok(Allowed { config, schedule_timeout, denied_ranges: &self.deny_egress })
     }
 
-    /// The flags may have changed since the config was validated.
+    /// Validates again at create or start, because the flags may have changed in the meantime.
     pub(crate) fn admit(&self, config: &Config) -> Result<Allowed<'_>> {
-        self.review(config).map_err(|faults| {
-            let faults = faults.iter().map(|it| format!("{}: {}", it.field, it.description));
-            Error::bad_config(faults.collect::<Vec<_>>().join("; "))
+        self.validate(config).map_err(|violations| {
+            let lines = violations.iter().map(|it| format!("{}: {}", it.field, it.description));
+            Error::bad_config(lines.collect::<Vec<_>>().join("; "))
         })
     }
 }
@@ -188,9 +181,9 @@ pub(crate) mod tests {
             (json!({"dns": true}), "dns", "--allow-egress 10.0.0.0/8"),
         ] {
             let config = config(keys);
-            let faults = policy("").review(&config).err().unwrap();
-            assert_eq!(faults.iter().map(|it| &it.field).collect::<Vec<_>>(), [field]);
-            assert!(policy(flag).review(&config).is_ok(), "{flag}");
+            let violations = policy("").validate(&config).err().unwrap();
+            assert_eq!(violations.iter().map(|it| &it.field).collect::<Vec<_>>(), [field]);
+            assert!(policy(flag).validate(&config).is_ok(), "{flag}");
         }
     }
 
@@ -201,7 +194,7 @@ pub(crate) mod tests {
             [("10.0.0.0/8", true), ("10.0.0.0/7", false), ("10.9.1.1/32", false), ("::/0", false)]
         {
             let config = config(json!({"egress": [{"cidr": cidr}]}));
-            assert_eq!(policy.review(&config).is_ok(), allowed, "{cidr}");
+            assert_eq!(policy.validate(&config).is_ok(), allowed, "{cidr}");
         }
     }
 
@@ -210,6 +203,6 @@ pub(crate) mod tests {
         let policy = policy("--runtime-class gvisor");
         let filled = policy.admit(&config(json!({"runtime_class": null}))).unwrap().config;
         assert_eq!((filled.runtime_class.as_deref(), &*filled.namespace), (Some("gvisor"), "a"));
-        assert!(policy.review(&config(json!({"runtime_class": ""}))).is_err());
+        assert!(policy.validate(&config(json!({"runtime_class": ""}))).is_err());
     }
 }

@@ -1,4 +1,4 @@
-//! The plugin API's calls, each handed to the objects of one sandbox.
+//! Implements the plugin API on the Kubernetes objects of each call's sandbox.
 
 use std::ops::Bound;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use leasehold_sdk::{
 use uuid::Uuid;
 
 use crate::config::Config;
+use crate::error::call;
 use crate::exec::{self, Job};
-use crate::failure::ask;
 use crate::manifests::{self, Identity, WORK_DIR};
 use crate::objects::{self, Objects};
 use crate::policy::{Allowed, Policy};
@@ -38,17 +38,17 @@ impl Kubernetes {
         Ok(Objects { client, namespace, identity: Identity { deployment, sandbox } })
     }
 
-    fn of(&self, scope: &Scope, sandbox: &Ref) -> Result<Objects> {
+    fn objects_of(&self, scope: &Scope, sandbox: &Ref) -> Result<Objects> {
         self.objects(&scope.config, scope.deployment_id, sandbox.id)
     }
 
-    /// Has the cluster judge a sandbox's objects without storing them.
-    async fn rehearse(&self, recipe: &Allowed<'_>) -> Result<()> {
-        let objects = self.objects(&recipe.config, Uuid::nil(), Uuid::new_v4())?;
+    /// Has the cluster validate a sandbox's objects without storing them.
+    async fn dry_run(&self, allowed: &Allowed<'_>) -> Result<()> {
+        let objects = self.objects(&allowed.config, Uuid::nil(), Uuid::new_v4())?;
         let identity = objects.identity;
-        let claim = objects.rehearse(&manifests::claim(identity, recipe, None)?).await?;
-        objects.rehearse(&manifests::network_policy(identity, recipe, &claim)?).await?;
-        objects.rehearse(&manifests::pod(identity, recipe, &claim)?).await.map(drop)
+        let claim = objects.dry_run(&manifests::claim(identity, allowed, None)?).await?;
+        objects.dry_run(&manifests::network_policy(identity, allowed, &claim)?).await?;
+        objects.dry_run(&manifests::pod(identity, allowed, &claim)?).await.map(drop)
     }
 }
 
@@ -74,28 +74,28 @@ impl Provider for Kubernetes {
     }
 
     async fn validate_config(&self, config: &mut Config, _: &Secrets) -> Result<Validation> {
-        let mut verdict = Validation::default();
-        verdict.violations = match self.policy.review(config) {
+        let mut validation = Validation::default();
+        validation.violations = match self.policy.validate(config) {
             Err(violations) => violations,
-            Ok(recipe) => {
-                *config = recipe.config.clone();
-                match self.rehearse(&recipe).await {
+            Ok(allowed) => {
+                *config = allowed.config.clone();
+                match self.dry_run(&allowed).await {
                     Err(error) if error.reason() == ErrorReason::BadConfig => {
                         vec![Violation { field: String::new(), description: error.to_string() }]
                     }
-                    // A full namespace says nothing against a config.
+                    // A full quota does not make the config invalid.
                     Err(error) if error.reason() != ErrorReason::Quota => return Err(error),
                     _ => Vec::new(),
                 }
             }
         };
-        Ok(verdict)
+        Ok(validation)
     }
 
-    /// A namespace's UID is in no other cluster, and a Role within the namespace can read it.
+    /// Uses the namespace's UID: it is unique across clusters, and a namespaced Role can read it.
     async fn account(&self, config: &Config, _: &Secrets) -> Result<Option<String>> {
         let (name, namespaces) = (self.policy.namespace(config)?, Api::all(self.client.clone()));
-        let namespace: Namespace = ask("read the namespace", namespaces.get(name)).await?;
+        let namespace: Namespace = call("read the namespace", namespaces.get(name)).await?;
         Ok(Some(format!("{name}/{}", namespace.uid().unwrap_or_default())))
     }
 
@@ -108,9 +108,9 @@ impl Provider for Kubernetes {
     }
 
     async fn create(&self, scope: Scope, request: Create) -> Result<Sandbox> {
-        let recipe = self.policy.admit(&scope.config)?;
+        let allowed = self.policy.admit(&scope.config)?;
         let objects = self.objects(&scope.config, scope.deployment_id, request.id)?;
-        let claim = objects.create(&recipe, request.hard_deadline, request.not_after).await?;
+        let claim = objects.create(&allowed, request.hard_deadline, request.not_after).await?;
         let mut sandbox = Sandbox::new(request.id, SandboxState::Running);
         sandbox.work_dir = WORK_DIR.into();
         sandbox.shell = exec::find_shell(&objects).await?;
@@ -119,18 +119,18 @@ impl Provider for Kubernetes {
     }
 
     async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
-        Ok(self.of(&scope, &sandbox)?.existing_parts().await?.describe(sandbox.id))
+        Ok(self.objects_of(&scope, &sandbox)?.existing_parts().await?.describe(sandbox.id))
     }
 
     async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
-        self.of(&scope, &sandbox)?.destroy().await
+        self.objects_of(&scope, &sandbox)?.destroy().await
     }
 
     async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
         let after = page.token.as_deref().map(Uuid::try_parse).transpose();
         let after = after.map_err(|_| Error::invalid_request("page_token is not this worker's"))?;
         let namespace = self.policy.namespace(&scope.config)?;
-        let all = objects::inventory(&self.client, namespace, scope.deployment_id).await?;
+        let all = objects::list_sandboxes(&self.client, namespace, scope.deployment_id).await?;
         let mut rest =
             all.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         let items: Vec<_> =
@@ -140,11 +140,11 @@ impl Provider for Kubernetes {
     }
 
     async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {
-        self.of(&scope, &sandbox)?.start(|| self.policy.admit(&scope.config)).await
+        self.objects_of(&scope, &sandbox)?.start(|| self.policy.admit(&scope.config)).await
     }
 
     async fn stop(&self, scope: Scope, sandbox: Ref, not_after: NotAfter) -> Result<()> {
-        self.of(&scope, &sandbox)?.stop(not_after).await
+        self.objects_of(&scope, &sandbox)?.stop(not_after).await
     }
 
     async fn exec(
@@ -155,7 +155,7 @@ impl Provider for Kubernetes {
         input: ExecInput,
         output: ExecOutput,
     ) -> Result<Exit> {
-        let (objects, job) = (self.of(&scope, &sandbox)?, Job::try_from(command)?);
+        let (objects, job) = (self.objects_of(&scope, &sandbox)?, Job::try_from(command)?);
         let inputs =
             stream::unfold(input, |mut input| async { Some((input.next().await?, input)) });
         tokio::select! {
@@ -166,7 +166,7 @@ impl Provider for Kubernetes {
     }
 
     async fn sync_in(&self, scope: Scope, place: Place, input: ArchiveInput) -> Result<()> {
-        sync::unpack(&self.of(&scope, &place.sandbox)?, &place.directory, input).await
+        sync::unpack(&self.objects_of(&scope, &place.sandbox)?, &place.directory, input).await
     }
 
     async fn sync_out(
@@ -176,6 +176,6 @@ impl Provider for Kubernetes {
         paths: Vec<RelPath>,
         output: ArchiveOutput,
     ) -> Result<Hash> {
-        sync::pack(&self.of(&scope, &place.sandbox)?, &place.directory, paths, output).await
+        sync::pack(&self.objects_of(&scope, &place.sandbox)?, &place.directory, paths, output).await
     }
 }

@@ -1,4 +1,4 @@
-//! What a sandbox's objects say about it. Nothing here does I/O.
+//! Derives a sandbox's state from its objects. Nothing here does I/O.
 
 use std::time::SystemTime;
 
@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use crate::manifests::{self, STOPPED_ANNOTATION, WORK_DIR};
 
-/// Why a container waits, where waiting longer will not help.
-const HOPELESS: &[&str] = &[
+/// The reasons for a waiting container that more waiting will not fix.
+const FATAL_WAIT_REASONS: &[&str] = &[
     "CreateContainerConfigError",
     "CreateContainerError",
     "ErrImageNeverPull",
@@ -21,9 +21,9 @@ const HOPELESS: &[&str] = &[
 ];
 pub(crate) const OUT_OF_MEMORY: &str = "OOMKilled";
 
-/// How far a pod has come. Each text is the cluster's own reason.
+/// A pod's state. Each text is the cluster's own reason.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Progress {
+pub(crate) enum PodState {
     Starting,
     Unschedulable(String),
     CannotStart(String),
@@ -32,7 +32,7 @@ pub(crate) enum Progress {
     Terminating,
 }
 
-impl Progress {
+impl PodState {
     pub(crate) fn of(pod: &Pod) -> Self {
         if pod.metadata.deletion_timestamp.is_some() {
             return Self::Terminating;
@@ -58,7 +58,7 @@ impl Progress {
         } else if running.is_some() {
             Self::Running
         } else if let Some(wait) = waiting
-            && wait.reason.as_deref().is_some_and(|reason| HOPELESS.contains(&reason))
+            && wait.reason.as_deref().is_some_and(|reason| FATAL_WAIT_REASONS.contains(&reason))
         {
             Self::CannotStart(explain(&wait.reason, &wait.message))
         } else if let Some(condition) = status.conditions.iter().flatten().find(is_unschedulable) {
@@ -111,11 +111,11 @@ impl Parts {
 
     pub(crate) fn state(&self) -> (SandboxState, String) {
         use SandboxState::*;
-        let (state, reason) = match (self.pod.as_ref().map(Progress::of), self.usable_claim()) {
+        let (state, reason) = match (self.pod.as_ref().map(PodState::of), self.usable_claim()) {
             // A claim that is being deleted stays for as long as its pod does.
-            (Some(Progress::Running), _) if !self.is_overdue() => (Running, String::new()),
+            (Some(PodState::Running), _) if !self.is_overdue() => (Running, String::new()),
             (_, Err(why)) => (Unrecoverable, why.into()),
-            (Some(Progress::Ended(why) | Progress::CannotStart(why)), _) => (Recoverable, why),
+            (Some(PodState::Ended(why) | PodState::CannotStart(why)), _) => (Recoverable, why),
             (Some(_), _) => (InTransition, String::new()),
             (None, _) if self.is_marked_stopped() => (Stopped, String::new()),
             (None, _) => (Recoverable, "its pod was deleted or evicted".into()),
@@ -168,10 +168,10 @@ mod tests {
     }
 
     #[test]
-    fn only_some_waits_are_hopeless() {
+    fn only_some_wait_reasons_are_fatal() {
         let waiting =
-            |reason| Progress::of(&with_container(json!({"waiting": {"reason": reason}})));
-        assert_eq!(waiting("ContainerCreating"), Progress::Starting);
-        assert_eq!(waiting("ErrImagePull"), Progress::CannotStart("ErrImagePull".into()));
+            |reason| PodState::of(&with_container(json!({"waiting": {"reason": reason}})));
+        assert_eq!(waiting("ContainerCreating"), PodState::Starting);
+        assert_eq!(waiting("ErrImagePull"), PodState::CannotStart("ErrImagePull".into()));
     }
 }

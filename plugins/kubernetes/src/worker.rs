@@ -1,4 +1,4 @@
-//! The worker as a whole: its flags, and how it finds its cluster.
+//! The worker's entry point: its flags, and how it finds its cluster.
 
 use std::error::Error;
 
@@ -21,10 +21,8 @@ pub struct Args {
 /// Why the Kubernetes worker could not run.
 #[derive(Debug, thiserror::Error)]
 enum StartError {
-    /// There is no usable kubeconfig or service account.
     #[error("cannot find a cluster; set KUBECONFIG, or run in a pod with a service account")]
     NoCluster(#[source] Box<dyn Error + Send + Sync>),
-    /// The server failed.
     #[error(transparent)]
     Serve(ServeError),
 }

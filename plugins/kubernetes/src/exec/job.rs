@@ -1,4 +1,4 @@
-//! A command, and its spelling for the shell that launches it.
+//! A command, and the shell code that passes it to `launch.sh`.
 
 use std::time::Duration;
 
@@ -55,7 +55,7 @@ impl Job {
         }
         text.extend(b"}\n");
         if let Some(TerminalSize { rows, columns }) = self.pty {
-            // The size that goes by the connection may arrive after the command has looked.
+            // The resize message may arrive only after the command has read its size.
             text.extend(format!("stty rows {rows} cols {columns} 2>/dev/null\n").bytes());
         }
         text

@@ -13,89 +13,43 @@
 //! death. The pod can write anything on either connection, and gains nothing by that.
 
 mod job;
+mod output;
 mod running;
 mod socket;
 mod tail;
 
 use std::pin::pin;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use leasehold_sdk::{Error, ExecOutput, Exit, Input, Result};
+use leasehold_sdk::{Error, Exit, Input, Result};
 use tokio::time::timeout;
 
 pub(crate) use self::job::Job;
 use self::job::quote;
-use self::running::{Cut, Events, Running};
-pub(crate) use self::socket::Chunk;
+pub(crate) use self::output::{Chunk, OutputBuffer, Sink};
+use self::running::{Events, ExecError, Running};
 use self::socket::Reader;
 use crate::manifests::RUN_DIR;
 use crate::objects::Objects;
-use crate::state::{OUT_OF_MEMORY, Progress};
+use crate::state::{OUT_OF_MEMORY, PodState};
 
 const CONTROL: &str = include_str!("control.sh");
 const LAUNCH: &str = include_str!("launch.sh");
-/// Waits until the job is on offer, which on a terminal it is already.
+/// Waits until `control.sh` has published the job. With a terminal, it already has.
 const BOOTSTRAP: &str = r#"[ -t 0 ] || read -r lh_go || exit; eval "$(cat "$1/job")""#;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the kubelet may take to say why a container has ended.
-const POST_MORTEM: Duration = Duration::from_secs(5);
-const MAX_REMARK_BYTES: usize = 4096;
-
-/// Where a command's output goes.
-pub(crate) trait Sink: Sync {
-    fn started(&self) -> impl Future<Output = Result<()>> + Send {
-        async { Ok(()) }
-    }
-
-    fn output(&self, chunk: Chunk) -> impl Future<Output = Result<()>> + Send;
-}
-
-impl Sink for ExecOutput {
-    async fn started(&self) -> Result<()> {
-        Ok(ExecOutput::started(self).await?)
-    }
-
-    async fn output(&self, chunk: Chunk) -> Result<()> {
-        Ok(match chunk {
-            Chunk::Stdout(bytes) => self.stdout(bytes).await,
-            Chunk::Stderr(bytes) => self.stderr(bytes).await,
-        }?)
-    }
-}
-
-/// Keeps the beginning of what one of the worker's own scripts says.
-#[derive(Default)]
-pub(crate) struct Remarks(Mutex<Vec<u8>>);
-
-impl Remarks {
-    pub(crate) fn text(self) -> String {
-        let bytes = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
-        printable(&bytes)
-    }
-}
-
-impl Sink for Remarks {
-    async fn output(&self, (Chunk::Stdout(bytes) | Chunk::Stderr(bytes)): Chunk) -> Result<()> {
-        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let room = MAX_REMARK_BYTES - kept.len();
-        kept.extend(bytes.iter().take(room));
-        Ok(())
-    }
-}
-
-fn printable(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).trim().replace(char::is_control, " ")
-}
+const OOM_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The path of bash, or else of sh. This also proves that the pod can run commands.
 pub(crate) async fn find_shell(pod: &Objects) -> Result<String> {
-    let (job, said) = (Job::script("command -v bash || command -v sh", ""), Remarks::default());
-    match run(pod, &job, stream::empty(), &said).await? {
-        Exit::Code(0) => Ok(said.text()),
+    let (job, output) =
+        (Job::script("command -v bash || command -v sh", ""), OutputBuffer::default());
+    match run(pod, &job, stream::empty(), &output).await? {
+        Exit::Code(0) => Ok(output.text()),
         exit => Err(Error::transient(format!("the search for a shell ended with {exit:?}"))),
     }
 }
@@ -106,35 +60,35 @@ pub(crate) async fn run(
     inputs: impl Stream<Item = Input> + Send,
     sink: &impl Sink,
 ) -> Result<Exit> {
-    if pod.find::<Pod>().await?.is_none_or(|it| Progress::of(&it) != Progress::Running) {
+    if pod.find::<Pod>().await?.is_none_or(|it| PodState::of(&it) != PodState::Running) {
         pod.existing_parts().await?;
         return Err(Error::not_running(format!("sandbox {} is not running", pod.identity.sandbox)));
     }
     let too_slow = |_| Error::transient("the pod did not start the command in two minutes");
     let (command, readers) = timeout(START_TIMEOUT, launch(pod, job)).await.map_err(too_slow)??;
     sink.started().await?;
-    match command.attend(readers, inputs, sink).await {
+    match command.supervise(readers, inputs, sink).await {
         Ok(exit) => Ok(exit),
-        Err(Cut::Sink(refusal)) => Err(refusal),
-        Err(Cut::Pod(lost)) => post_mortem(pod).await.ok_or(lost),
+        Err(ExecError::Sink(refusal)) => Err(refusal),
+        Err(ExecError::Pod(lost)) => check_out_of_memory(pod).await.ok_or(lost),
     }
 }
 
 /// Under cgroup v2 the kernel kills a whole container for lack of memory, and our shells with it.
-async fn post_mortem(pod: &Objects) -> Option<Exit> {
+async fn check_out_of_memory(pod: &Objects) -> Option<Exit> {
     let mut states = pin!(pod.watch::<Pod>());
     let cause = async {
         loop {
-            match Progress::of(&states.next().await?.ok()??) {
-                Progress::Running => {}
-                Progress::Ended(why) if why.starts_with(OUT_OF_MEMORY) => {
+            match PodState::of(&states.next().await?.ok()??) {
+                PodState::Running => {}
+                PodState::Ended(why) if why.starts_with(OUT_OF_MEMORY) => {
                     break Some(Exit::OutOfMemory);
                 }
                 _ => break None,
             }
         }
     };
-    timeout(POST_MORTEM, cause).await.ok()?
+    timeout(OOM_REPORT_TIMEOUT, cause).await.ok()?
 }
 
 async fn launch(pod: &Objects, job: &Job) -> Result<(Running, (Events, Reader))> {
@@ -166,7 +120,7 @@ async fn launch(pod: &Objects, job: &Job) -> Result<(Running, (Events, Reader))>
         None => data.write(b"\n").await,
     }
 
-    // Output can overtake the event, and then waits for it. Only a failure must be heard now.
+    // Output can overtake the event, and then waits for it. Only a failure must be noticed now.
     let mut early = None;
     let event = loop {
         tokio::select! {

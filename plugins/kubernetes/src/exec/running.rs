@@ -10,9 +10,10 @@ use futures::{Stream, StreamExt};
 use leasehold_sdk::{Error, Exit, Input, Result};
 use tokio::time::{sleep, timeout};
 
+use super::job::Job;
+use super::output::{Chunk, Sink, printable};
 use super::socket::{Reader, Writer};
 use super::tail::Tail;
-use super::{Chunk, Job, Sink, printable};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_EVENT_BYTES: usize = 4096;
@@ -47,8 +48,8 @@ impl Events {
     }
 }
 
-/// Which side ended a command before its time.
-pub(super) enum Cut {
+/// Which side failed before the command ended.
+pub(super) enum ExecError {
     Pod(Error),
     Sink(Error),
 }
@@ -88,12 +89,12 @@ impl Running {
     }
 
     /// Moves input and output until the command has ended.
-    pub(super) async fn attend(
+    pub(super) async fn supervise(
         self,
         (events, output): (Events, Reader),
         inputs: impl Stream<Item = Input>,
         sink: &impl Sink,
-    ) -> Result<Exit, Cut> {
+    ) -> Result<Exit, ExecError> {
         tokio::select! {
             exit = self.follow(events, output, sink) => exit,
             never = self.forward(inputs) => match never {},
@@ -113,12 +114,12 @@ impl Running {
         mut events: Events,
         mut output: Reader,
         sink: &impl Sink,
-    ) -> Result<Exit, Cut> {
-        // Heard apart from the output, so that a slow reader cannot make a command seem to time out.
+    ) -> Result<Exit, ExecError> {
+        // Separate from the output, so that a slow reader cannot make a command seem to time out.
         let exit = async {
             let exit = self.await_exit(&mut events).await;
             self.has_exited.store(exit.is_ok(), Relaxed);
-            let exit = exit.map_err(Cut::Pod)?;
+            let exit = exit.map_err(ExecError::Pod)?;
             self.call("drain").await;
             Ok(exit)
         };
@@ -126,13 +127,13 @@ impl Running {
             let (mut stdout, mut stderr) = (Tail::new(&self.end), Tail::new(&self.end));
             while !(stdout.is_complete() && (self.is_terminal || stderr.is_complete())) {
                 // The mark is written only after `drain`, so until then nothing is held back.
-                let chunk =
-                    match (output.next().await.map_err(Cut::Pod)?, self.has_exited.load(Relaxed)) {
-                        (Chunk::Stdout(bytes), true) => Chunk::Stdout(stdout.push(&bytes)),
-                        (Chunk::Stderr(bytes), true) => Chunk::Stderr(stderr.push(&bytes)),
-                        (chunk, false) => chunk,
-                    };
-                sink.output(chunk).await.map_err(Cut::Sink)?;
+                let chunk = output.next().await.map_err(ExecError::Pod)?;
+                let chunk = match (chunk, self.has_exited.load(Relaxed)) {
+                    (Chunk::Stdout(bytes), true) => Chunk::Stdout(stdout.push(&bytes)),
+                    (Chunk::Stderr(bytes), true) => Chunk::Stderr(stderr.push(&bytes)),
+                    (chunk, false) => chunk,
+                };
+                sink.output(chunk).await.map_err(ExecError::Sink)?;
             }
             Ok(())
         };
@@ -180,7 +181,7 @@ impl Running {
                     mid_line = bytes.last().map_or(mid_line, |last| !b"\r\n".contains(last));
                     self.data.write(&bytes).await;
                 }
-                // In the middle of a line, the first press only hands that line over.
+                // In the middle of a line, the first Ctrl-D only flushes that line.
                 Input::CloseStdin if self.is_terminal => {
                     self.data.write(&[END_OF_FILE_KEY; 2][..1 + usize::from(mid_line)]).await;
                 }

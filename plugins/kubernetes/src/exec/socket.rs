@@ -17,7 +17,8 @@ use serde_json::json;
 use tokio::sync::Mutex;
 use tokio_tungstenite::tungstenite::{self, Message};
 
-use crate::failure::ask;
+use super::output::Chunk;
+use crate::error::call;
 use crate::manifests::CONTAINER;
 use crate::objects::Objects;
 
@@ -33,11 +34,6 @@ const MAX_MESSAGE_BYTES: usize = 64 << 10;
 /// Load balancers drop a connection that has been idle for a minute.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 
-pub(crate) enum Chunk {
-    Stdout(Bytes),
-    Stderr(Bytes),
-}
-
 pub(super) struct Reader {
     messages: BoxStream<'static, tungstenite::Result<Message>>,
     unread: Option<Chunk>,
@@ -50,7 +46,7 @@ pub(super) async fn open(pod: &Objects, argv: &[&str], tty: bool) -> Result<(Wri
     let request = Request::new(Pod::url_path(&(), Some(&pod.namespace)))
         .exec(&pod.identity.name(), argv.iter().copied(), &streams)
         .map_err(|error| Error::transient(error.to_string()))?;
-    let connection = ask("run a command", pod.client.connect(request)).await.map_err(|error| {
+    let connection = call("run a command", pod.client.connect(request)).await.map_err(|error| {
         // The pod has ended or gone since it was seen running.
         let has_gone = error.reason() == ErrorReason::BadConfig;
         if has_gone { Error::transient(error.to_string()) } else { error }
@@ -95,7 +91,7 @@ impl Reader {
     }
 }
 
-/// Writes do not fail: if the connection has, the reader says why.
+/// Writes return no errors: the reader reports a failed connection.
 impl Writer {
     pub(super) async fn write(&self, bytes: &[u8]) {
         for chunk in bytes.chunks(MAX_MESSAGE_BYTES) {

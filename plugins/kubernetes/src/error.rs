@@ -1,4 +1,4 @@
-//! Turns the API server's refusals into the plugin API's typed errors, in the cluster's own words.
+//! Converts the API server's errors to the plugin API's, and keeps the cluster's message.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use leasehold_sdk::{Error, Result};
 /// The API server gives up on a request after a minute, and so do we.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Waits for the answer to one request.
-pub(crate) async fn ask<T>(
+/// Awaits one request to the API server, with a timeout. `action` completes "cannot ...".
+pub(crate) async fn call<T>(
     action: impl Display,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T> {
@@ -19,7 +19,7 @@ pub(crate) async fn ask<T>(
     }
 }
 
-pub(crate) fn classify(action: impl Display, error: &kube::Error) -> Error {
+fn classify(action: impl Display, error: &kube::Error) -> Error {
     let kube::Error::Api(status) = error else {
         let mut cause: &dyn std::error::Error = error;
         while let Some(deeper) = cause.source() {
@@ -28,7 +28,7 @@ pub(crate) fn classify(action: impl Display, error: &kube::Error) -> Error {
         return Error::transient(format!("cannot {action}: {cause}"));
     };
     let message = format!("cannot {action}: {}", status.message);
-    // RBAC, quotas and admission all answer 403, and differ only in their words.
+    // RBAC, quotas and admission all answer 403, and differ only in their message.
     let says = |words| status.message.contains(words);
     match status.code {
         401 => Error::credentials(message),
@@ -43,9 +43,4 @@ pub(crate) fn classify(action: impl Display, error: &kube::Error) -> Error {
             seconds => Error::transient(message).retry_after(Duration::from_secs(seconds.into())),
         },
     }
-}
-
-/// Whether the API server refused with this HTTP status.
-pub(crate) fn is_status(error: &kube::Error, code: u16) -> bool {
-    matches!(error, kube::Error::Api(status) if status.code == code)
 }
