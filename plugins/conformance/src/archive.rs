@@ -1,5 +1,5 @@
 //! The three sync calls, and the archives that they carry. The `tar` crate reads and writes those,
-//! so that a worker is not judged by the code that the SDK gave it.
+//! so that the suite shares no archive code with the SDK that it tests.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -14,8 +14,8 @@ use tar::{EntryType, Header};
 use tokio::sync::oneshot;
 use tonic::Status;
 
+use crate::assert::{Checked, Expect, ensure, failed};
 use crate::command::{MAX_CHUNK_BYTES, MAX_KEPT_BYTES};
-use crate::failure::{Answer, Checked, ensure, failed};
 use crate::sandbox::Sandbox;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,7 +95,7 @@ pub(crate) fn sha256(bytes: &[u8]) -> Bytes {
     Sha256::digest(bytes).to_vec().into()
 }
 
-/// The messages of a whole transfer. Their size is no multiple of tar's block.
+/// The messages of a whole transfer. Their size is deliberately not a multiple of tar's block.
 pub(crate) fn parts(tree: &Tree, deletions: &[&'static str]) -> Vec<Part> {
     let archive = pack(tree);
     let chunks = archive.chunks(100_003).map(|chunk| Part::Archive(chunk.to_vec().into()));
@@ -113,22 +113,17 @@ impl Sandbox {
         let transfer = async {
             let requests = requests.map(|part| pb::SyncInRequest { part: Some(part) });
             let mut responses = self.worker.connect().sync_in(requests).await?.into_inner();
-            if !matches!(
-                responses.message().await?.and_then(|it| it.progress),
-                Some(Progress::Ready(_))
-            ) {
+            let mut next = async || responses.message().await.map(|it| it?.progress);
+            if !matches!(next().await?, Some(Progress::Ready(_))) {
                 return Err(Status::unknown("the stream did not begin with `ready`"));
             }
             _ = go.send(parts);
-            if !matches!(
-                responses.message().await?.and_then(|it| it.progress),
-                Some(Progress::Done(_))
-            ) {
+            if !matches!(next().await?, Some(Progress::Done(_))) {
                 return Err(Status::unknown("the stream did not end with `done`"));
             }
             Ok(())
         };
-        self.worker.patiently(transfer).await
+        self.worker.with_timeout(transfer).await
     }
 
     pub(crate) async fn sync_out(
@@ -152,7 +147,7 @@ impl Sandbox {
             }
             Ok(parts)
         };
-        self.worker.patiently(transfer).await
+        self.worker.with_timeout(transfer).await
     }
 
     /// What a SyncOut that must succeed has packed.
@@ -184,6 +179,6 @@ impl Sandbox {
             entries.sort_by(|a, b| a.path.cmp(&b.path));
             Ok(entries)
         };
-        self.worker.patiently(listing).await
+        self.worker.with_timeout(listing).await
     }
 }

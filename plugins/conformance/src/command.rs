@@ -9,11 +9,11 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::failure::{Answer, Checked, ensure, failed};
+use crate::assert::{Checked, Expect, ensure, failed};
 use crate::worker::Worker;
 
 pub(crate) const MAX_CHUNK_BYTES: usize = 1 << 20;
-/// More than any check has a worker send.
+/// More than any check asks a worker to send.
 pub(crate) const MAX_KEPT_BYTES: usize = 64 << 20;
 
 /// A command that has started, and what it has written so far. Dropping it cancels the call.
@@ -37,7 +37,7 @@ impl Command {
                 _ => Err(Status::unknown("the stream did not begin with `started`")),
             }
         };
-        let responses = worker.patiently(started).await?;
+        let responses = worker.with_timeout(started).await?;
         let (stdout, stderr) = Default::default();
         Ok(Self { responses, requests: Some(requests), worker: worker.clone(), stdout, stderr })
     }
@@ -65,7 +65,7 @@ impl Command {
 
     /// The next message, unchecked.
     pub(crate) async fn next(&mut self) -> Result<Option<Output>, Status> {
-        Ok(self.worker.patiently(self.responses.message()).await?.and_then(|it| it.output))
+        Ok(self.worker.with_timeout(self.responses.message()).await?.and_then(|it| it.output))
     }
 
     /// Reads one message, which may be the result.
@@ -111,7 +111,7 @@ impl Command {
         ensure(result == plain, format_args!("the exit code {code}"), happened)
     }
 
-    pub(crate) async fn dies_of(&mut self, signal: pb::Signal) -> Checked {
+    pub(crate) async fn killed_by(&mut self, signal: pb::Signal) -> Checked {
         let (status, number) = (self.finish().await?.status, i32::from(signal));
         let either = [Some(Exit::Signal(number)), Some(Exit::ExitCode(128 + number))];
         ensure(either.contains(&status), format_args!("death by the signal {number}"), status)

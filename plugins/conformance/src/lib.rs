@@ -1,11 +1,11 @@
-//! Tests a worker from outside, as the core would use it and as crashes would abuse it.
+//! Tests a worker from outside, with the calls that the core makes normally and after a crash.
 //!
-//! The suite knows nothing but `provider.proto`, so the worker may be in any language. It works
-//! under deployment ids of its own making, and destroys all that it asked for.
+//! The suite knows nothing but `provider.proto`, so the worker may be in any language. It uses
+//! random deployment ids, and destroys all that it asked for.
 
 mod archive;
+mod assert;
 mod command;
-mod failure;
 mod report;
 mod requirements;
 mod sandbox;

@@ -1,4 +1,4 @@
-//! What the suite says about one requirement.
+//! The suite's result for one requirement.
 
 use std::fmt;
 
@@ -50,7 +50,7 @@ impl fmt::Display for Line {
                 ("FAILED", format!("Expected {expected}; got {happened}. The rule: {rule}"))
             }
         };
-        // A worker's words must neither break the line nor drive the terminal.
+        // Text from a worker must not add lines or terminal escape sequences.
         write!(f, "{verdict:<7}  {requirement:<28}  {}", detail.replace(char::is_control, " "))
     }
 }

@@ -2,12 +2,12 @@
 
 use leasehold_proto::provider::v1::{self as pb, SandboxState};
 
+use crate::assert::{Checked, Expect, ensure, ensure_eq};
 use crate::command::Command;
-use crate::failure::{Answer, Checked, ensure, ensure_eq};
 use crate::worker::{Worker, new_id};
 
-/// Prints those files whose process lives. A zombie does not, although it can be signalled.
-const LIVING: &str = r#"for file in *.pid; do
+/// Prints the pid files whose process is alive. Zombies, which `kill -0` accepts, are left out.
+const LIVE_PROCESSES: &str = r#"for file in *.pid; do
     read -r pid <"$file"
     if kill -0 "$pid" 2>/dev/null && ! grep -qs '^State:.Z' "/proc/$pid/status"; then echo "$file"; fi
 done"#;
@@ -34,7 +34,7 @@ impl Sandbox {
     }
 
     /// A new directory in this sandbox, so that many checks can share it.
-    pub(crate) async fn corner(&self) -> Checked<Self> {
+    pub(crate) async fn subdirectory(&self) -> Checked<Self> {
         let directory = new_id();
         self.sh(&format!("mkdir {directory}")).await?;
         Ok(Self { directory, ..self.clone() })
@@ -79,17 +79,17 @@ impl Sandbox {
         self.output(self.script(script)).await
     }
 
-    /// The names of the `*.pid` files here whose process lives.
-    pub(crate) async fn living(&self) -> Checked<Vec<String>> {
-        Ok(self.sh(LIVING).await?.lines().map(String::from).collect())
+    /// The names of the `*.pid` files here whose process is alive.
+    pub(crate) async fn live_processes(&self) -> Checked<Vec<String>> {
+        Ok(self.sh(LIVE_PROCESSES).await?.lines().map(String::from).collect())
     }
 
-    pub(crate) async fn await_deaths(&self, when: &str) -> Checked {
-        let none_lives = async || {
-            let living = self.living().await?;
-            ensure(living.is_empty(), format_args!("no process to be left {when}"), living)
+    pub(crate) async fn await_no_processes(&self, when: &str) -> Checked {
+        let none_alive = async || {
+            let alive = self.live_processes().await?;
+            ensure(alive.is_empty(), format_args!("no process to be left {when}"), alive)
         };
-        self.worker.eventually(none_lives).await
+        self.worker.eventually(none_alive).await
     }
 
     pub(crate) fn place(&self, below: &str) -> Option<pb::Place> {

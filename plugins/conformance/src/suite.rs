@@ -12,7 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 use tokio::sync::OnceCell;
 
-use crate::failure::{Checked, describe, failed, skipped};
+use crate::assert::{Checked, describe, failed, skipped};
 use crate::requirements::{self, Check, Requirement};
 use crate::sandbox::Sandbox;
 use crate::worker::{Bearer, Worker};
@@ -30,7 +30,7 @@ pub struct Options {
     pub config: Map<String, Value>,
     /// The credentials for the backend.
     pub secrets: BTreeMap<String, SecretString>,
-    /// The beginnings of the names of the requirements to run. Empty means all.
+    /// Name prefixes of the requirements to run. Empty means all.
     pub only: Vec<String>,
     /// How long any one step may take.
     pub patience: Duration,
@@ -39,7 +39,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Every requirement, four at once, with an empty config and two minutes' patience.
+    /// Every requirement, four at once, with an empty config and a timeout of two minutes.
     pub fn new(endpoint: Dialer) -> Self {
         Self {
             endpoint,
@@ -83,7 +83,7 @@ pub async fn run(
 ) -> Result<(), SetupError> {
     let chosen = choose(&options.only)?;
     let run = Run {
-        worker: meet(&options).await?,
+        worker: handshake(&options).await?,
         shared: OnceCell::new(),
         left: RefCell::default(),
         interrupted: Cell::new(false),
@@ -93,7 +93,7 @@ pub async fn run(
         .map(|(index, it)| run.test(it).map(move |outcome| (index, (it.name, it.rule, outcome))))
         .buffer_unordered(options.jobs.get());
     let mut tell = |(requirement, rule, outcome)| {
-        report(Line { requirement, rule, outcome: scrub(outcome, &options) });
+        report(Line { requirement, rule, outcome: redact_outcome(outcome, &options) });
     };
     let mut interrupt = std::pin::pin!(interrupt.fuse());
     let (mut waiting, mut next) = (BTreeMap::new(), 0);
@@ -130,13 +130,13 @@ fn choose(only: &[String]) -> Result<Vec<&'static Requirement>, SetupError> {
     Ok(requirements::all().filter(wanted).collect())
 }
 
-/// Asks what the core asks before it makes an environment.
-async fn meet(options: &Options) -> Result<Worker, SetupError> {
+/// Calls Describe and ValidateConfig, as the core does before it makes an environment.
+async fn handshake(options: &Options) -> Result<Worker, SetupError> {
     let header = |token: &SecretString| format!("Bearer {}", token.expose_secret()).parse();
     let bearer = options.token.as_ref().map(header).transpose();
     let bearer = Bearer(bearer.map_err(|_| SetupError::MalformedToken)?);
     let mut worker = Worker::new(options.endpoint.clone(), bearer, options.patience);
-    let said = |status| hide_secrets(describe(&status), options);
+    let said = |status| redact(describe(&status), options);
     worker.description = (worker.describe().await)
         .map_err(|status| SetupError::Describe(options.endpoint.address().clone(), said(status)))?;
 
@@ -150,24 +150,24 @@ async fn meet(options: &Options) -> Result<Worker, SetupError> {
         let faults =
             verdict.violations.iter().map(|it| format!("{:?}: {}", it.field, it.description));
         let faults = faults.collect::<Vec<_>>().join("; ").replace(char::is_control, " ");
-        return Err(SetupError::Config(hide_secrets(faults, options)));
+        return Err(SetupError::Config(redact(faults, options)));
     }
     worker.withheld = verdict.withheld_capabilities().collect();
     (worker.scope.config, worker.scope.account) = (verdict.config, verdict.account);
     Ok(worker)
 }
 
-fn scrub(outcome: Outcome, options: &Options) -> Outcome {
+fn redact_outcome(outcome: Outcome, options: &Options) -> Outcome {
     match outcome {
         Outcome::Failed { expected, happened } => {
-            failed(hide_secrets(expected, options), hide_secrets(happened, options))
+            failed(redact(expected, options), redact(happened, options))
         }
         other => other,
     }
 }
 
-/// A faulty worker may quote them.
-fn hide_secrets(text: String, options: &Options) -> String {
+/// Redacts secrets, which a faulty worker may quote in its errors.
+fn redact(text: String, options: &Options) -> String {
     let secrets = options.secrets.values().chain(&options.token).map(ExposeSecret::expose_secret);
     secrets.filter(|it| !it.is_empty()).fold(text, |text, secret| text.replace(secret, "[secret]"))
 }
@@ -195,7 +195,7 @@ impl Run {
         }
         match requirement.check {
             Check::OnWorker(check) => {
-                let worker = self.worker.with_own_debts();
+                let worker = self.worker.isolated();
                 let outcome = check(&worker).await;
                 let left = worker.clean_up().await;
                 self.left.borrow_mut().extend(left);
@@ -203,7 +203,7 @@ impl Run {
             }
             Check::InSandbox(check) => {
                 let shared = self.shared.get_or_init(|| Sandbox::new(&self.worker)).await;
-                check(&shared.clone()?.corner().await?).await
+                check(&shared.clone()?.subdirectory().await?).await
             }
         }
     }

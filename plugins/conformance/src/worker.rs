@@ -1,7 +1,7 @@
 //! The worker under test, as one deployment sees it: a method for each unary call.
 //!
-//! Every id is written down before the worker hears of it, so that all can be destroyed whatever
-//! becomes of the check that made it.
+//! Every id is recorded before it is sent to the worker, so that everything can be destroyed
+//! however the check that made it ends.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,13 +18,13 @@ use tonic::transport::Channel;
 use tonic::{Request, Status};
 use uuid::Uuid;
 
-use crate::failure::{Answer, Checked, ensure, ensure_eq, failed, reason};
+use crate::assert::{Checked, Expect, ensure, ensure_eq, failed, reason};
 
 /// If the suite is killed, the backend ends its sandboxes after this.
 const LIFETIME: Duration = Duration::from_secs(60 * 60);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A listing of the suite's few resources that has more pages goes round in circles.
+/// The suite makes few resources, so a listing with more pages than this is in a loop.
 const MAX_PAGES: usize = 1000;
 
 pub(crate) type Client = WorkerServiceClient<InterceptedService<Channel, Bearer>>;
@@ -48,7 +48,7 @@ pub(crate) enum Kind {
 }
 
 /// Something that the worker was asked to make.
-struct Debt {
+struct Resource {
     kind: Kind,
     deployment_id: String,
     reference: pb::Ref,
@@ -62,16 +62,16 @@ pub(crate) struct Worker {
     pub(crate) description: pb::DescribeResponse,
     pub(crate) withheld: Vec<Capability>,
     /// How long any one step may take.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     client: Client,
-    debts: Rc<RefCell<Vec<Debt>>>,
+    tracked: Rc<RefCell<Vec<Resource>>>,
 }
 
 /// Makes a unary call, with a deadline as the core would give it.
 macro_rules! call {
     ($worker:expr, $method:ident, $message:expr) => {{
         let mut request = tonic::Request::new($message);
-        request.set_timeout($worker.patience);
+        request.set_timeout($worker.timeout);
         $worker.client.clone().$method(request).await.map(tonic::Response::into_inner)
     }};
 }
@@ -90,11 +90,11 @@ pub(crate) fn a_minute_ago() -> SystemTime {
 }
 
 impl Worker {
-    pub(crate) fn new(dialer: Dialer, bearer: Bearer, patience: Duration) -> Self {
+    pub(crate) fn new(dialer: Dialer, bearer: Bearer, timeout: Duration) -> Self {
         let client = WorkerServiceClient::with_interceptor(dialer.channel(), bearer.clone());
         let scope = pb::Scope { deployment_id: new_id(), ..Default::default() };
-        let (description, withheld, debts) = Default::default();
-        Self { dialer, bearer, scope, description, withheld, patience, client, debts }
+        let (description, withheld, tracked) = Default::default();
+        Self { dialer, bearer, scope, description, withheld, timeout, client, tracked }
     }
 
     /// The same worker and account, as a deployment that has nothing yet sees them.
@@ -102,9 +102,9 @@ impl Worker {
         Self { scope: pb::Scope { deployment_id: new_id(), ..self.scope.clone() }, ..self.clone() }
     }
 
-    /// As [`as_another_deployment`](Self::as_another_deployment), to be cleaned up by itself.
-    pub(crate) fn with_own_debts(&self) -> Self {
-        Self { debts: Rc::default(), ..self.as_another_deployment() }
+    /// As [`as_another_deployment`](Self::as_another_deployment), with its own cleanup list.
+    pub(crate) fn isolated(&self) -> Self {
+        Self { tracked: Rc::default(), ..self.as_another_deployment() }
     }
 
     /// A client on a new connection, as each stream gets from the core.
@@ -124,13 +124,13 @@ impl Worker {
         Some(self.scope.clone())
     }
 
-    pub(crate) fn in_time(&self) -> SystemTime {
-        SystemTime::now() + self.patience
+    pub(crate) fn not_after(&self) -> SystemTime {
+        SystemTime::now() + self.timeout
     }
 
-    /// Repeats a check until it holds, and gives its last failure when patience runs out.
+    /// Repeats a check until it holds, and returns its last failure at the timeout.
     pub(crate) async fn eventually<T>(&self, check: impl AsyncFn() -> Checked<T>) -> Checked<T> {
-        let (deadline, mut pause) = (Instant::now() + self.patience, FIRST_PAUSE);
+        let (deadline, mut pause) = (Instant::now() + self.timeout, FIRST_PAUSE);
         loop {
             match check().await {
                 Err(_) if Instant::now() < deadline => sleep(pause).await,
@@ -141,12 +141,12 @@ impl Worker {
     }
 
     /// Bounds a wait on a stream, which has no deadline of its own.
-    pub(crate) async fn patiently<T>(
+    pub(crate) async fn with_timeout<T>(
         &self,
         wait: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {
-        let silent = |_| Status::deadline_exceeded(format!("no answer in {:?}", self.patience));
-        tokio::time::timeout(self.patience, wait).await.map_err(silent)?
+        let silent = |_| Status::deadline_exceeded(format!("no answer in {:?}", self.timeout));
+        tokio::time::timeout(self.timeout, wait).await.map_err(silent)?
     }
 
     pub(crate) async fn describe(&self) -> Result<pb::DescribeResponse, Status> {
@@ -161,14 +161,14 @@ impl Worker {
         call!(self, validate_config, pb::ValidateConfigRequest { config, secrets })
     }
 
-    /// A request for a new sandbox, which is owed a destroy from now on.
+    /// A request for a new sandbox, which is tracked for cleanup from now on.
     pub(crate) fn create_request(&self) -> pb::CreateRequest {
         let longest = self.description.max_lifetime.and_then(|it| it.try_into().ok());
         let lifetime = LIFETIME.min(longest.unwrap_or(LIFETIME));
         pb::CreateRequest {
             scope: self.scope(),
-            sandbox_id: self.owe(Kind::Sandbox),
-            not_after: Some(self.in_time().into()),
+            sandbox_id: self.track(Kind::Sandbox),
+            not_after: Some(self.not_after().into()),
             hard_deadline: Some((SystemTime::now() + lifetime).into()),
             template: None,
         }
@@ -177,7 +177,7 @@ impl Worker {
     pub(crate) async fn create(&self, request: pb::CreateRequest) -> Result<pb::Sandbox, Status> {
         let id = request.sandbox_id.clone();
         let sandbox = call!(self, create, request)?.sandbox.unwrap_or_default();
-        self.note_handle(&id, &sandbox.handle);
+        self.record_handle(&id, &sandbox.handle);
         Ok(sandbox)
     }
 
@@ -215,9 +215,9 @@ impl Worker {
         pb::CaptureTemplateRequest {
             scope: self.scope(),
             sandbox: Some(sandbox.clone()),
-            template_id: self.owe(Kind::Template),
+            template_id: self.track(Kind::Template),
             label: "conformance".into(),
-            not_after: Some(self.in_time().into()),
+            not_after: Some(self.not_after().into()),
         }
     }
 
@@ -227,7 +227,7 @@ impl Worker {
     ) -> Result<pb::Template, Status> {
         let id = request.template_id.clone();
         let template = call!(self, capture_template, request)?.template.unwrap_or_default();
-        self.note_handle(&id, &template.handle);
+        self.record_handle(&id, &template.handle);
         Ok(template)
     }
 
@@ -247,10 +247,8 @@ impl Worker {
         let scope = self.scope();
         if kind == Kind::Sandbox {
             let page = call!(self, list, pb::ListRequest { scope, page_size, page_token })?;
-            return Ok((
-                page.sandboxes.into_iter().map(|it| it.id).collect(),
-                page.next_page_token,
-            ));
+            let ids = page.sandboxes.into_iter().map(|it| it.id).collect();
+            return Ok((ids, page.next_page_token));
         }
         let request = pb::ListTemplatesRequest { scope, page_size, page_token };
         let page = call!(self, list_templates, request)?;
@@ -274,21 +272,13 @@ impl Worker {
         Err(failed("a last page", format_args!("{MAX_PAGES} pages with a next_page_token")))
     }
 
+    /// Sends one destroy, and returns its outcome and the handle that came with it.
     pub(crate) async fn destroy_once(
         &self,
         kind: Kind,
         reference: &pb::Ref,
-    ) -> Result<DestroyOutcome, Status> {
-        Ok(self.send_destroy(kind, reference.clone()).await?.0)
-    }
-
-    /// The outcome, and the handle that came with it.
-    async fn send_destroy(
-        &self,
-        kind: Kind,
-        it: pb::Ref,
     ) -> Result<(DestroyOutcome, String), Status> {
-        let (scope, it) = (self.scope(), Some(it));
+        let (scope, it) = (self.scope(), Some(reference.clone()));
         if kind == Kind::Sandbox {
             let answer = call!(self, destroy, pb::DestroyRequest { scope, sandbox: it })?;
             return Ok((answer.outcome(), answer.handle));
@@ -307,7 +297,7 @@ impl Worker {
         let known = RefCell::new(reference.clone());
         let step = async || {
             let sent = known.borrow().clone();
-            let (outcome, found) = self.send_destroy(kind, sent).await?;
+            let (outcome, found) = self.destroy_once(kind, &sent).await?;
             let handle = &mut known.borrow_mut().handle;
             if handle.is_empty() {
                 *handle = found;
@@ -334,10 +324,10 @@ impl Worker {
     pub(crate) async fn clean_up(&self) -> Vec<String> {
         let mut left = Vec::new();
         for kind in [Kind::Sandbox, Kind::Template] {
-            let owed: Vec<_> = (self.debts.borrow().iter().filter(|debt| debt.kind == kind))
-                .map(|debt| (debt.deployment_id.clone(), debt.reference.clone()))
+            let pending: Vec<_> = (self.tracked.borrow().iter().filter(|it| it.kind == kind))
+                .map(|it| (it.deployment_id.clone(), it.reference.clone()))
                 .collect();
-            let removals = owed.into_iter().map(async |(deployment, reference)| {
+            let removals = pending.into_iter().map(async |(deployment, reference)| {
                 let mut owner = self.clone();
                 owner.scope.deployment_id.clone_from(&deployment);
                 // Whether a destroy answers well is for other checks to say.
@@ -347,21 +337,21 @@ impl Worker {
             });
             left.extend(futures::future::join_all(removals).await.into_iter().flatten());
         }
-        self.debts.take();
+        self.tracked.take();
         left
     }
 
-    fn owe(&self, kind: Kind) -> String {
+    fn track(&self, kind: Kind) -> String {
         let (id, deployment_id) = (new_id(), self.scope.deployment_id.clone());
         if kind == Kind::Sandbox || self.can(Capability::Templates) {
-            self.debts.borrow_mut().push(Debt { kind, deployment_id, reference: by_id(&id) });
+            self.tracked.borrow_mut().push(Resource { kind, deployment_id, reference: by_id(&id) });
         }
         id
     }
 
-    fn note_handle(&self, id: &str, handle: &str) {
-        if let Some(debt) = self.debts.borrow_mut().iter_mut().find(|it| it.reference.id == id) {
-            debt.reference.handle = handle.into();
+    fn record_handle(&self, id: &str, handle: &str) {
+        if let Some(it) = self.tracked.borrow_mut().iter_mut().find(|it| it.reference.id == id) {
+            it.reference.handle = handle.into();
         }
     }
 }

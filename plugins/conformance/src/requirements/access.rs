@@ -4,11 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1::ErrorReason;
 
-use crate::failure::{Answer, Checked, ensure};
+use crate::assert::{Checked, Expect, ensure};
 use crate::sandbox::Sandbox;
 use crate::worker::{Worker, by_id, new_id};
 
-super::requirements! {
+super::table::requirements! {
     "access.ssh" [SshAccess] OnWorker(ssh):
         "GetAccess answers with what ssh needs, for the TTL at least, and its user is in no handle.";
 }

@@ -1,4 +1,4 @@
-//! What goes into a command and what comes out. What becomes of its processes is in `processes`.
+//! A command's arguments, input and output. The requirements on its processes are in `processes`.
 
 use std::time::Duration;
 
@@ -6,12 +6,12 @@ use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::{self as pb, ErrorReason};
 use tokio::time::sleep;
 
+use crate::assert::{Checked, Expect, ensure, ensure_eq, ensure_same_bytes};
 use crate::command::Command;
-use crate::failure::{Answer, Checked, ensure, ensure_eq, ensure_same_bytes};
 use crate::sandbox::Sandbox;
 use crate::worker::{by_id, new_id};
 
-super::requirements! {
+super::table::requirements! {
     "exec.output-and-code" [Exec] InSandbox(output_and_code):
         "Standard output and error arrive apart, and then the exit code.";
     "exec.argv" [Exec] InSandbox(argv):
@@ -46,7 +46,7 @@ super::requirements! {
         "All that was written to a terminal is `stdout`, and precedes the result.";
 }
 
-const AWKWARD: &str = "a  b 'c' \"d\" $HOME `id` $(id) \\n * ; # é\nline two";
+const SPECIAL_CHARS: &str = "a  b 'c' \"d\" $HOME `id` $(id) \\n * ; # é\nline two";
 /// What the connections between a command and its reader may hold in all.
 const MAX_BUFFERED_MIB: u32 = 128;
 
@@ -62,8 +62,8 @@ async fn output_and_code(sandbox: &Sandbox) -> Checked {
 
 async fn argv(sandbox: &Sandbox) -> Checked {
     let printed =
-        sandbox.output(sandbox.program(&["printf", "<%s>\\n", AWKWARD, "", "-n"])).await?;
-    ensure_eq("the arguments", printed, format!("<{AWKWARD}>\n<>\n<-n>\n"))
+        sandbox.output(sandbox.program(&["printf", "<%s>\\n", SPECIAL_CHARS, "", "-n"])).await?;
+    ensure_eq("the arguments", printed, format!("<{SPECIAL_CHARS}>\n<>\n<-n>\n"))
 }
 
 async fn cwd(sandbox: &Sandbox) -> Checked {
@@ -79,9 +79,9 @@ async fn cwd(sandbox: &Sandbox) -> Checked {
 
 async fn env(sandbox: &Sandbox) -> Checked {
     let print = sandbox.script(r#"printf '<%s>\n' "${ODD-unset}" "${EMPTY-unset}""#);
-    let env = [("ODD".into(), AWKWARD.into()), ("EMPTY".into(), String::new())].into();
+    let env = [("ODD".into(), SPECIAL_CHARS.into()), ("EMPTY".into(), String::new())].into();
     let printed = sandbox.output(pb::ExecStart { env, ..print.clone() }).await?;
-    ensure_eq("the variables", printed, format!("<{AWKWARD}>\n<>\n"))?;
+    ensure_eq("the variables", printed, format!("<{SPECIAL_CHARS}>\n<>\n"))?;
     ensure_eq("the next command's", sandbox.output(print).await?, "<unset>\n<unset>\n")
 }
 
@@ -138,7 +138,7 @@ async fn only_close_is_eof(sandbox: &Sandbox) -> Checked {
             sandbox.sh("sleep 0.5").await?;
         }
         drop(command);
-        sandbox.await_deaths("after a cancel").await?;
+        sandbox.await_no_processes("after a cancel").await?;
         let files = sandbox.sh("ls").await?;
         ensure(!files.contains("eof"), "the command to read no end-of-file", "that it read one")?;
     }
@@ -181,7 +181,7 @@ async fn backpressure(sandbox: &Sandbox) -> Checked {
         }
     }
     drop(command);
-    sandbox.await_deaths("after a stalled reader cancels").await
+    sandbox.await_no_processes("after a stalled reader cancels").await
 }
 
 async fn binary_safe(sandbox: &Sandbox) -> Checked {
@@ -225,7 +225,7 @@ async fn interrupt(sandbox: &Sandbox) -> Checked {
     command.write("up\n");
     command.read_until("up\r\nup").await?;
     command.write("\x03");
-    command.dies_of(pb::Signal::Int).await
+    command.killed_by(pb::Signal::Int).await
 }
 
 async fn terminal_tail(sandbox: &Sandbox) -> Checked {

@@ -5,11 +5,11 @@ use leasehold_proto::provider::v1::sync_in_request::Part;
 use leasehold_proto::provider::v1::{self as pb, ErrorReason, FileKind};
 
 use crate::archive::{Member, Tree, file, parts, sha256, tree};
-use crate::failure::{Answer, Checked, ensure, ensure_eq};
+use crate::assert::{Checked, Expect, ensure, ensure_eq};
 use crate::sandbox::Sandbox;
 use crate::worker::Worker;
 
-super::requirements! {
+super::table::requirements! {
     "sync-in.unpacks" [SyncIn, Exec] InSandbox(unpacks):
         "Members arrive with their modes but for setuid, and belong to the sandbox's user.";
     "sync-in.replaces" [SyncIn, Exec] InSandbox(replaces):
@@ -33,7 +33,7 @@ super::requirements! {
 }
 
 /// Prints a line for each thing below the directory: its path, its kind, and its content or target.
-const SURVEY: &str = r#"find . ! -name . | LC_ALL=C sort | while read -r path; do
+const LIST_TREE: &str = r#"find . ! -name . | LC_ALL=C sort | while read -r path; do
     if [ -L "$path" ]; then echo "${path#./} -> $(readlink "$path")"
     elif [ -d "$path" ]; then echo "${path#./}/"
     else echo "${path#./} = $(cat "$path")"; fi
@@ -44,8 +44,8 @@ fn link(target: &'static str) -> Member {
 }
 
 async fn ensure_holds(sandbox: &Sandbox, when: &str, expected: &[&str]) -> Checked {
-    let survey = sandbox.sh(SURVEY).await?;
-    ensure_eq(&format!("the directory {when}"), survey.lines().collect::<Vec<_>>(), expected)
+    let listing = sandbox.sh(LIST_TREE).await?;
+    ensure_eq(&format!("the directory {when}"), listing.lines().collect::<Vec<_>>(), expected)
 }
 
 async fn unpacks(sandbox: &Sandbox) -> Checked {
@@ -102,8 +102,8 @@ async fn replaces(sandbox: &Sandbox) -> Checked {
 
 async fn deletions(sandbox: &Sandbox) -> Checked {
     sandbox.sh("mkdir emptied full; echo old | tee emptied/file full/file again '*'").await?;
-    let doomed = ["emptied/file", "emptied", "full", "missing/file", "again", "*"];
-    let transfer = parts(&tree([("again", file("new"))]), &doomed);
+    let deletions = ["emptied/file", "emptied", "full", "missing/file", "again", "*"];
+    let transfer = parts(&tree([("again", file("new"))]), &deletions);
     sandbox.sync_in("", transfer).await.succeeds("SyncIn")?;
     ensure_holds(sandbox, "afterwards", &["again = new", "full/", "full/file = old"]).await
 }

@@ -1,4 +1,4 @@
-//! The required calls, on which the promise to leak nothing rests.
+//! The required calls, which the core relies on to leak nothing.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,13 +12,13 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+use crate::assert::{Checked, Expect, ensure, ensure_eq, reason, skipped};
 use crate::command::Command;
-use crate::failure::{Answer, Checked, ensure, ensure_eq, reason, skipped};
 use crate::sandbox::Sandbox;
 use crate::worker::{Kind, Worker, a_minute_ago, by_id, new_id};
 
-super::requirements! {
-    "describe.capabilities" [] OnWorker(coherent):
+super::table::requirements! {
+    "describe.capabilities" [] OnWorker(capabilities):
         "A capability is declared only with those that it builds on.";
     "describe.undeclared" [] OnWorker(undeclared):
         "A call whose capability is not declared answers UNSUPPORTED.";
@@ -59,7 +59,7 @@ super::requirements! {
 /// The suite does not wait for a deadline that a backend has put off by more than this.
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
-async fn coherent(worker: &Worker) -> Checked {
+async fn capabilities(worker: &Worker) -> Checked {
     use Capability::*;
     for (built, base) in [(Stop, Start), (ExecBinarySafe, Exec), (ExecPty, Exec)] {
         let expected = format!("{} with {}", base.short_name(), built.short_name());
@@ -91,7 +91,7 @@ async fn undeclared(worker: &Worker) -> Checked {
 
 async fn serving(worker: &Worker) -> Checked {
     let mut health = HealthClient::with_interceptor(worker.dialer.channel(), worker.bearer.clone());
-    let answer = worker.patiently(health.check(HealthCheckRequest::default())).await;
+    let answer = worker.with_timeout(health.check(HealthCheckRequest::default())).await;
     if answer.as_ref().is_err_and(|status| status.code() == Code::Unimplemented) {
         return Err(skipped("There is no health service, so the core counts it as ready."));
     }
@@ -150,17 +150,17 @@ async fn repeated(worker: &Worker) -> Checked {
         let mark = second.sh("cat mark 2>/dev/null || true").await?;
         ensure_eq("a file from before the second create", mark, "first\n")?;
     }
-    are_one(worker, &[first, second]).await
+    ensure_one_sandbox(worker, &[first, second]).await
 }
 
 async fn concurrent(worker: &Worker) -> Checked {
     let request = worker.create_request();
     let creates = (0..5).map(|_| Sandbox::from_request(worker, request.clone()));
     let answers = join_all(creates).await.into_iter().collect::<Checked<Vec<_>>>()?;
-    are_one(worker, &answers).await
+    ensure_one_sandbox(worker, &answers).await
 }
 
-async fn are_one(worker: &Worker, answers: &[Sandbox]) -> Checked {
+async fn ensure_one_sandbox(worker: &Worker, answers: &[Sandbox]) -> Checked {
     let first = &answers[0].reference;
     for answer in answers {
         ensure_eq("each answer's handle", &answer.created.handle, &first.handle)?;
@@ -188,14 +188,14 @@ async fn hard_deadline(worker: &Worker) -> Checked {
     if Sandbox::new(worker).await?.created.hard_deadline.is_none() {
         return Err(skipped("Create answers with no deadline."));
     }
-    // As soon as a create can meet. If this one is slower, the next gets longer.
+    // The nearest deadline that a create should meet. It doubles if the create is too slow.
     let mut lifetime = began.elapsed() * 2 + Duration::from_secs(2);
     let sandbox = loop {
         let deadline = SystemTime::now() + lifetime;
         let hard_deadline = Some(deadline.into());
         let request = pb::CreateRequest { hard_deadline, ..worker.create_request() };
         match Sandbox::from_request(worker, request).await {
-            Err(_) if deadline.elapsed().is_ok() && lifetime < worker.patience => lifetime *= 2,
+            Err(_) if deadline.elapsed().is_ok() && lifetime < worker.timeout => lifetime *= 2,
             created => break created?,
         }
     };
@@ -245,12 +245,12 @@ async fn destroy_twice(worker: &Worker) -> Checked {
     let (first, second) = tokio::join!(destroy(), destroy());
     first.and(second)?;
     let again = worker.destroy_once(Kind::Sandbox, &reference).await.succeeds("Destroy again")?;
-    ensure_eq("the outcome", again, DestroyOutcome::Gone)
+    ensure_eq("the outcome", again.0, DestroyOutcome::Gone)
 }
 
 async fn destroy_unknown(worker: &Worker) -> Checked {
     let outcome = worker.destroy_once(Kind::Sandbox, &by_id(&new_id())).await;
-    ensure_eq("the outcome", outcome.succeeds("Destroy")?, DestroyOutcome::Gone)
+    ensure_eq("the outcome", outcome.succeeds("Destroy")?.0, DestroyOutcome::Gone)
 }
 
 async fn destroy_during_create(worker: &Worker) -> Checked {

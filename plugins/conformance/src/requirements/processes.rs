@@ -6,10 +6,10 @@ use futures::future::try_join_all;
 use leasehold_proto::provider::v1::exec_request::Input;
 use leasehold_proto::provider::v1::{self as pb, Signal};
 
-use crate::failure::{Checked, ensure, ensure_eq};
+use crate::assert::{Checked, ensure, ensure_eq};
 use crate::sandbox::Sandbox;
 
-super::requirements! {
+super::table::requirements! {
     "exec.timeout" [Exec] InSandbox(timeout):
         "A timeout kills every descendant, also in a new session, and is reported as such.";
     "exec.cancel" [Exec] InSandbox(cancel):
@@ -25,7 +25,7 @@ super::requirements! {
 }
 
 /// A child, one in a new session, and an orphan in a new session. Says `up` once they all run.
-const FAMILY: &str = r#"echo $$ > parent.pid
+const PROCESS_TREE: &str = r#"echo $$ > parent.pid
     sleep 3600 & echo $! > child.pid
     setsid sh -c 'echo $$ > session.pid; exec sleep 3600' &
     (setsid sh -c 'echo $$ > orphan.pid; exec sleep 3600' &)
@@ -37,29 +37,29 @@ async fn timeout(sandbox: &Sandbox) -> Checked {
         timeout: limit.try_into().ok(),
         ..sandbox.script(script)
     };
-    sandbox.output(limited("sleep 0.2", sandbox.worker.patience)).await?;
-    // If the time runs out before the family is whole, the next one gets longer.
+    sandbox.output(limited("sleep 0.2", sandbox.worker.timeout)).await?;
+    // If the timeout fires before all the processes have started, retry with a longer one.
     let mut limit = Duration::from_secs(1);
     loop {
-        let mut command = sandbox.spawn(limited(FAMILY, limit)).await?;
+        let mut command = sandbox.spawn(limited(PROCESS_TREE, limit)).await?;
         let result = command.finish().await?;
         ensure(result.timed_out, "`timed_out`", (result, command.both_streams()))?;
         if command.text() == "up\n" {
-            return sandbox.await_deaths("after the timeout").await;
+            return sandbox.await_no_processes("after the timeout").await;
         }
         limit *= 2;
-        ensure(limit < sandbox.worker.patience, "the output so far", command.both_streams())?;
+        ensure(limit < sandbox.worker.timeout, "the output so far", command.both_streams())?;
         sandbox.sh("rm -f *.pid").await?;
     }
 }
 
 async fn cancel(sandbox: &Sandbox) -> Checked {
     let mut bystander = sandbox.spawn(sandbox.program(&["cat"])).await?;
-    let mut command = sandbox.spawn(sandbox.script(FAMILY)).await?;
+    let mut command = sandbox.spawn(sandbox.script(PROCESS_TREE)).await?;
     command.read_until("up").await?;
-    ensure_eq("the number of its processes", sandbox.living().await?.len(), 4)?;
+    ensure_eq("the number of its processes", sandbox.live_processes().await?.len(), 4)?;
     drop(command);
-    sandbox.await_deaths("after the cancel").await?;
+    sandbox.await_no_processes("after the cancel").await?;
     bystander.close_stdin();
     bystander.exits_with(0).await
 }
@@ -70,9 +70,9 @@ async fn signal(sandbox: &Sandbox) -> Checked {
         let mut command = sandbox.spawn(sandbox.script(script)).await?;
         command.read_until("up").await?;
         command.send(Input::Signal(signal.into()));
-        command.dies_of(signal).await?;
+        command.killed_by(signal).await?;
         ensure_eq("stdout and stderr", command.both_streams(), ["up\n", ""])?;
-        sandbox.await_deaths("in the group after the signal").await?;
+        sandbox.await_no_processes("in the group after the signal").await?;
     }
     // A command that a shell started with `&` could not catch SIGINT.
     for (signal, name) in [(Signal::Int, "INT"), (Signal::Usr1, "USR1")] {
@@ -89,19 +89,19 @@ async fn background_child(sandbox: &Sandbox) -> Checked {
     let said = sandbox.sh("sleep 3600 & echo $! > child.pid; echo hi").await?;
     ensure_eq("the output", said, "hi\n")?;
     sandbox.sh("sleep 0.5").await?;
-    ensure_eq("what still runs", sandbox.living().await?, ["child.pid"])?;
+    ensure_eq("what still runs", sandbox.live_processes().await?, ["child.pid"])?;
     sandbox.sh("kill $(cat child.pid)").await.map(drop)
 }
 
 async fn side_by_side(sandbox: &Sandbox) -> Checked {
-    let meet = ": > $$.here; until [ $(ls | wc -l) -ge 8 ]; do sleep 0.1; done";
-    try_join_all((0..8).map(|_| sandbox.sh(meet))).await?;
+    let rendezvous = ": > $$.here; until [ $(ls | wc -l) -ge 8 ]; do sleep 0.1; done";
+    try_join_all((0..8).map(|_| sandbox.sh(rendezvous))).await?;
 
     let script = "echo $$ > other.pid; echo up; exec sleep 3600";
     let mut other = sandbox.spawn(sandbox.script(script)).await?;
     other.read_until("up").await?;
     sandbox.sh("kill $(cat other.pid)").await?;
-    other.dies_of(Signal::Term).await
+    other.killed_by(Signal::Term).await
 }
 
 async fn detachable(sandbox: &Sandbox) -> Checked {

@@ -6,12 +6,12 @@ use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason, Sandbox
 use tonic::Status;
 
 use crate::archive::{Tree, parts};
+use crate::assert::{Checked, Expect, ensure, ensure_eq, skipped};
 use crate::command::Command;
-use crate::failure::{Answer, Checked, ensure, ensure_eq, skipped};
 use crate::sandbox::Sandbox;
 use crate::worker::{Kind, Worker, by_id, new_id};
 
-super::requirements! {
+super::table::requirements! {
     "scope.wrong-account" [] OnWorker(wrong_account):
         "Every call that names another account answers ACCOUNT_MISMATCH, and does nothing.";
     "scope.other-deployment" [] OnWorker(other_deployment):
@@ -38,7 +38,7 @@ pub(super) fn optional_calls(sandbox: &Sandbox) -> Vec<Call<'_>> {
     vec![
         call("List", List, worker.list_page(Kind::Sandbox, 0, String::new())),
         call("Start", Start, worker.start(reference)),
-        call("Stop", Stop, worker.stop(reference, worker.in_time())),
+        call("Stop", Stop, worker.stop(reference, worker.not_after())),
         call("KeepAlive", KeepAlive, worker.keep_alive(reference)),
         call("GetAccess", SshAccess, worker.access(reference, super::access::TTL)),
         call("Exec", Exec, Command::start(worker, sandbox.script(":"))),
@@ -57,9 +57,9 @@ async fn wrong_account(worker: &Worker) -> Checked {
         return Err(skipped("The worker cannot know its account."));
     }
     let sandbox = Sandbox::new(worker).await?;
-    let mut astray = sandbox.clone();
-    astray.worker.scope.account = format!("another-account-{}", new_id());
-    let (wrong, unknown) = (&astray.worker, by_id(&new_id()));
+    let mut misdirected = sandbox.clone();
+    misdirected.worker.scope.account = format!("another-account-{}", new_id());
+    let (wrong, unknown) = (&misdirected.worker, by_id(&new_id()));
 
     for reference in [&unknown, &sandbox.reference] {
         wrong.get(reference).await.fails_with("Get", MISMATCH)?;
@@ -68,7 +68,7 @@ async fn wrong_account(worker: &Worker) -> Checked {
     let request = wrong.create_request();
     wrong.create(request.clone()).await.fails_with("Create", MISMATCH)?;
     worker.ensure_absent(Kind::Sandbox, &request.sandbox_id, "after a refused Create").await?;
-    for (call, capability, send) in optional_calls(&astray) {
+    for (call, capability, send) in optional_calls(&misdirected) {
         if worker.can(capability) {
             send.await.fails_with(call, MISMATCH)?;
         }
@@ -86,17 +86,14 @@ async fn other_deployment(worker: &Worker) -> Checked {
     // Not even the right handle may open it.
     for reference in [by_id(&sandbox.reference.id), sandbox.reference.clone()] {
         let seen = Sandbox { worker: worker.as_another_deployment(), reference, ..sandbox.clone() };
-        let stranger = &seen.worker;
-        stranger
-            .get(&seen.reference)
-            .await
-            .fails_with("a stranger's Get", ErrorReason::NotFound)?;
+        let other = &seen.worker;
+        other.get(&seen.reference).await.fails_with("a stranger's Get", ErrorReason::NotFound)?;
         for (call, capability, send) in optional_calls(&seen) {
             if worker.can(capability) && capability != Capability::List {
                 send.await.fails_with(&format!("a stranger's {call}"), ErrorReason::NotFound)?;
             }
         }
-        stranger.destroy(Kind::Sandbox, &seen.reference).await?;
+        other.destroy(Kind::Sandbox, &seen.reference).await?;
         sandbox.ensure_state("after a stranger's Destroy", SandboxState::Running).await?;
     }
     Ok(())

@@ -5,11 +5,11 @@ use leasehold_proto::provider::v1::exec_result::Status as Exit;
 use leasehold_proto::provider::v1::{Capability, ErrorReason, SandboxState};
 
 use super::scopes::{await_listing, optional_calls};
-use crate::failure::{Answer, Checked, ensure, ensure_eq};
+use crate::assert::{Checked, Expect, ensure, ensure_eq};
 use crate::sandbox::Sandbox;
 use crate::worker::{Kind, Worker, a_minute_ago, by_id, new_id};
 
-super::requirements! {
+super::table::requirements! {
     "start.running" [Start] OnWorker(start_running):
         "Start does nothing to a running sandbox, and answers NOT_FOUND for an unknown one.";
     "stop.and-start" [Stop, Start] OnWorker(stop_and_start):
@@ -55,7 +55,7 @@ async fn stop_and_start(worker: &Worker) -> Checked {
         sandbox.sh(&format!("echo kept > file; chmod 600 file; {START_PULSE}")).await?;
     }
     for call in ["Stop", "a second Stop"] {
-        worker.stop(&sandbox.reference, worker.in_time()).await.succeeds(call)?;
+        worker.stop(&sandbox.reference, worker.not_after()).await.succeeds(call)?;
         sandbox.ensure_state(&format!("after {call}"), SandboxState::Stopped).await?;
     }
     for (call, capability, send) in optional_calls(&sandbox) {
@@ -87,13 +87,13 @@ async fn stop_too_late(worker: &Worker) -> Checked {
 
 async fn destroy_stopped(worker: &Worker) -> Checked {
     let reference = Sandbox::new(worker).await?.reference;
-    worker.stop(&reference, worker.in_time()).await.succeeds("Stop")?;
+    worker.stop(&reference, worker.not_after()).await.succeeds("Stop")?;
     if worker.can(Capability::List) {
         await_listing(worker, Kind::Sandbox, std::slice::from_ref(&reference.id)).await?;
     }
     worker.destroy(Kind::Sandbox, &by_id(&reference.id)).await?;
     worker.ensure_absent(Kind::Sandbox, &reference.id, "after GONE").await?;
-    let stopped = worker.stop(&reference, worker.in_time()).await;
+    let stopped = worker.stop(&reference, worker.not_after()).await;
     stopped.fails_with("Stop after GONE", ErrorReason::NotFound)
 }
 

@@ -5,11 +5,11 @@ use leasehold_proto::provider::v1::{
 };
 
 use super::scopes::await_listing;
-use crate::failure::{Answer, Checked, ensure, ensure_eq};
+use crate::assert::{Checked, Expect, ensure, ensure_eq};
 use crate::sandbox::Sandbox;
 use crate::worker::{Kind, Worker, a_minute_ago, by_id, new_id};
 
-super::requirements! {
+super::table::requirements! {
     "template.files" [Templates, Exec] OnWorker(files):
         "A sandbox made from a template has the files of the capture, as a copy of its own.";
     "template.independent" [Templates] OnWorker(independent):
@@ -46,7 +46,7 @@ fn from_template(worker: &Worker, template: &pb::Ref) -> pb::CreateRequest {
 }
 
 /// A backend may stop a sandbox to capture it. The core then starts it again.
-async fn wake(sandbox: &Sandbox) -> Checked {
+async fn start_again(sandbox: &Sandbox) -> Checked {
     if sandbox.worker.can(Capability::Start) {
         sandbox.worker.start(&sandbox.reference).await.succeeds("Start after a capture")?;
     }
@@ -59,7 +59,7 @@ async fn files(worker: &Worker) -> Checked {
         .sh("mkdir bin; echo 'echo captured' > bin/tool; chmod +x bin/tool; ln -s bin/tool link")
         .await?;
     let template = capture(&source).await?;
-    wake(&source).await?;
+    start_again(&source).await?;
     source.sh("echo 'echo changed in the source' > bin/tool").await?;
     for _ in 0..2 {
         let copy = Sandbox::from_request(worker, from_template(worker, &template)).await?;
@@ -100,14 +100,14 @@ async fn too_late(worker: &Worker) -> Checked {
 
 async fn other_deployment(worker: &Worker) -> Checked {
     let template = capture(&Sandbox::new(worker).await?).await?;
-    let stranger = worker.as_another_deployment();
-    let found = stranger.get_template(&template).await;
+    let other = worker.as_another_deployment();
+    let found = other.get_template(&template).await;
     found.fails_with("a stranger's GetTemplate", ErrorReason::NotFound)?;
     if worker.can(Capability::List) {
-        let listed = stranger.list(Kind::Template, 0).await?;
+        let listed = other.list(Kind::Template, 0).await?;
         ensure(listed.is_empty(), "an empty listing for a new deployment", listed)?;
     }
-    stranger.destroy(Kind::Template, &template).await?;
+    other.destroy(Kind::Template, &template).await?;
     let found =
         worker.get_template(&template).await.succeeds("GetTemplate after a stranger's destroy")?;
     ensure_eq("its state", found.state(), TemplateState::Ready)
@@ -117,7 +117,7 @@ async fn paged(worker: &Worker) -> Checked {
     let (source, mut ids) = (Sandbox::new(worker).await?, Vec::new());
     for _ in 0..2 {
         ids.push(capture(&source).await?.id);
-        wake(&source).await?;
+        start_again(&source).await?;
     }
     ids.sort();
     await_listing(worker, Kind::Template, &ids).await?;

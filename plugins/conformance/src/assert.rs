@@ -1,4 +1,4 @@
-//! How a check ends early, and the ways in which it compares an answer with the rule.
+//! The assertions that checks use. A failed one ends its check, through `?`, with an `Outcome`.
 
 use std::fmt::{Debug, Display};
 
@@ -10,7 +10,7 @@ use crate::Outcome;
 
 const MAX_SHOWN_CHARS: usize = 400;
 
-/// A check goes on for as long as it has no outcome, and has passed if it gets to its end.
+/// `Err` ends a check as failed or skipped. A check that returns `Ok` has passed.
 pub(crate) type Checked<T = ()> = Result<T, Outcome>;
 
 pub(crate) fn failed(expected: impl Display, happened: impl Display) -> Outcome {
@@ -33,7 +33,7 @@ pub(crate) fn ensure_eq<A: Debug + PartialEq<E>, E: Debug>(
     ensure(actual == expected, format_args!("{what} to be {}", shown(&expected)), actual)
 }
 
-/// As [`ensure_eq`], for more bytes than anyone would read.
+/// As [`ensure_eq`], for data that is too large to print.
 pub(crate) fn ensure_same_bytes(what: &str, actual: &[u8], expected: &[u8]) -> Checked {
     if actual == expected {
         return Ok(());
@@ -72,13 +72,13 @@ pub(crate) fn describe(status: &Status) -> String {
     }
 }
 
-/// What a worker answered to a call.
-pub(crate) trait Answer<T> {
+/// Assertions on the result of a call to the worker.
+pub(crate) trait Expect<T> {
     fn succeeds(self, call: &str) -> Checked<T>;
     fn fails_with(self, call: &str, expected: ErrorReason) -> Checked;
 }
 
-impl<T> Answer<T> for Result<T, Status> {
+impl<T> Expect<T> for Result<T, Status> {
     fn succeeds(self, call: &str) -> Checked<T> {
         self.map_err(|status| failed(format_args!("{call} to succeed"), describe(&status)))
     }
