@@ -1,11 +1,11 @@
-//! Finds Postgres's programs: where the user says, else installed, else downloaded.
+//! Finds Postgres's programs: in LEASEHOLD_POSTGRES_BIN, else an installation, else a download.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use crate::download::{self, Download};
-use crate::error::{Fault, Result};
+use crate::error::{ErrorKind, Result};
 
 const OLDEST_MAJOR: u32 = 14;
 
@@ -21,18 +21,18 @@ const PACKAGED: &[(&str, &str, &str)] = &[
 
 /// The places to look, in order.
 pub(crate) struct Sources {
-    pub(crate) chosen: Option<PathBuf>,
+    pub(crate) explicit: Option<PathBuf>,
     pub(crate) installed: Vec<PathBuf>,
     pub(crate) download: Option<Download>,
 }
 
 impl Sources {
     pub(crate) fn from_env() -> Self {
-        let chosen = env::var_os("LEASEHOLD_POSTGRES_BIN").filter(|dir| !dir.is_empty());
+        let explicit = env::var_os("LEASEHOLD_POSTGRES_BIN").filter(|dir| !dir.is_empty());
         // Packages come first: as root, PATH often leads into a home that no one else can enter.
         let mut installed = packaged_dirs();
         installed.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
-        Self { chosen: chosen.map(PathBuf::from), installed, download: Download::from_env() }
+        Self { explicit: explicit.map(PathBuf::from), installed, download: Download::from_env() }
     }
 
     /// The directory of a Postgres of this major version, or of any supported one.
@@ -41,20 +41,20 @@ impl Sources {
             Some(major) => format!("Postgres {major} (which made the existing data)"),
             None => format!("Postgres {OLDEST_MAJOR} or later"),
         };
-        let suits = |found: u32| major.map_or(found >= OLDEST_MAJOR, |major| found == major);
+        let is_suitable = |found: u32| major.map_or(found >= OLDEST_MAJOR, |major| found == major);
         let usable = |dir: &PathBuf| {
             let dir = fs::canonicalize(dir.join("initdb")).ok()?.parent()?.to_owned();
-            major_version(&dir).is_some_and(suits).then_some(dir)
+            major_version(&dir).is_some_and(is_suitable).then_some(dir)
         };
-        if let Some(dir) = &self.chosen {
-            return usable(dir).ok_or(Fault::BadOverride { dir: dir.clone(), wanted });
+        if let Some(dir) = &self.explicit {
+            return usable(dir).ok_or(ErrorKind::BadOverride { dir: dir.clone(), wanted });
         }
         if let Some(dir) = self.installed.iter().find_map(usable) {
             return Ok(dir);
         }
         let why_not_fetched = match &self.download {
             None => "downloading is off, or there is no build for this system".to_owned(),
-            Some(download) if download.is_default() && !suits(download::MAJOR) => {
+            Some(download) if download.is_default() && !is_suitable(download::MAJOR) => {
                 format!("the build to download is Postgres {}", download::MAJOR)
             }
             Some(download) => match download.fetch().await {
@@ -67,7 +67,7 @@ impl Sources {
         };
         let os_release = fs::read_to_string("/etc/os-release").unwrap_or_default();
         let install = install_command(&os_release, major);
-        Err(Fault::NotInstalled { wanted, why_not_fetched, install })
+        Err(ErrorKind::NotInstalled { wanted, why_not_fetched, install })
     }
 }
 
@@ -92,7 +92,7 @@ fn major_version(dir: &Path) -> Option<u32> {
 
 fn install_command(os_release: &str, major: Option<u32>) -> String {
     let ids: String = os_release.lines().filter(|line| line.starts_with("ID")).collect();
-    let versioned = |joint: &str| major.map(|major| format!("{joint}{major}")).unwrap_or_default();
+    let versioned = |sep: &str| major.map(|major| format!("{sep}{major}")).unwrap_or_default();
     if cfg!(target_os = "macos") {
         format!("brew install postgresql@{}", major.unwrap_or(download::MAJOR))
     } else if ids.contains("alpine") {
@@ -122,15 +122,15 @@ mod tests {
 
     #[tokio::test]
     async fn data_of_a_version_that_is_not_installed_names_that_version() {
-        let sources = Sources { chosen: None, download: None, ..Sources::from_env() };
+        let sources = Sources { explicit: None, download: None, ..Sources::from_env() };
         let error = sources.find(Some(99)).await.unwrap_err().to_string();
         assert!(error.contains("Postgres 99") && error.contains("Install it with"), "{error}");
     }
 
     #[tokio::test]
     async fn a_wrong_override_is_not_passed_over() {
-        let chosen = Some("/nonexistent".into());
-        let sources = Sources { chosen, download: None, ..Sources::from_env() };
-        assert!(matches!(sources.find(None).await, Err(Fault::BadOverride { .. })));
+        let explicit = Some("/nonexistent".into());
+        let sources = Sources { explicit, download: None, ..Sources::from_env() };
+        assert!(matches!(sources.find(None).await, Err(ErrorKind::BadOverride { .. })));
     }
 }

@@ -16,15 +16,15 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use crate::binaries::Sources;
-use crate::error::{Doing, Fault, Result};
-use crate::process::{INHERITED_DIR, POLL, Process};
-use crate::user::{User, hand_over};
+use crate::error::{Context, ErrorKind, Result};
+use crate::process::{INHERITED_DIR, POLL_INTERVAL, Process};
+use crate::user::{User, chown_to};
 
 const SOCKET: &str = ".s.PGSQL.5432";
 /// The limit on macOS. Linux allows 107.
 const MAX_SOCKET_PATH: usize = 103;
 /// How long initdb, recovery or a shutdown may take.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Durability {
@@ -49,15 +49,15 @@ impl Cluster {
         dir: &Path,
         durability: Durability,
     ) -> Result<Self> {
-        fs::create_dir_all(dir).doing("create", dir)?;
-        let dir = dir.canonicalize().doing("resolve", dir)?;
-        fs::set_permissions(&dir, fs::Permissions::from_mode(0o700)).doing("protect", &dir)?;
+        fs::create_dir_all(dir).context("create", dir)?;
+        let dir = dir.canonicalize().context("resolve", dir)?;
+        fs::set_permissions(&dir, fs::Permissions::from_mode(0o700)).context("protect", &dir)?;
         // A child between fork and exec can hold a released lock for a moment longer.
         let lock = lock(&dir, Duration::from_secs(2)).await?;
 
         let home = dir.join("cluster");
         let user = User::for_cluster(&home)?;
-        private_dir(&home, user).doing("create", &home)?;
+        private_dir(&home, user).context("create", &home)?;
         let version = fs::read_to_string(home.join("data/PG_VERSION")).unwrap_or_default();
         let bin_dir = sources.find(version.trim().parse().ok()).await?;
         let short_socket_dir = short_socket_dir(&home);
@@ -73,7 +73,7 @@ impl Cluster {
         self.dir.join("cluster/data")
     }
 
-    /// [`home`](Self::home) as Postgres's programs must name it.
+    /// The path by which Postgres's programs reach [`home`](Self::home).
     fn home_inside(&self) -> String {
         match self.user {
             Some(_) => INHERITED_DIR.to_owned(),
@@ -90,17 +90,17 @@ impl Cluster {
     pub(crate) async fn initialize(&self) -> Result<String> {
         let password_file = self.dir.join("password");
         if self.data_dir().exists() {
-            return fs::read_to_string(&password_file).doing("read", &password_file);
+            return fs::read_to_string(&password_file).context("read", &password_file);
         }
-        let locked = lock(&self.home(), PATIENCE).await?;
-        let (staging, handed) = (self.home().join("data.new"), self.home().join("password"));
+        let locked = lock(&self.home(), TIMEOUT).await?;
+        let (staging, pwfile) = (self.home().join("data.new"), self.home().join("password"));
         if staging.exists() {
-            fs::remove_dir_all(&staging).doing("remove", &staging)?;
+            fs::remove_dir_all(&staging).context("remove", &staging)?;
         }
         let password = hex::encode(rand::random::<[u8; 16]>());
         self.write_private(&password_file, &password)?;
-        self.write_private(&handed, &password)?;
-        hand_over(&handed, self.user).doing("hand over", &handed)?;
+        self.write_private(&pwfile, &password)?;
+        chown_to(&pwfile, self.user).context("hand over", &pwfile)?;
 
         let home = self.home_inside();
         let mut args =
@@ -111,16 +111,16 @@ impl Cluster {
         if self.durability == Durability::Throwaway {
             args.extend(["--no-sync", "--wal-segsize=1"].map(String::from));
         }
-        match self.spawn("initdb", &args, locked)?.wait(PATIENCE).await {
+        match self.spawn("initdb", &args, locked)?.wait(TIMEOUT).await {
             Some(status) if status.success() => {}
             Some(status) => return Err(self.failure("initdb", format!("failed ({status})"))),
             None => return Err(self.failure("initdb", "did not finish in time".into())),
         }
-        fs::remove_file(&handed).doing("remove", &handed)?;
-        fs::rename(&staging, self.data_dir()).doing("rename", &staging)?;
+        fs::remove_file(&pwfile).context("remove", &pwfile)?;
+        fs::rename(&staging, self.data_dir()).context("rename", &staging)?;
         if self.durability == Durability::Default {
             for dir in [&self.dir, &self.home()] {
-                File::open(dir).and_then(|dir| dir.sync_all()).doing("sync", dir)?;
+                File::open(dir).and_then(|dir| dir.sync_all()).context("sync", dir)?;
             }
         }
         Ok(password)
@@ -128,15 +128,15 @@ impl Cluster {
 
     /// Starts the server, and returns once it takes connections.
     pub(crate) async fn serve(&self, overrides: &[&str]) -> Result<Process> {
-        let locked = lock(&self.home(), PATIENCE).await?;
+        let locked = lock(&self.home(), TIMEOUT).await?;
         let socket_dir = match &self.short_socket_dir {
             Some(dir) => {
-                private_dir(dir, self.user).doing("create", dir)?;
+                private_dir(dir, self.user).context("create", dir)?;
                 dir.display().to_string()
             }
             None => self.home_inside(),
         };
-        self.forget_dead_server();
+        self.remove_stale_lock_files();
 
         let mut args = vec!["-D".into(), format!("{}/data", self.home_inside())];
         args.extend(["-k".into(), socket_dir]);
@@ -150,24 +150,24 @@ impl Cluster {
         let mut server = self.spawn("postgres", &args, locked)?;
         let pid = server.id().to_string();
         let pid_file = self.dir.join("server.pid");
-        fs::write(&pid_file, &pid).doing("write", &pid_file)?;
+        fs::write(&pid_file, &pid).context("write", &pid_file)?;
 
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             let lines = self.postmaster_lines();
             if lines.first() == Some(&pid) && lines.get(7).is_some_and(|state| state == "ready") {
                 return Ok(server);
             }
-            if let Some(status) = server.wait(POLL).await {
+            if let Some(status) = server.wait(POLL_INTERVAL).await {
                 return Err(self.failure("Postgres", format!("did not start ({status})")));
             }
         }
         Err(self.failure("Postgres", "did not become ready in time".into()))
     }
 
-    /// Postgres takes any process with its last id for a rival. The lock has shown that the server
-    /// which we started is gone; one that someone started by hand is left for Postgres to judge.
-    fn forget_dead_server(&self) {
+    /// Postgres refuses to start if any process has the pid in its lock file. Our lock proves that
+    /// the server which we started is gone, so remove its files. Leave those of any other server.
+    fn remove_stale_lock_files(&self) {
         let ours = fs::read_to_string(self.dir.join("server.pid")).ok();
         if ours.is_some() && self.postmaster_lines().first() == ours.as_ref() {
             let socket_dir = self.short_socket_dir.clone().unwrap_or_else(|| self.home());
@@ -183,22 +183,22 @@ impl Cluster {
 
     fn spawn(&self, program: &str, args: &[String], locked: File) -> Result<Process> {
         let (program, log) = (self.bin_dir.join(program), self.dir.join("postgres.log"));
-        let log = File::options().create(true).append(true).open(&log).doing("open", &log)?;
-        Process::spawn(&program, args, self.user, locked, log).doing("run", &program)
+        let log = File::options().create(true).append(true).open(&log).context("open", &log)?;
+        Process::spawn(&program, args, self.user, locked, log).context("run", &program)
     }
 
     pub(crate) fn write_private(&self, path: &Path, text: &str) -> Result<()> {
         let _ = fs::remove_file(path);
         let file = File::options().write(true).create_new(true).mode(0o600).open(path);
-        let mut file = file.doing("create", path)?;
-        file.write_all(text.as_bytes()).doing("write", path)?;
+        let mut file = file.context("create", path)?;
+        file.write_all(text.as_bytes()).context("write", path)?;
         match self.durability {
-            Durability::Default => file.sync_all().doing("sync", path),
+            Durability::Default => file.sync_all().context("sync", path),
             Durability::Throwaway => Ok(()),
         }
     }
 
-    pub(crate) fn failure(&self, program: &'static str, outcome: String) -> Fault {
+    pub(crate) fn failure(&self, program: &'static str, outcome: String) -> ErrorKind {
         let log = fs::read(self.dir.join("postgres.log")).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
         let lines: Vec<_> = log.lines().collect();
@@ -210,7 +210,7 @@ impl Cluster {
                 user.uid, self.bin_dir
             );
         }
-        Fault::Failed { program, outcome, log }
+        ErrorKind::Failed { program, outcome, log }
     }
 }
 
@@ -222,15 +222,15 @@ impl Drop for Cluster {
     }
 }
 
-async fn lock(dir: &Path, patience: Duration) -> Result<File> {
-    let file = File::open(dir).doing("open", dir)?;
-    let deadline = Instant::now() + patience;
+async fn lock(dir: &Path, timeout: Duration) -> Result<File> {
+    let file = File::open(dir).context("open", dir)?;
+    let deadline = Instant::now() + timeout;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(file),
-            Err(fs::TryLockError::Error(cause)) => return Err(cause).doing("lock", dir),
-            Err(_) if Instant::now() > deadline => return Err(Fault::InUse(dir.to_owned())),
-            Err(_) => tokio::time::sleep(POLL).await,
+            Err(fs::TryLockError::Error(cause)) => return Err(cause).context("lock", dir),
+            Err(_) if Instant::now() > deadline => return Err(ErrorKind::InUse(dir.to_owned())),
+            Err(_) => tokio::time::sleep(POLL_INTERVAL).await,
         }
     }
 }
@@ -244,11 +244,11 @@ fn private_dir(dir: &Path, user: Option<User>) -> io::Result<()> {
     if !(found.is_dir() && ours) {
         return Err(io::Error::other("it belongs to another user; run as that user, or remove it"));
     }
-    hand_over(dir, user)
+    chown_to(dir, user)
 }
 
-/// A stand-in for `home` if that is too long for a socket, or would need quoting in a URL or a
-/// list of hosts. It is the same on every start, and so is the URL.
+/// A short socket directory, if `home` is too long for a socket, or would need quoting in a
+/// URL or a list of hosts. It is the same on every start, and so is the URL.
 fn short_socket_dir(home: &Path) -> Option<PathBuf> {
     let bytes = home.as_os_str().as_encoded_bytes();
     let plain = bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(byte));

@@ -64,7 +64,7 @@ impl Download {
             .read_timeout(STALL_TIMEOUT)
             .timeout(TOTAL_TIMEOUT)
             .build()
-            .map_err(explain)?;
+            .map_err(io_error)?;
         let expected = match &self.sha256 {
             Some(pinned) => pinned.clone(),
             None => {
@@ -92,9 +92,9 @@ async fn get(
     out: &mut impl Write,
 ) -> io::Result<String> {
     let response = client.get(url).send().await;
-    let mut response = response.and_then(reqwest::Response::error_for_status).map_err(explain)?;
+    let mut response = response.and_then(reqwest::Response::error_for_status).map_err(io_error)?;
     let (mut hasher, mut size) = (Sha256::new(), 0);
-    while let Some(chunk) = response.chunk().await.map_err(explain)? {
+    while let Some(chunk) = response.chunk().await.map_err(io_error)? {
         size += chunk.len() as u64;
         if size > limit {
             return Err(io::Error::other(format!("the server sent more than {limit} bytes")));
@@ -105,8 +105,8 @@ async fn get(
     Ok(hex::encode(hasher.finalize()))
 }
 
-/// The whole chain of causes, without the URL: a mirror's may hold a password.
-fn explain(error: reqwest::Error) -> io::Error {
+/// Joins the whole chain of causes, without the URL, which for a mirror may hold a password.
+fn io_error(error: reqwest::Error) -> io::Error {
     let error: &dyn std::error::Error = &error.without_url();
     let causes = iter::successors(Some(error), |error| error.source());
     io::Error::other(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
@@ -185,7 +185,7 @@ mod tests {
 
     fn only_download(url: String, sha256: Option<String>, cache: &Path) -> Sources {
         let download = Some(Download { url, sha256, cache: cache.to_owned() });
-        Sources { chosen: None, installed: Vec::new(), download }
+        Sources { explicit: None, installed: Vec::new(), download }
     }
 
     #[tokio::test]

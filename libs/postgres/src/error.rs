@@ -1,4 +1,4 @@
-//! What can go wrong, each with its remedy.
+//! This crate's errors. Each message says what to do about it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 /// Why Postgres could not be started or stopped.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct Error(#[from] Fault);
+pub struct Error(#[from] ErrorKind);
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum ErrorKind {
     #[error(
         "{wanted} is not installed, and {why_not_fetched}. Install it with `{install}`, or set \
          LEASEHOLD_POSTGRES_BIN to the directory that holds `initdb`"
@@ -35,15 +35,15 @@ pub(crate) enum Fault {
     Io { action: &'static str, path: PathBuf, cause: io::Error },
 }
 
-pub(crate) type Result<T> = std::result::Result<T, Fault>;
+pub(crate) type Result<T> = std::result::Result<T, ErrorKind>;
 
-/// Says what was being done to which path when an I/O call failed.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T>;
+/// Adds the action and the path to an I/O error.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T>;
 }
 
-impl<T> Doing<T> for io::Result<T> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|cause| Fault::Io { action, path: path.to_owned(), cause })
+impl<T> Context<T> for io::Result<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|cause| ErrorKind::Io { action, path: path.to_owned(), cause })
     }
 }

@@ -17,8 +17,8 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::binaries::Sources;
-use crate::cluster::{Cluster, Durability, PATIENCE};
-use crate::error::Doing;
+use crate::cluster::{Cluster, Durability, TIMEOUT};
+use crate::error::Context;
 pub use crate::error::Error;
 use crate::process::Process;
 
@@ -82,7 +82,7 @@ impl Postgres {
     /// [`start`](Self::start) can take it up.
     pub async fn persist(self, dir: &Path) -> Result<(), Error> {
         self.stop().await?;
-        Ok(std::fs::rename(&self.cluster.dir, dir).doing("move the database to", dir)?)
+        Ok(std::fs::rename(&self.cluster.dir, dir).context("move the database to", dir)?)
     }
 
     /// Stops at once, so that the next start has to recover.
@@ -119,7 +119,7 @@ impl Postgres {
     async fn end(&self, signal: Signal) -> Result<(), Error> {
         let Some(mut server) = self.server().take() else { return Ok(()) };
         server.signal(signal);
-        match server.wait(PATIENCE).await {
+        match server.wait(TIMEOUT).await {
             Some(_) => Ok(()),
             None => Err(self.cluster.failure("Postgres", "did not stop in time".into()).into()),
         }

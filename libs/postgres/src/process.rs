@@ -11,18 +11,18 @@ use rustix::process::{Pid, Signal};
 
 use crate::user::User;
 
-/// Starts a watchdog and then becomes the program. The watchdog waits on a pipe from us, and takes
-/// end-of-file for our death. Unlike `PR_SET_PDEATHSIG`, that follows no one thread, and is portable.
+/// Starts a watchdog and then execs the program. The watchdog reads a pipe from us, and stops the
+/// program at end-of-file. Unlike `PR_SET_PDEATHSIG`, this is portable and not tied to one thread.
 ///
 /// Standard output arrives as the cluster's locked directory, and moves to descriptor 9.
-const TETHER: &str = r#"exec 8<&0 9<&1 </dev/null >&2
+const WATCHDOG: &str = r#"exec 8<&0 9<&1 </dev/null >&2
 (read -r _ <&8 || kill -QUIT $$) &
 exec "$@" 8<&-"#;
 
 /// The cluster's directory as the program can reach it on Linux, whatever its parents' modes.
 pub(crate) const INHERITED_DIR: &str = "/proc/self/fd/9";
 
-pub(crate) const POLL: Duration = Duration::from_millis(5);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A running program. Dropping it stops the program at once.
 pub(crate) struct Process(Child);
@@ -37,7 +37,7 @@ impl Process {
         log: File,
     ) -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", TETHER, "leasehold-postgres"]).arg(program).args(args);
+        command.args(["-c", WATCHDOG, "leasehold-postgres"]).arg(program).args(args);
         command.env_clear().env("LC_ALL", "C").env("TZ", "UTC").current_dir("/");
         command.stdin(Stdio::piped()).stdout(locked_dir).stderr(log);
         // Ctrl-C reaches only the parent, which then stops things in order.
@@ -67,11 +67,11 @@ impl Process {
         }
     }
 
-    /// `None` if it still runs after `patience`.
-    pub(crate) async fn wait(&mut self, patience: Duration) -> Option<ExitStatus> {
-        let deadline = Instant::now() + patience;
+    /// `None` if it still runs after `timeout`.
+    pub(crate) async fn wait(&mut self, timeout: Duration) -> Option<ExitStatus> {
+        let deadline = Instant::now() + timeout;
         while self.exit_status().is_none() && Instant::now() < deadline {
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         self.exit_status()
     }

@@ -1,4 +1,4 @@
-//! What makes throwaway clusters cheap: most skip initdb, and none is left lying about for long.
+//! Temporary clusters: skips initdb where it can, and removes what killed processes left behind.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,8 +10,8 @@ use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use crate::cluster::Cluster;
-use crate::error::{Doing, Result};
-use crate::user::{User, hand_over};
+use crate::error::{Context, Result};
+use crate::user::{User, chown_to};
 
 const PREFIX: &str = "leasehold-postgres-";
 
@@ -19,14 +19,14 @@ const PREFIX: &str = "leasehold-postgres-";
 pub(crate) fn directory() -> Result<TempDir> {
     let parent = std::env::temp_dir();
     for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
-        if entry.file_name().to_string_lossy().starts_with(PREFIX) && is_abandoned(&entry) {
+        if entry.file_name().to_string_lossy().starts_with(PREFIX) && is_stale(&entry) {
             let _ = fs::remove_dir_all(entry.path());
         }
     }
-    tempfile::Builder::new().prefix(PREFIX).tempdir().doing("create a directory in", &parent)
+    tempfile::Builder::new().prefix(PREFIX).tempdir().context("create a directory in", &parent)
 }
 
-fn is_abandoned(entry: &fs::DirEntry) -> bool {
+fn is_stale(entry: &fs::DirEntry) -> bool {
     let me = rustix::process::geteuid().as_raw();
     // The owner takes the lock before it makes `cluster`.
     entry.metadata().is_ok_and(|found| found.is_dir() && found.uid() == me)
@@ -38,32 +38,32 @@ fn is_abandoned(entry: &fs::DirEntry) -> bool {
 /// keeps a fresh one in memory and copies that.
 pub(crate) async fn initialize(cluster: &Cluster) -> Result<String> {
     static USED_BEFORE: AtomicBool = AtomicBool::new(false);
-    static FRESH: OnceCell<Image> = OnceCell::const_new();
+    static FRESH: OnceCell<Snapshot> = OnceCell::const_new();
 
     if !USED_BEFORE.swap(true, Ordering::Relaxed) {
         return cluster.initialize().await;
     }
     let data = cluster.data_dir();
     let capture = || async {
-        let mut image = Image { password: cluster.initialize().await?, entries: Vec::new() };
-        image.read(&data, Path::new("")).doing("read", &data)?;
-        Result::Ok(image)
+        let mut snapshot = Snapshot { password: cluster.initialize().await?, entries: Vec::new() };
+        snapshot.read(&data, Path::new("")).context("read", &data)?;
+        Result::Ok(snapshot)
     };
-    let image = FRESH.get_or_try_init(capture).await?;
+    let snapshot = FRESH.get_or_try_init(capture).await?;
     if !data.exists() {
-        image.write(&data, cluster.user).doing("write", &data)?;
-        cluster.write_private(&cluster.dir.join("password"), &image.password)?;
+        snapshot.write(&data, cluster.user).context("write", &data)?;
+        cluster.write_private(&cluster.dir.join("password"), &snapshot.password)?;
     }
-    Ok(image.password.clone())
+    Ok(snapshot.password.clone())
 }
 
-struct Image {
+struct Snapshot {
     password: String,
     /// Parents come first. A directory has no content.
     entries: Vec<(PathBuf, Option<Vec<u8>>)>,
 }
 
-impl Image {
+impl Snapshot {
     fn read(&mut self, root: &Path, path: &Path) -> io::Result<()> {
         let full = root.join(path);
         if !full.is_dir() {
@@ -81,7 +81,7 @@ impl Image {
                 Some(content) => fs::write(&path, content)?,
                 None => fs::DirBuilder::new().mode(0o700).create(&path)?,
             }
-            hand_over(&path, user)?;
+            chown_to(&path, user)?;
         }
         Ok(())
     }

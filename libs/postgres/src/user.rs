@@ -1,11 +1,11 @@
-//! Chooses who runs Postgres when we are root, as Postgres refuses to be.
+//! Chooses the user that runs Postgres when we are root, because Postgres refuses to run as root.
 
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
-use crate::error::{Fault, Result};
+use crate::error::{ErrorKind, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct User {
@@ -20,12 +20,12 @@ impl User {
             return Ok(None);
         }
         if !cfg!(target_os = "linux") {
-            return Err(Fault::Root("Leasehold can switch users only on Linux"));
+            return Err(ErrorKind::Root("Leasehold can switch users only on Linux"));
         }
         let owner = fs::metadata(dir).ok().map(|dir| Self { uid: dir.uid(), gid: dir.gid() });
         let user = owner.filter(|owner| owner.uid != 0);
         let user = user.or_else(|| ["postgres", "nobody"].into_iter().find_map(Self::named));
-        user.map(Some).ok_or(Fault::Root("there is no user `postgres` or `nobody`"))
+        user.map(Some).ok_or(ErrorKind::Root("there is no user `postgres` or `nobody`"))
     }
 
     fn named(name: &str) -> Option<Self> {
@@ -38,6 +38,6 @@ impl User {
 }
 
 /// Makes `path` the user's, if there is one to switch to.
-pub(crate) fn hand_over(path: &Path, user: Option<User>) -> io::Result<()> {
+pub(crate) fn chown_to(path: &Path, user: Option<User>) -> io::Result<()> {
     user.map_or(Ok(()), |user| lchown(path, Some(user.uid), Some(user.gid)))
 }

@@ -41,9 +41,9 @@ const CODES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
-/// The layer. A handler may record the fields `tenant` and `id` in its call's span.
+/// Traces and times each call. A handler may record `tenant` and `id` in its call's span.
 ///
-/// It observes only the methods that it was told of, so no caller can make up a label.
+/// It observes only known methods, so that callers cannot create arbitrary metric labels.
 #[derive(Clone)]
 pub struct ObserveCalls {
     methods: Arc<HashSet<Arc<str>>>,
@@ -120,7 +120,7 @@ where
         Box::pin(async move {
             let response = answer.await?;
             if let Some(call) = &mut call {
-                call.note_status(response.headers());
+                call.record_status(response.headers());
             }
             Ok(response.map(|inner| ObservedBody { inner, call }))
         })
@@ -148,7 +148,7 @@ impl<B: Body> Body for ObservedBody<B> {
         let Some(call) = this.call else { return this.inner.poll_frame(context) };
         let frame = ready!(call.span.in_scope(|| this.inner.poll_frame(context)));
         if let Some(trailers) = frame.as_ref().and_then(|it| it.as_ref().ok()?.trailers_ref()) {
-            call.note_status(trailers);
+            call.record_status(trailers);
         }
         Poll::Ready(frame)
     }
@@ -168,7 +168,7 @@ struct Call {
 }
 
 impl Call {
-    fn note_status(&mut self, headers: &HeaderMap) {
+    fn record_status(&mut self, headers: &HeaderMap) {
         if let Some(status) = headers.get("grpc-status") {
             self.code = Code::from_bytes(status.as_bytes());
         }

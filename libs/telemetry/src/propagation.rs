@@ -10,7 +10,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 const PARENT: &str = "traceparent";
 const STATE: &str = "tracestate";
-/// What the standard asks to be passed on.
+/// The length of `tracestate` that the standard requires to be propagated.
 const MAX_STATE_LEN: usize = 512;
 
 /// A span's place in a trace. As text it is the value of a `traceparent` header.

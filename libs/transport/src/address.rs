@@ -1,4 +1,4 @@
-//! Where a server listens, as people write it.
+//! Parses and prints the address of a server.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ pub enum Address {
     Unix(PathBuf),
 }
 
-/// A text that is no [`Address`].
+/// Text that is not a valid [`Address`].
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not an address; write HOST:PORT, https://HOST:PORT or unix:///ABSOLUTE/PATH")]
 pub struct InvalidAddress(String);
@@ -47,8 +47,8 @@ impl FromStr for Address {
 }
 
 fn authority(text: &str) -> Option<Authority> {
-    let is_whole = |it: &Authority| it.port().is_some() && !it.host().is_empty();
-    text.parse().ok().filter(is_whole).filter(|_| !text.contains('@'))
+    let is_complete = |it: &Authority| it.port().is_some() && !it.host().is_empty();
+    text.parse().ok().filter(is_complete).filter(|_| !text.contains('@'))
 }
 
 impl fmt::Display for Address {

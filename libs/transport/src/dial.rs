@@ -1,16 +1,20 @@
 //! The client's end of a connection.
 
 use std::fmt;
+use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use super::tls::{self, SecurityError};
-use super::*;
+use crate::address::{Address, is_loopback};
+use crate::tls::{self, SecurityError};
+use crate::{CONNECT_TIMEOUT, CONNECTION_WINDOW, MAX_FRAME_SIZE, PING_INTERVAL, STREAM_WINDOW};
 
-/// Whom a client trusts, and who it is. The default trusts the system's authorities.
+const PONG_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A client's TLS settings. The default trusts the system's certificate authorities.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ClientSecurity {
@@ -32,7 +36,7 @@ impl ClientSecurity {
     fn tls(&self) -> Result<ClientTlsConfig, SecurityError> {
         let mut config = match &self.ca_cert {
             Some(pem) => {
-                tls::authorities("the CA certificate", pem.as_bytes())?;
+                tls::root_store("the CA certificate", pem.as_bytes())?;
                 ClientTlsConfig::new()
                     .ca_certificate(Certificate::from_pem(tls::without_bom(pem.as_bytes())))
             }
@@ -55,7 +59,7 @@ pub struct ClientIdentity {
 }
 
 impl ClientIdentity {
-    /// Takes both as they are. [`Address::dialer`] checks them.
+    /// Validates neither: [`Address::dialer`] does that.
     pub fn from_pem(cert: impl Into<String>, key: impl Into<String>) -> Self {
         Self { cert: cert.into(), key: key.into() }
     }
@@ -67,7 +71,7 @@ impl fmt::Debug for ClientIdentity {
     }
 }
 
-/// An address with all that it takes to connect to it.
+/// An address, and the settings with which to connect to it.
 #[derive(Clone, Debug)]
 pub struct Dialer {
     address: Address,
@@ -119,8 +123,8 @@ impl Dialer {
     }
 
     /// A channel that hangs up when `hang_up` is cancelled.
-    pub(super) fn channel_until(&self, hang_up: CancellationToken) -> Channel {
-        let endpoint = self.endpoint.clone().executor(SpawnUntil(hang_up));
+    pub(super) fn channel_until(&self, close: CancellationToken) -> Channel {
+        let endpoint = self.endpoint.clone().executor(SpawnUntil(close));
         let Address::Unix(path) = self.address.clone() else { return endpoint.connect_lazy() };
         endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
             let path = path.clone();

@@ -1,8 +1,8 @@
 //! Connections that carry one call at a time.
 //!
 //! hyper cannot reset a call whose request stream is blocked by flow control, so a call with
-//! unbounded input can be cancelled for sure only by closing its connection. One whose call the
-//! server has ended has nothing left to cancel, and serves the next call.
+//! unbounded input can be cancelled reliably only by closing its connection. Once the server has
+//! ended a call there is nothing to cancel, so the connection is reused.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use super::Dialer;
 const MAX_IDLE: usize = 8;
 /// Short, since an idle connection does not notice that its peer has vanished.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(2);
-/// Input that crosses the end of its call can count as a fault, and h2 hangs up after 1,024.
+/// h2 may count input that arrives after its call has ended as an error, and hangs up after 1,024.
 const MAX_CALLS: u32 = 100;
 
 /// Hands out [`Exclusive`] connections to one address. Clones share the idle ones.
@@ -34,7 +34,7 @@ struct Pool {
 struct Connection {
     channel: Channel,
     calls: u32,
-    _hang_up: DropGuard,
+    _close_on_drop: DropGuard,
 }
 
 /// A connection that nobody else uses. Dropping this closes it, whatever is in flight.
@@ -59,9 +59,9 @@ impl ExclusivePool {
     pub fn take(&self) -> Exclusive {
         let idle = self.idle().pop();
         let connection = idle.map(|(_, connection)| connection).unwrap_or_else(|| {
-            let hang_up = CancellationToken::new();
-            let channel = self.0.dialer.channel_until(hang_up.clone());
-            Connection { channel, calls: 0, _hang_up: hang_up.drop_guard() }
+            let close = CancellationToken::new();
+            let channel = self.0.dialer.channel_until(close.clone());
+            Connection { channel, calls: 0, _close_on_drop: close.drop_guard() }
         });
         Exclusive { connection, pool: self.clone() }
     }

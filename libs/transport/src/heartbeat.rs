@@ -1,5 +1,5 @@
-//! Keeps a quiet stream open through proxies that close what carries no data, which do not count
-//! HTTP/2 pings. It also lets the reader tell a quiet stream from a dead connection.
+//! Heartbeat messages keep a quiet stream open through proxies, whose idle timeouts ignore HTTP/2
+//! pings. They also let the reader tell a quiet stream from a dead connection.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use futures::stream::BoxStream;
 use tonic::metadata::MetadataMap;
 use tonic::{Response, Status, Streaming};
 
-/// In a response, how many milliseconds its stream is silent at most. In a request, the wish for that.
+/// In a response, the longest silence on its stream, in milliseconds. In a request, asks for that.
 pub const HEADER: &str = "leasehold-heartbeat-ms";
-/// How many heartbeats may fail to come.
+/// How many missed heartbeats mean that the connection is dead.
 const MAX_MISSED: u32 = 3;
 
 /// The interval that the header gives.

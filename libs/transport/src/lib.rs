@@ -19,7 +19,7 @@ pub use self::exclusive::{Exclusive, ExclusivePool};
 pub use self::listen::{BindError, Listener};
 pub use self::tls::{SecurityError, ServerSecurity};
 
-/// What one stream may have in flight, and so what a stalled reader costs in memory.
+/// The bytes that one stream may have in flight, and so the memory that a stalled reader costs.
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Far above the stream window, so that stalled streams cannot block the others on a connection.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
@@ -29,4 +29,3 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Pings find a peer that vanished without closing the connection. Stock gRPC servers hang up on
 /// clients that ping more often than every five minutes, so a worker's clients leave it to TCP.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
-const PONG_TIMEOUT: Duration = Duration::from_secs(20);

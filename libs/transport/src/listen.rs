@@ -3,6 +3,7 @@
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::pin::pin;
+use std::time::Duration;
 use std::{fs, io};
 
 use futures::{Stream, StreamExt};
@@ -15,8 +16,9 @@ use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::Connected;
 
-use super::tls::ServerTls;
-use super::*;
+use crate::address::Address;
+use crate::tls::{SecurityError, ServerSecurity, ServerTls};
+use crate::{CONNECT_TIMEOUT, CONNECTION_WINDOW, MAX_FRAME_SIZE, PING_INTERVAL, STREAM_WINDOW};
 
 /// A peer may cancel this many calls at once without being taken for an attacker.
 const MAX_PENDING_RESETS: usize = 1024;
@@ -27,14 +29,14 @@ const ACCEPT_RETRY_WAIT: Duration = Duration::from_millis(100);
 
 /// An address could not be listened on.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot listen on {address}: {problem}")]
+#[error("cannot listen on {address}: {cause}")]
 pub struct BindError {
     address: Address,
-    problem: Problem,
+    cause: BindCause,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Problem {
+enum BindCause {
     #[error("{0}; {remedy}choose another address with --listen", remedy = match .0.kind() {
         io::ErrorKind::AddrInUse => "stop what is using it, or ",
         _ => "",
@@ -77,17 +79,17 @@ impl Address {
         let bound = match self {
             Self::Tcp(it) if !has_tls => bind_tcp(it.as_str(), security.allow_plaintext).await,
             Self::Tcp(it) | Self::Tls(it) => bind_tls(it.as_str(), security).await,
-            Self::Unix(_) if has_tls => Err(Problem::TlsOnUnixSocket),
-            Self::Unix(path) => bind_unix(path).await.map_err(Problem::Io),
+            Self::Unix(_) if has_tls => Err(BindCause::TlsOnUnixSocket),
+            Self::Unix(path) => bind_unix(path).await.map_err(BindCause::Io),
         };
-        bound.map_err(|problem| BindError { address: self.clone(), problem })
+        bound.map_err(|cause| BindError { address: self.clone(), cause })
     }
 }
 
-async fn bind_tcp(authority: &str, allow_plaintext: bool) -> Result<Listener, Problem> {
+async fn bind_tcp(authority: &str, allow_plaintext: bool) -> Result<Listener, BindCause> {
     let candidates: Vec<_> = tokio::net::lookup_host(authority).await?.collect();
     if !allow_plaintext && candidates.iter().any(|it| !it.ip().to_canonical().is_loopback()) {
-        return Err(Problem::Plaintext);
+        return Err(BindCause::Plaintext);
     }
     let listener = TcpListener::bind(candidates.as_slice()).await?;
     Ok(Listener {
@@ -96,7 +98,7 @@ async fn bind_tcp(authority: &str, allow_plaintext: bool) -> Result<Listener, Pr
     })
 }
 
-async fn bind_tls(authority: &str, security: &ServerSecurity) -> Result<Listener, Problem> {
+async fn bind_tls(authority: &str, security: &ServerSecurity) -> Result<Listener, BindCause> {
     let tls = Box::new(ServerTls::load(security)?);
     let listener = TcpListener::bind(authority).await?;
     let address = Address::Tls(local_authority(&listener)?);
@@ -176,12 +178,12 @@ async fn serve<T: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
     shutdown: impl Future<Output = ()>,
     grace: Duration,
 ) -> Result<(), tonic::transport::Error> {
-    // tonic would hold the socket open while it drains, and new clients would wait there in vain.
-    let (hand_over, incoming) = mpsc::channel(1);
+    // tonic would hold the socket open while it drains, and new clients would hang on it.
+    let (sender, incoming) = mpsc::channel(1);
     let accepting = async move {
         let mut connections = pin!(connections.take_until(shutdown));
         while let Some(connection) = connections.next().await {
-            hand_over.send(Ok::<_, io::Error>(connection)).await.ok();
+            sender.send(Ok::<_, io::Error>(connection)).await.ok();
         }
     };
     let serving = Server::builder()
@@ -193,14 +195,14 @@ async fn serve<T: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
         .http2_keepalive_timeout(Some(PING_INTERVAL))
         .http2_max_pending_accept_reset_streams(Some(MAX_PENDING_RESETS))
         .add_routes(routes)
-        // It drains when the connections come to an end.
+        // The server drains when the stream of incoming connections ends.
         .serve_with_incoming_shutdown(ReceiverStream::new(incoming), std::future::pending());
-    let out_of_patience = async {
+    let grace_expired = async {
         accepting.await;
         tokio::time::sleep(grace).await;
     };
     tokio::select! {
         result = serving => result,
-        () = out_of_patience => Ok(()),
+        () = grace_expired => Ok(()),
     }
 }

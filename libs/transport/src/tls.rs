@@ -64,7 +64,7 @@ pub struct ServerSecurity {
     pub allow_plaintext: bool,
 }
 
-/// Why a connection cannot be made safe. It never shows a key.
+/// Why a connection cannot be made safe. The message never includes a key.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SecurityError {
@@ -74,7 +74,7 @@ pub enum SecurityError {
     /// A file could not be read.
     #[error("cannot read {0}: {1}")]
     File(PathBuf, io::Error),
-    /// A certificate or a key is malformed, or they do not fit.
+    /// A certificate or a key is malformed, or they do not match.
     #[error("{0}")]
     Unusable(String),
 }
@@ -105,7 +105,7 @@ pub(super) fn without_bom(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
-pub(super) fn authorities(what: &str, pem: &[u8]) -> Result<RootCertStore, SecurityError> {
+pub(super) fn root_store(what: &str, pem: &[u8]) -> Result<RootCertStore, SecurityError> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(what, pem)? {
         roots.add(certificate).map_err(|error| SecurityError::unusable(what, &error))?;
@@ -151,7 +151,7 @@ impl Pems {
         let clients = match &self.client_ca {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(pem) => {
-                let roots = Arc::new(authorities("--tls-client-ca", pem)?);
+                let roots = Arc::new(root_store("--tls-client-ca", pem)?);
                 let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
                 verifier.build().map_err(|it| SecurityError::unusable("--tls-client-ca", &it))?
             }
@@ -167,7 +167,7 @@ impl Pems {
     }
 }
 
-/// A server's TLS, which follows its files so that a renewed certificate needs no restart.
+/// A server's TLS config. It rereads its files, so that a renewed certificate needs no restart.
 pub(super) struct ServerTls {
     files: ServerSecurity,
     pems: Pems,

@@ -36,10 +36,10 @@ pub(super) fn layer<S>(filter: Option<&str>, format: LogFormat) -> impl Layer<S>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
 {
-    // A log of warnings alone must still say which call or sandbox each is about.
+    // Keep spans even at level `warn`, so that each line says which call or sandbox it is about.
     let spans = filter_fn(|it| it.is_span() && *it.level() <= Level::INFO);
     let filter = EnvFilter::new(filter.filter(|it| !it.is_empty()).unwrap_or(DEFAULT_FILTER));
-    // It would log whole WebSocket messages, and so commands' secrets and output.
+    // tungstenite would log whole WebSocket messages, and so commands' secrets and output.
     let filter = filter.add_directive("tungstenite=off".parse().expect("it is well-formed"));
     tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)

@@ -71,12 +71,12 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
-    /// Call it once, in a multi-threaded Tokio runtime, before anything is served. `OTEL_SERVICE_NAME`
-    /// overrides `service`. A fault in the `OTEL_*` variables is logged, and stops nothing else.
+    /// Call it once, in a multi-threaded Tokio runtime, before serving. `OTEL_SERVICE_NAME`
+    /// overrides `service`. A mistake in the `OTEL_*` variables is logged, and is not fatal.
     pub async fn start(service: &str, args: &TelemetryArgs) -> Result<Self, StartError> {
         let resource = otlp::resource(service);
         let (spans, points) = (otlp::span_exporter(), otlp::metric_exporter());
-        let faults = [spans.as_ref().err().cloned(), points.as_ref().err().cloned()];
+        let errors = [spans.as_ref().err().cloned(), points.as_ref().err().cloned()];
 
         let mut traces = SdkTracerProvider::builder().with_resource(resource.clone());
         if let Ok(Some(exporter)) = spans {
@@ -96,7 +96,7 @@ impl Telemetry {
             .with(logs::layer(args.log.as_deref(), args.log_format))
             .try_init()
             .or(Err(StartError::AlreadyStarted))?;
-        faults.iter().flatten().for_each(|fault| tracing::error!("{fault}"));
+        errors.iter().flatten().for_each(|error| tracing::error!("{error}"));
 
         let mut metrics = SdkMeterProvider::builder().with_resource(resource);
         let is_read = args.metrics_listen.is_some() || matches!(points, Ok(Some(_)));

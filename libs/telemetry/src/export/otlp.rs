@@ -44,7 +44,7 @@ macro_rules! exporter {
                 Transport::Http => builder.with_http().with_protocol(Protocol::HttpBinary).build(),
                 Transport::Grpc => builder.with_tonic().with_protocol(Protocol::Grpc).build(),
                 Transport::GrpcWithTls => {
-                    // Left to itself, it would trust no authority at all.
+                    // By default the exporter would trust no certificate authority at all.
                     let tls = ClientTlsConfig::new().with_native_roots();
                     builder.with_tonic().with_protocol(Protocol::Grpc).with_tls_config(tls).build()
                 }
@@ -70,23 +70,25 @@ fn exporter<T>(
         variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
             .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
     };
-    let fault = |cause: &str| Err(format!("{} are not exported: {cause}", signal.to_lowercase()));
+    let invalid = |cause: &str| Err(format!("{} are not exported: {cause}", signal.to_lowercase()));
     if variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
         return Ok(None);
     }
-    // The specification has these names read in any case.
+    // The specification makes these values case-insensitive.
     let name = |value: String| value.trim().to_ascii_lowercase();
     match variable(&format!("OTEL_{signal}_EXPORTER")).map(name).as_deref() {
         None if option("ENDPOINT").is_some() => {}
         Some("otlp") => {}
         None | Some("none") => return Ok(None),
-        Some(_) => return fault(&format!("OTEL_{signal}_EXPORTER must be `otlp` or `none`")),
+        Some(_) => {
+            return invalid(&format!("OTEL_{signal}_EXPORTER must be `otlp` or `none`"));
+        }
     }
     let protocol = option("PROTOCOL").map(name);
     if !matches!(protocol.as_deref(), None | Some("grpc" | "http/protobuf")) {
-        return fault("OTEL_EXPORTER_OTLP_PROTOCOL must be `grpc` or `http/protobuf`");
+        return invalid("OTEL_EXPORTER_OTLP_PROTOCOL must be `grpc` or `http/protobuf`");
     }
-    // The HTTP client panics without one. This fails only if there is one already.
+    // The HTTP client panics without a crypto provider. This fails only if one is installed.
     #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
     rustls::crypto::ring::default_provider().install_default().ok();
     let is_grpc = protocol.is_some_and(|it| it == "grpc");
@@ -99,5 +101,5 @@ fn exporter<T>(
     };
     build(transport)
         .map(Some)
-        .or_else(|error| fault(&format!("{error}; check the OTEL_* variables")))
+        .or_else(|error| invalid(&format!("{error}; check the OTEL_* variables")))
 }

@@ -11,7 +11,7 @@ use opentelemetry_prometheus::PrometheusExporter;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 use tokio::net::TcpListener;
 
-/// Serves in the background whatever the returned reader is given.
+/// Starts the server in the background, and returns the reader to add to the meter provider.
 pub(super) async fn serve(address: SocketAddr) -> io::Result<PrometheusExporter> {
     let registry = Registry::new();
     let reader = opentelemetry_prometheus::exporter().with_registry(registry.clone());
