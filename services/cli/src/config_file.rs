@@ -1,20 +1,22 @@
-//! Reads files that people write, as their editors save them.
+//! Reads the files that flags name: a provider's config, a key, a secret.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 const MAX_LEN: u64 = 1024 * 1024;
+const FORMATS: &str = "a name that ends in .json or .toml gives that format; any other name, and \
+                       standard input, is read as YAML";
 
-/// Reads a provider's config. The extension gives the format; without one it is found by trying.
-/// `None` if the file says nothing, which `{}` does not count as.
+/// Reads a provider's config in the format that its name gives. `None` if the file holds only blank
+/// lines and comments; `{}` is an empty config.
 pub(crate) fn read(path: &Path) -> Result<Option<Map<String, Value>>> {
-    let extension = path.extension().and_then(|it| it.to_str()).map(str::to_ascii_lowercase);
-    parse(&read_text(path)?, extension.as_deref())
-        .with_context(|| format!("cannot read the config {}", path.display()))
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    parse(&read_text(path)?, &extension)
+        .map_err(|error| anyhow!("cannot read the config {}: {error:#}\n{FORMATS}", path.display()))
 }
 
 /// Reads UTF-8, or UTF-16 with a byte order mark. The path `-` is standard input.
@@ -24,44 +26,23 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
             if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
         let mut bytes = Vec::new();
         source.take(MAX_LEN + 1).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > MAX_LEN {
-            bail!("it is larger than 1 MiB");
-        }
-        decode(&bytes).context("it is not text; save it as UTF-8")
+        ensure!(bytes.len() as u64 <= MAX_LEN, "it is larger than 1 MiB");
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_malformed, "it is not text; save it as UTF-8");
+        Ok(text.into_owned())
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => {
-            char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
-        }
-        _ => None,
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
-}
-
-fn parse(text: &str, extension: Option<&str>) -> Result<Option<Map<String, Value>>> {
+fn parse(text: &str, extension: &str) -> Result<Option<Map<String, Value>>> {
     let text = &text.replace("\r\n", "\n").replace('\r', "\n");
+    if text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#')) {
+        return Ok(None);
+    }
     let value = match extension {
-        _ if text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#')) => {
-            Value::Null
-        }
-        Some("json") => from_json(text)?,
-        Some("toml") => from_toml(text)?,
-        Some("yaml" | "yml") => from_yaml(text)?,
-        _ if text.trim_start().starts_with('{') => from_json(text)?,
-        _ => from_toml(text).or_else(|as_toml| match from_yaml(text) {
-            Ok(object @ Value::Object(_)) => Ok(object),
-            _ => Err(as_toml.context(
-                "it is not JSON, TOML or YAML; name it .json, .toml or .yaml to be told why",
-            )),
-        })?,
+        "json" => serde_json::from_str(text).context("it is not valid JSON")?,
+        "toml" => from_toml(text)?,
+        _ => from_yaml(text)?,
     };
     match value {
         Value::Null => Ok(None),
@@ -70,12 +51,13 @@ fn parse(text: &str, extension: Option<&str>) -> Result<Option<Map<String, Value
     }
 }
 
-fn from_json(text: &str) -> Result<Value> {
-    serde_json::from_str(text).context("it is not valid JSON")
-}
-
 fn from_yaml(text: &str) -> Result<Value> {
-    serde_saphyr::from_str(text).map_err(|error| anyhow!("it is not valid YAML: {error}"))
+    let value: Value =
+        serde_saphyr::from_str(text).map_err(|error| anyhow!("it is not valid YAML: {error}"))?;
+    // The TOML line `note = "a: b"` is valid YAML too, with the key `note = "a`.
+    let has_toml_key = value.as_object().is_some_and(|it| it.keys().any(|key| key.contains('=')));
+    ensure!(!has_toml_key, "a key contains `=`; in YAML, write `key: value`");
+    Ok(value)
 }
 
 fn from_toml(text: &str) -> Result<Value> {
@@ -102,41 +84,50 @@ mod tests {
 
     use super::*;
 
-    const SAMPLES: [(&str, &str); 3] = [
-        ("json", "{\n  \"image\": \"café\",\n  \"limits\": {\"cpu\": 2}\n}\n"),
-        ("toml", "# note\nimage = \"café\"\n[limits]\ncpu = 2\n"),
-        ("yaml", "# note\nimage: café\nlimits:\n  cpu: 2\n"),
-    ];
+    const JSON: &str = "{\n\t\"image\":\"café\",\n\t\"limits\": {\"cpu\": 2}\n}\n";
+    const TOML: &str = "# note\nimage = \"café\"\n[limits]\ncpu = 2\n";
+    const YAML: &str = "# note\nimage: café\nlimits:\n  cpu: 2\n";
+
+    fn read_as(name: &str, bytes: impl AsRef<[u8]>) -> Result<Option<Map<String, Value>>> {
+        let dir = tempfile::tempdir()?;
+        std::fs::write(dir.path().join(name), bytes)?;
+        read(&dir.path().join(name))
+    }
 
     #[test]
-    fn each_format_reads_the_same_however_it_was_saved_or_named() {
-        for (extension, text) in SAMPLES {
+    fn each_format_reads_the_same_however_it_was_saved() {
+        for (name, text) in
+            [("a.json", JSON), ("a.TOML", TOML), ("a.yml", YAML), ("a", YAML), ("a.txt", JSON)]
+        {
             let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
             let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
             for bytes in [text.as_bytes(), windows.as_bytes(), &utf16] {
-                for extension in [Some(extension), None] {
-                    let config = parse(&decode(bytes).unwrap(), extension).unwrap().unwrap();
-                    assert_eq!(Value::from(config), json!({"image": "café", "limits": {"cpu": 2}}));
-                }
+                let config = read_as(name, bytes).unwrap().unwrap();
+                assert_eq!(Value::from(config), json!({"image": "café", "limits": {"cpu": 2}}));
             }
         }
     }
 
     #[test]
-    fn a_file_with_nothing_in_it_is_told_from_the_empty_config() {
-        for (text, extension) in [("", "json"), ("# none\n", "toml"), ("# none\n", "yaml")] {
-            assert_eq!(parse(text, Some(extension)).unwrap(), None);
+    fn a_blank_file_differs_from_the_empty_config() {
+        for (name, text) in [("a.json", ""), ("a.toml", "# none\n"), ("a.yaml", "# none\n")] {
+            assert_eq!(read_as(name, text).unwrap(), None);
         }
-        assert_eq!(parse("{}", None).unwrap(), Some(Map::new()));
+        assert_eq!(read_as("a", "{}").unwrap(), Some(Map::new()));
     }
 
     #[test]
-    fn a_fault_is_reported_with_its_line() {
-        for (text, extension) in
-            [("{\n\"a\": }", "json"), ("a = 1\nb =", "toml"), ("a: 1\na: 2", "yaml")]
-        {
-            let error = format!("{:#}", parse(text, Some(extension)).unwrap_err());
-            assert!(error.contains("line 2"), "{error}");
+    fn an_error_names_the_line_or_the_remedy() {
+        for (name, bytes, expected) in [
+            ("a.json", &b"{\n\"a\": }"[..], "line 2"),
+            ("a.toml", b"a = 1\nb =", "line 2"),
+            ("a.yaml", b"a: 1\na: 2", "line 2"),
+            ("a.yaml", b"a: caf\xe9", "save it as UTF-8"),
+            ("a.conf", TOML.as_bytes(), "ends in .json or .toml"),
+            ("a.yaml", b"note = \"a: b\"", "ends in .json or .toml"),
+        ] {
+            let error = format!("{:#}", read_as(name, bytes).unwrap_err());
+            assert!(error.contains(expected), "{error}");
         }
     }
 }

@@ -52,12 +52,11 @@ macro_rules! all_pages {
     ($session:expr, $paging:expr, $service:ident.$method:ident($request:expr).$items:ident) => {{
         let mut request = $request;
         (request.page_size, request.page_token) = ($paging.limit, $paging.page_token);
-        let mut service = $session.client.$service();
-        let mut all = service.$method($session.request(request.clone())).await?.into_inner();
+        let mut all = crate::session::call!($session, $service.$method(request.clone()));
         while !all.next_page_token.is_empty() && (all.$items.len() as i32) < $paging.limit {
             request.page_size = $paging.limit - all.$items.len() as i32;
             request.page_token = all.next_page_token;
-            let page = service.$method($session.request(request.clone())).await?.into_inner();
+            let page = crate::session::call!($session, $service.$method(request.clone()));
             all.$items.extend(page.$items);
             all.next_page_token = page.next_page_token;
         }

@@ -5,7 +5,7 @@ use std::io;
 use leasehold_client::v1::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
-/// From its making on, those signals no longer kill the process, and none is missed.
+/// Once this exists, SIGINT, SIGTERM and SIGHUP no longer kill the process; they queue here.
 pub(crate) struct Interrupts([unix::Signal; 3]);
 
 impl Interrupts {

@@ -1,4 +1,4 @@
-//! How things are shown. Results go to standard output, and remarks to standard error.
+//! Formats output. Results go to standard output, and notes to standard error.
 //!
 //! Text that users or providers wrote is escaped, so that it cannot drive the terminal.
 
@@ -11,16 +11,14 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use leasehold_client::v1::{self, ErrorReason};
 use leasehold_transport::json::from_struct;
+use prost::Name;
 use prost_reflect::{DescriptorPool, DynamicMessage, ReflectMessage};
 use serde_json::Value;
 
-/// As `docker run` and shells have them.
+/// The same exit codes as `docker run` and shells use.
 const OUR_FAILURE: u8 = 125;
 const NOT_FOUND: u8 = 127;
 const BROKEN_PIPE: u8 = 141;
-
-pub(crate) trait Message: prost::Name {}
-impl<T: prost::Name> Message for T {}
 
 static DESCRIPTORS: LazyLock<DescriptorPool> = LazyLock::new(|| {
     DescriptorPool::decode(v1::FILE_DESCRIPTOR_SET).expect("the descriptors are compiled in")
@@ -31,69 +29,66 @@ pub(crate) fn print(text: &str) -> io::Result<()> {
     if text.is_empty() { Ok(()) } else { writeln!(io::stdout(), "{text}") }
 }
 
-pub(crate) fn note(remark: impl Display) {
-    writeln!(
-        io::stderr(),
-        "leasehold: {}",
-        remark.to_string().lines().map(escape).collect::<Vec<_>>().join("\n")
-    )
-    .ok();
+pub(crate) fn note(message: impl Display) {
+    let lines: Vec<_> = message.to_string().lines().map(escape).collect();
+    writeln!(io::stderr(), "leasehold: {}", lines.join("\n")).ok();
 }
 
-/// A command that exits as the sandbox's did keeps its own failures apart from that one's.
-pub(crate) fn report_failure(error: &anyhow::Error, exits_as_its_command: bool) -> ExitCode {
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
+/// Prints the error. Commands that pass on a sandbox command's exit code fail with reserved codes.
+pub(crate) fn report_failure(error: &anyhow::Error, forwards_exit_code: bool) -> ExitCode {
+    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
         return BROKEN_PIPE.into();
     }
     note(format_args!("{error:#}"));
     match error.downcast_ref().and_then(leasehold_client::Error::reason) {
-        _ if !exits_as_its_command => ExitCode::FAILURE,
+        _ if !forwards_exit_code => ExitCode::FAILURE,
         Some(ErrorReason::ProgramNotFound) => NOT_FOUND.into(),
         _ => OUR_FAILURE.into(),
     }
 }
 
+pub(crate) fn exit_code(is_success: bool) -> ExitCode {
+    if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
 pub(crate) fn escape(text: &str) -> String {
     let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_unsafe = |c: char| c.is_control() || reorders(c);
     text.chars()
-        .map(
-            |c| {
-                if c.is_control() || reorders(c) {
-                    c.escape_default().to_string()
-                } else {
-                    c.into()
-                }
-            },
-        )
+        .map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.into() })
         .collect()
 }
 
-fn dynamic<T: Message>(message: &T) -> Result<DynamicMessage> {
+/// Quotes a word so that it can be pasted into a shell.
+pub(crate) fn quote(word: impl Display) -> String {
+    let word = word.to_string();
+    shlex::try_quote(&word).map_or_else(|_| word.clone(), Into::into)
+}
+
+fn dynamic<T: Name>(message: &T) -> Result<DynamicMessage> {
     let descriptor =
         DESCRIPTORS.get_message_by_name(&T::full_name()).context("an unknown message")?;
     Ok(DynamicMessage::decode(descriptor, message.encode_to_vec().as_slice())?)
 }
 
-pub(crate) fn json(message: &impl Message) -> Result<String> {
+pub(crate) fn json(message: &impl Name) -> Result<String> {
     let text = serde_json::to_string_pretty(&dynamic(message)?)?;
     Ok(text.split('\n').map(without_fraction).collect::<Vec<_>>().join("\n"))
 }
 
-/// A config's numbers all travel as doubles. In indented JSON, only a number ends a line like this.
+/// Prints `1.0` as `1`, since protobuf stores a config's numbers as doubles. In indented JSON, only a
+/// number can end a line with `.0`.
 fn without_fraction(line: &str) -> String {
     let (value, comma) = line.strip_suffix(',').map_or((line, ""), |value| (value, ","));
     format!("{}{comma}", value.strip_suffix(".0").unwrap_or(value))
 }
 
-pub(crate) fn json_line(message: &impl Message) -> Result<String> {
+pub(crate) fn json_line(message: &impl Name) -> Result<String> {
     Ok(serde_json::to_string(&dynamic(message)?)?)
 }
 
 /// Every field that is set, one to a line.
-pub(crate) fn details(message: &Option<impl Message>) -> String {
+pub(crate) fn details(message: &Option<impl Name>) -> String {
     let mut rows = Vec::new();
     if let Some(Ok(message)) = message.as_ref().map(dynamic) {
         add_fields(&message, &mut rows);

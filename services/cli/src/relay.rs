@@ -17,9 +17,9 @@ use tokio::sync::mpsc;
 use crate::interrupts::Interrupts;
 use crate::{output, terminal};
 
-/// As `timeout` has it.
+/// The same exit code as `timeout` uses.
 const TIMED_OUT: u8 = 124;
-/// How long a command may take over a signal that tells this process to end.
+/// How long a command gets to exit after we pass on SIGTERM or SIGHUP.
 const TERMINATION_GRACE: Duration = Duration::from_secs(5);
 
 /// Runs a command as if it were local, and returns the code to exit with.
@@ -122,7 +122,7 @@ pub(crate) fn killed_by(signal: i32) -> u8 {
     u8::try_from(signal).ok().and_then(|signal| signal.checked_add(128)).unwrap_or(u8::MAX)
 }
 
-/// Also says why, where the code alone does not.
+/// The code to exit with. Prints the cause of a timeout or an out-of-memory kill.
 pub(crate) fn exit_code(result: ExecResult) -> u8 {
     if result.out_of_memory {
         output::note("the command ran out of memory");

@@ -1,4 +1,4 @@
-//! The flags by which a command trusts a server, and proves who it is.
+//! The TLS flags of client commands.
 
 use std::path::{Path, PathBuf};
 

@@ -10,11 +10,11 @@ use leasehold_client::v1::GetLeaseRequest;
 use leasehold_transport::Address;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::output::{self, Message};
+use crate::output;
 use crate::security::{self, Security};
 use crate::stack::state_dir::StateDir;
 
-/// For calls that wait for nothing but the server.
+/// The deadline of calls that should return promptly.
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
@@ -52,11 +52,8 @@ impl Options {
             Some(_) => security::own_server(&address)?,
             None => self.security.dialer(&address)?,
         };
-        let token = match (
-            &self.token_file,
-            std::env::var("LEASEHOLD_TOKEN").ok().filter(|it| !it.is_empty()),
-            dev,
-        ) {
+        let from_variable = std::env::var("LEASEHOLD_TOKEN").ok().filter(|it| !it.is_empty());
+        let token = match (&self.token_file, from_variable, dev) {
             (Some(file), ..) => crate::config_file::read_text(file)?,
             (_, Some(token), _) | (.., Some((_, token))) => token,
             _ => bail!("there is no key for {address}; set LEASEHOLD_TOKEN, or pass --token-file"),
@@ -99,42 +96,37 @@ impl Session {
         request
     }
 
-    /// For a call that the server bounds by a limit of its own.
-    pub(crate) fn patient_request<T>(&self, message: T) -> tonic::Request<T> {
+    /// A request with no default deadline, for a long call that the server times out itself.
+    pub(crate) fn long_request<T>(&self, message: T) -> tonic::Request<T> {
         if self.deadline.is_some() { self.request(message) } else { tonic::Request::new(message) }
     }
 
-    /// Renews a lease until the result is dropped. If it cannot be read, the command itself will say why.
+    /// Renews a lease until the result is dropped. Errors are left for the command itself to report.
     pub(crate) fn keep_renewed(&self, lease_id: &str) -> AbortOnDropHandle<()> {
         let (client, request) =
             (self.client.clone(), GetLeaseRequest { lease_id: lease_id.into() });
         AbortOnDropHandle::new(tokio::spawn(async move {
-            loop {
+            let lease = loop {
                 match client.leases().get_lease(request.clone()).await {
-                    Ok(found) => {
-                        client
-                            .keep_renewed(&found.into_inner().lease.unwrap_or_default())
-                            .refused()
-                            .await;
-                        return;
-                    }
+                    Ok(found) => break found.into_inner().lease.unwrap_or_default(),
                     Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
                 }
-            }
+            };
+            client.keep_renewed(&lease).refused().await;
         }))
     }
 
-    /// Prints a response: as JSON if that was asked for, and else as `for_people` words it.
-    pub(crate) fn report<T: Message>(
+    /// Prints a response: as JSON with `--json`, and otherwise as `to_text` formats it.
+    pub(crate) fn report<T: prost::Name>(
         &self,
         response: &T,
-        for_people: impl FnOnce(&T) -> String,
+        to_text: impl FnOnce(&T) -> String,
     ) -> Result<ExitCode> {
-        output::print(&if self.json { output::json(response)? } else { for_people(response) })?;
+        output::print(&if self.json { output::json(response)? } else { to_text(response) })?;
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Says where the server was looked for, if `error` is that it was not there.
+    /// Adds the server's address and a hint to a connection error.
     pub(crate) fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         let error = match error.downcast::<tonic::Status>() {
             Ok(status) => leasehold_client::Error::from(status).into(),
@@ -157,11 +149,19 @@ impl Session {
     }
 }
 
+/// Makes a unary call under the session's deadline, and gives its response. An error returns.
+macro_rules! call {
+    ($session:expr, $service:ident.$method:ident($request:expr)) => {
+        $session.client.$service().$method($session.request($request)).await?.into_inner()
+    };
+}
+pub(crate) use call;
+
 /// A command that talks to a server.
 pub(crate) trait Action: Sized {
     async fn run(self, session: &Session) -> Result<ExitCode>;
 
-    /// Runs the command if it needs no server after all.
+    /// Runs the command if this form of it needs no server.
     async fn run_offline(&self, _: &Options) -> Option<Result<ExitCode>> {
         None
     }

@@ -50,7 +50,7 @@ pub(crate) async fn watch<T>(
     }
 }
 
-/// Says whether everything went in.
+/// Prints a summary, and returns whether there was no conflict or failure.
 pub(crate) fn summarize_push(pushed: &Pushed, dry_run: bool) -> bool {
     let verb = if dry_run { "would push" } else { "pushed" };
     let mut is_clean = true;
@@ -63,14 +63,12 @@ pub(crate) fn summarize_push(pushed: &Pushed, dry_run: bool) -> bool {
         }
         is_clean &= staged.is_ok_and(|staged| staged.changes.conflicts.is_empty());
     };
-    pushed
-        .assets
-        .iter()
-        .for_each(|(name, staged)| summarize(format!("asset {name:?} "), Ok(staged)));
-    pushed
-        .sources
-        .iter()
-        .for_each(|(id, staged)| summarize(format!("source {id:?} "), staged.as_ref()));
+    for (name, staged) in &pushed.assets {
+        summarize(format!("asset {name:?} "), Ok(staged));
+    }
+    for (id, staged) in &pushed.sources {
+        summarize(format!("source {id:?} "), staged.as_ref());
+    }
     if let Some(staged) = &pushed.workspace {
         summarize(String::new(), Ok(staged));
         if !staged.changes.conflicts.is_empty() {
@@ -110,7 +108,7 @@ fn summarize_commits(place: &str, commits: &Result<Received, SyncError>) {
         _ => {}
     }
     if !matches!(received.branch, Branch::FastForwarded(_)) || received.refs.len() > 1 {
-        some_of(
+        note_first_lines(
             received.refs.iter().map(|name| format!("{place}the sandbox's commits are at {name}")),
         );
     }
@@ -135,15 +133,15 @@ fn summarize(heading: &str, changes: &Changes) {
         };
     }
     note(format_args!("{heading}: {text}"));
-    some_of(changes.notices.iter().map(ToString::to_string));
-    some_of(changes.conflicts.iter().map(|conflict| {
+    note_first_lines(changes.notices.iter().map(ToString::to_string));
+    note_first_lines(changes.conflicts.iter().map(|conflict| {
         let copy =
             conflict.saved_as.as_ref().map(|copy| format!("; the sandbox's version is {copy}"));
         format!("conflict: {} was {}{}", conflict.path, conflict.kind, copy.unwrap_or_default())
     }));
 }
 
-fn some_of(lines: impl ExactSizeIterator<Item = String>) {
+fn note_first_lines(lines: impl ExactSizeIterator<Item = String>) {
     let unshown = lines.len().saturating_sub(MAX_LINES);
     lines.take(MAX_LINES).for_each(note);
     if unshown > 0 {

@@ -2,5 +2,6 @@
 
 mod callers;
 mod command_line;
+mod flags;
 mod generated;
 mod reference;

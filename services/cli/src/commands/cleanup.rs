@@ -1,4 +1,4 @@
-//! `leasehold cleanup`.
+//! `leasehold cleanup`: lists, retries and abandons cleanups.
 
 use std::process::ExitCode;
 
@@ -7,12 +7,12 @@ use leasehold_client::v1::retry_cleanup_request::Scope;
 use leasehold_client::v1::*;
 
 use crate::flags::{Paging, all_pages};
-use crate::output::{details, name, note, table, when};
-use crate::session::{Action, Session};
+use crate::output::{details, exit_code, name, note, table, when};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// List the teardowns that are owed or unconfirmed, and what each waits for
+    /// List the cleanups that are pending or unconfirmed, and what each waits for
     List {
         /// Only this environment's
         #[arg(long, value_name = "NAME")]
@@ -26,12 +26,12 @@ pub(crate) enum Command {
         #[command(flatten)]
         paging: Paging,
     },
-    /// Show one teardown with all its attempts
+    /// Show one cleanup with all its attempts
     Get {
         /// The sandbox's or template's id
         id: String,
     },
-    /// Try owed teardowns now, whatever their cooldown; fails unless all are then gone
+    /// Try pending cleanups now, whatever their cooldown; fails unless all are then gone
     Retry {
         #[command(flatten)]
         scope: ScopeFlags,
@@ -39,7 +39,7 @@ pub(crate) enum Command {
         #[arg(long)]
         reason: Option<String>,
     },
-    /// Give up on a teardown. What exists at the provider is then yours to remove
+    /// Give up on a cleanup. What exists at the provider is then yours to remove
     Abandon {
         /// The sandbox's or template's id
         id: String,
@@ -80,7 +80,7 @@ impl ScopeFlags {
 
 impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let (mut sandboxes, tenant) = (session.client.sandboxes(), session.tenant());
+        let tenant = session.tenant();
         match self {
             Self::List { env, provider, stuck: stuck_only, paging } => {
                 let (environment, provider) =
@@ -108,10 +108,9 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.cleanups.iter().map(row)))
             }
             Self::Get { id } => {
-                let response = sandboxes
-                    .get_cleanup(session.request(GetCleanupRequest { resource_id: id }))
-                    .await?;
-                session.report(response.get_ref(), |it| {
+                let response =
+                    call!(session, sandboxes.get_cleanup(GetCleanupRequest { resource_id: id }));
+                session.report(&response, |it| {
                     let attempts = table(
                         ["ATTEMPT", "BEGAN", "ENDED", "ERROR"],
                         it.attempts.iter().map(attempt_row),
@@ -125,8 +124,7 @@ impl Action for Command {
                     tenant,
                     reason: reason.unwrap_or_default(),
                 };
-                let response =
-                    sandboxes.retry_cleanup(session.request(request)).await?.into_inner();
+                let response = call!(session, sandboxes.retry_cleanup(request));
                 match response.total {
                     0 => note("nothing is owed there"),
                     total if total > response.results.len() as i64 => {
@@ -145,15 +143,14 @@ impl Action for Command {
                     table(["ID", "OUTCOME", "DETAIL"], it.results.iter().map(row))
                 })?;
                 let all_gone = response.results.iter().all(|it| it.outcome() == RetryOutcome::Gone);
-                Ok(if all_gone { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+                Ok(exit_code(all_gone))
             }
             Self::Abandon { id, reason } => {
-                let response = sandboxes
-                    .abandon_cleanup(
-                        session.request(AbandonCleanupRequest { resource_id: id, reason }),
-                    )
-                    .await?;
-                session.report(response.get_ref(), |it| details(&it.cleanup))
+                let response = call!(
+                    session,
+                    sandboxes.abandon_cleanup(AbandonCleanupRequest { resource_id: id, reason })
+                );
+                session.report(&response, |it| details(&it.cleanup))
             }
         }
     }

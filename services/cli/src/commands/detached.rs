@@ -8,7 +8,7 @@ use leasehold_client::v1::*;
 
 use crate::output::{name, table, when};
 use crate::relay;
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Args)]
 #[command(
@@ -47,11 +47,7 @@ pub(crate) struct List {
 
 impl Action for List {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let response = session
-            .client
-            .execs()
-            .list_execs(session.request(ListExecsRequest { lease_id: self.lease }))
-            .await?;
+        let response = call!(session, execs.list_execs(ListExecsRequest { lease_id: self.lease }));
         let row = |it: &DetachedExec| {
             let result = match it.result {
                 Some(ExecResult { timed_out: true, .. }) => "timed out".into(),
@@ -75,7 +71,7 @@ impl Action for List {
             ]
         };
         let header = ["ID", "STATE", "RESULT", "STARTED", "STDOUT", "STDERR", "PROGRAM"];
-        session.report(response.get_ref(), |it| table(header, it.execs.iter().map(row)))
+        session.report(&response, |it| table(header, it.execs.iter().map(row)))
     }
 }
 
@@ -106,7 +102,7 @@ impl Action for SendSignal {
             exec_id: self.id,
             signal: self.signal.into(),
         };
-        let response = session.client.execs().signal_exec(session.request(request)).await?;
-        session.report(response.get_ref(), |_| String::new())
+        let response = call!(session, execs.signal_exec(request));
+        session.report(&response, |_| String::new())
     }
 }

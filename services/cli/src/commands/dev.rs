@@ -1,4 +1,4 @@
-//! `leasehold dev`.
+//! `leasehold dev`: runs a whole deployment on this machine, until it is interrupted.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use leasehold_transport::{Address, ServerSecurity};
 use crate::interrupts::Interrupts;
 use crate::output;
 use crate::stack::state_dir::{StateDir, TOKEN};
-use crate::stack::{Confinement, Plan, Stack};
+use crate::stack::{Confinement, Stack, StackConfig};
 
 #[derive(clap::Args)]
 pub(crate) struct Dev {
@@ -56,13 +56,19 @@ impl Dev {
         let listener = self.listen.bind_with(&security).await?;
         let postgres = Postgres::start(state.path().join(crate::stack::POSTGRES)).await?;
         let (settings, confinement) = (self.settings.clone(), &self.confinement);
-        Stack::start(Plan { state, postgres, listener, settings, confinement, is_quiet: false })
-            .await
+        Stack::start(StackConfig {
+            state,
+            postgres,
+            listener,
+            settings,
+            confinement,
+            is_quiet: false,
+        })
+        .await
     }
 }
 
 fn welcome(stack: &Stack) -> String {
-    let quote = |text: String| shlex::try_quote(&text).map_or_else(|_| text.clone(), Into::into);
     let address = stack.client.address();
     let token_file = stack.state.path().join(TOKEN).display().to_string();
     format!(
@@ -71,7 +77,7 @@ fn welcome(stack: &Stack) -> String {
          leasehold run -- uname -a\n  \
          grpcurl -plaintext -H \"authorization: Bearer $(cat {})\" -d '{{\"environment\": \"local\"}}' {} \
          leasehold.v1.LeaseService/AcquireLease\n",
-        quote(token_file.clone()),
-        quote(address.to_string()),
+        output::quote(&token_file),
+        output::quote(address),
     )
 }

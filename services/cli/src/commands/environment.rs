@@ -1,4 +1,4 @@
-//! `leasehold env`.
+//! `leasehold env`: creates, changes, checks and deletes environments.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,8 +9,8 @@ use prost_types::{Duration, FieldMask};
 
 use crate::config_file;
 use crate::flags::{self, Paging, all_pages};
-use crate::output::{details, name, note, table};
-use crate::session::{Action, Session};
+use crate::output::{details, exit_code, name, note, table};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -55,7 +55,7 @@ pub(crate) enum Command {
     Delete {
         /// Its name
         name: String,
-        /// Consent to destroy its kept sandboxes, and to retry its owed teardowns now
+        /// Consent to destroy its kept sandboxes, and to retry its pending cleanups now
         #[arg(long)]
         destroy_sandboxes: bool,
         /// Consent to end its leases
@@ -72,7 +72,7 @@ pub(crate) struct SpecFlags {
     /// The provider to make sandboxes at
     #[arg(long, value_name = "NAME")]
     provider: Option<String>,
-    /// The provider's config, in JSON, TOML or YAML; - for standard input
+    /// The provider's config: a .json or .toml file, or else YAML; - for standard input
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Give the provider a stored secret as a credential; together they replace the earlier ones
@@ -90,7 +90,7 @@ pub(crate) struct SpecFlags {
     /// How long a sandbox is kept under a reuse key [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
     keep_duration: Option<Duration>,
-    /// The most sandboxes at once, counting idle and owed ones; 0 for no limit
+    /// The most sandboxes at once, counting idle ones and those in cleanup; 0 for no limit
     #[arg(long, value_name = "N")]
     max_sandboxes: Option<i32>,
     /// How many unused sandboxes to keep ready
@@ -117,9 +117,7 @@ impl KeptFlags {
     ) -> Result<UpdateEnvironmentResponse> {
         let request =
             UpdateEnvironmentRequest { retire_kept_sandboxes: self.retire_kept, ..request };
-        let mut environments = session.client.environments();
-        let response =
-            environments.update_environment(session.request(request)).await?.into_inner();
+        let response = call!(session, environments.update_environment(request));
         if response.retired_kept_sandboxes > 0 {
             note(format_args!("kept sandboxes retired: {}", response.retired_kept_sandboxes));
         }
@@ -164,13 +162,13 @@ impl SpecFlags {
 
 impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let (mut environments, tenant) = (session.client.environments(), session.tenant());
+        let tenant = session.tenant();
         match self {
             Self::Create { name, spec } => {
                 let request =
                     CreateEnvironmentRequest { name, tenant, spec: Some(spec.parse()?.0) };
-                let response = environments.create_environment(session.request(request)).await?;
-                session.report(response.get_ref(), |it| details(&it.environment))
+                let response = call!(session, environments.create_environment(request));
+                session.report(&response, |it| details(&it.environment))
             }
             Self::Update { name, spec, reset, kept } => {
                 let (spec, mut paths) = spec.parse()?;
@@ -197,10 +195,11 @@ impl Action for Command {
                 session.report(&kept.update(session, request).await?, |it| details(&it.environment))
             }
             Self::Get { name } => {
-                let response = environments
-                    .get_environment(session.request(GetEnvironmentRequest { name, tenant }))
-                    .await?;
-                session.report(response.get_ref(), |it| details(&it.environment))
+                let response = call!(
+                    session,
+                    environments.get_environment(GetEnvironmentRequest { name, tenant })
+                );
+                session.report(&response, |it| details(&it.environment))
             }
             Self::List(paging) => {
                 let request = ListEnvironmentsRequest { tenant, ..Default::default() };
@@ -214,19 +213,19 @@ impl Action for Command {
             }
             Self::Probe { name } => {
                 let request = ProbeEnvironmentRequest { name, tenant };
-                let probe =
-                    environments.probe_environment(session.request(request)).await?.into_inner();
+                let probe = call!(session, environments.probe_environment(request));
                 session.report(&probe, |it| match it.ok {
                     true => format!("ok: {}, which can {}", it.worker, it.capabilities.join(" ")),
                     false => crate::output::escape(&it.problem),
                 })?;
-                Ok(if probe.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+                Ok(exit_code(probe.ok))
             }
             Self::Impact { name } => {
-                let response = environments
-                    .get_delete_impact(session.request(GetDeleteImpactRequest { name, tenant }))
-                    .await?;
-                session.report(response.get_ref(), impact)
+                let response = call!(
+                    session,
+                    environments.get_delete_impact(GetDeleteImpactRequest { name, tenant })
+                );
+                session.report(&response, impact)
             }
             Self::Delete { name, destroy_sandboxes, revoke_leases, destroy_templates } => {
                 let request = DeleteEnvironmentRequest {
@@ -236,8 +235,8 @@ impl Action for Command {
                     destroy_sandboxes,
                     destroy_templates,
                 };
-                let response = environments.delete_environment(session.request(request)).await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response = call!(session, environments.delete_environment(request));
+                session.report(&response, |_| String::new())
             }
         }
     }

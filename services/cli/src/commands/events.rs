@@ -1,4 +1,4 @@
-//! `leasehold events`.
+//! `leasehold events`: lists or follows the event log.
 
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
@@ -25,7 +25,7 @@ pub(crate) struct Events {
     /// Only those of this type, such as cleanup_stuck; repeat it for more
     #[arg(long = "type", value_name = "TYPE")]
     types: Vec<String>,
-    /// Only those of this last stretch of time
+    /// Only those newer than this
     #[arg(long, value_name = "DURATION", value_parser = flags::std_duration)]
     since: Option<Duration>,
     /// Print events as they happen, from now or from --since; with --json, one to a line
@@ -59,7 +59,7 @@ impl Action for Events {
         }
         let after_cursor = self.after.unwrap_or_default();
         let request = FollowEventsRequest { filter, after_cursor, ..Default::default() };
-        let mut events = session.client.follow_events(session.patient_request(request)).await?;
+        let mut events = session.client.follow_events(session.long_request(request)).await?;
         loop {
             let event = events.next().await?;
             output::print(&if session.json {

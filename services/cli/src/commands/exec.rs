@@ -9,7 +9,7 @@ use leasehold_client::v1::{self, Lease};
 use crate::flags;
 use crate::interrupts::Interrupts;
 use crate::relay::relay;
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 pub(super) const EXIT_CODES: &str = "It exits as the command does: with its code, or with 128 plus the signal that \
     killed it. 124 means that it timed out, 127 that its program was not found, and 125 that Leasehold failed.";
@@ -76,15 +76,8 @@ impl Action for Exec {
         let (command, tty) = self.command.parse()?;
         if !self.detach {
             let _renewal = session.keep_renewed(&self.lease);
-            return Ok(relay(
-                &session.client,
-                &self.lease,
-                command,
-                tty,
-                &mut Interrupts::catch()?,
-            )
-            .await?
-            .into());
+            let interrupts = &mut Interrupts::catch()?;
+            return Ok(relay(&session.client, &self.lease, command, tty, interrupts).await?.into());
         }
         let exec_id =
             self.id.unwrap_or_else(|| format!("{:08x}", uuid::Uuid::new_v4().as_fields().0));
@@ -93,8 +86,8 @@ impl Action for Exec {
             exec_id: exec_id.clone(),
             command: Some(command),
         };
-        let response = session.client.execs().start_exec(session.request(request)).await?;
-        session.report(response.get_ref(), |_| exec_id)
+        let response = call!(session, execs.start_exec(request));
+        session.report(&response, |_| exec_id)
     }
 }
 
@@ -107,8 +100,7 @@ pub(crate) struct Shell {
 impl Action for Shell {
     async fn run(self, session: &Session) -> Result<ExitCode> {
         let request = v1::RenewLeaseRequest { lease_id: self.lease, ttl: None };
-        let lease =
-            session.client.leases().renew_lease(session.request(request)).await?.into_inner().lease;
+        let lease = call!(session, leases.renew_lease(request)).lease;
         shell(session, &lease.unwrap_or_default()).await
     }
 }

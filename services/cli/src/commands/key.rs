@@ -1,4 +1,4 @@
-//! `leasehold key`.
+//! `leasehold key`: creates, lists and revokes API keys.
 
 use std::process::ExitCode;
 
@@ -7,7 +7,7 @@ use leasehold_client::v1::*;
 
 use crate::flags::{Paging, all_pages};
 use crate::output::{self, name, table, when};
-use crate::session::{Action, Options, Session};
+use crate::session::{Action, Options, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -80,12 +80,10 @@ impl Action for Command {
     }
 
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let mut keys = session.client.keys();
         match self {
             Self::Create(create) => {
-                let response =
-                    keys.create_key(session.request(create.request(session.tenant()))).await?;
-                session.report(response.get_ref(), |it| it.token.clone())
+                let response = call!(session, keys.create_key(create.request(session.tenant())));
+                session.report(&response, |it| it.token.clone())
             }
             Self::List(paging) => {
                 let request = ListKeysRequest { tenant: session.tenant(), ..Default::default() };
@@ -94,9 +92,8 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.keys.iter().map(row)))
             }
             Self::Revoke { id: key_id } => {
-                let response =
-                    keys.revoke_key(session.request(RevokeKeyRequest { key_id })).await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response = call!(session, keys.revoke_key(RevokeKeyRequest { key_id }));
+                session.report(&response, |_| String::new())
             }
         }
     }

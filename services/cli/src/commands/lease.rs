@@ -1,4 +1,4 @@
-//! `leasehold lease`.
+//! `leasehold lease`: acquires, renews, releases and lists leases.
 
 use std::process::ExitCode;
 
@@ -7,7 +7,7 @@ use leasehold_client::v1::*;
 
 use crate::flags::{self, Keep, Paging, all_pages};
 use crate::output::{details, name, note, table, when};
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -108,19 +108,16 @@ pub(crate) struct Acquire {
 
 impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let mut leases = session.client.leases();
         match self {
-            Self::Acquire(acquire) => acquire.run(session).await,
+            Self::Acquire(command) => command.run(session).await,
             Self::Wait { lease: lease_id } => {
-                let response = leases
-                    .wait_lease(session.patient_request(WaitLeaseRequest { lease_id }))
-                    .await?;
-                session.report(response.get_ref(), |_| String::new())
+                let request = session.long_request(WaitLeaseRequest { lease_id });
+                let response = session.client.leases().wait_lease(request).await?.into_inner();
+                session.report(&response, |_| String::new())
             }
             Self::Get { lease: lease_id } => {
-                let response =
-                    leases.get_lease(session.request(GetLeaseRequest { lease_id })).await?;
-                session.report(response.get_ref(), |it| details(&it.lease))
+                let response = call!(session, leases.get_lease(GetLeaseRequest { lease_id }));
+                session.report(&response, |it| details(&it.lease))
             }
             Self::List { env, holder, labels, all, paging } => {
                 let request = ListLeasesRequest {
@@ -137,25 +134,24 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.leases.iter().map(row)))
             }
             Self::Renew { lease: lease_id, ttl } => {
-                let response = leases
-                    .renew_lease(session.request(RenewLeaseRequest { lease_id, ttl }))
-                    .await?;
+                let response =
+                    call!(session, leases.renew_lease(RenewLeaseRequest { lease_id, ttl }));
                 let expiry =
                     |it: &RenewLeaseResponse| it.lease.as_ref().and_then(|lease| lease.expire_time);
-                session.report(response.get_ref(), |it| expiry(it).unwrap_or_default().to_string())
+                session.report(&response, |it| expiry(it).unwrap_or_default().to_string())
             }
             Self::Access { lease: lease_id, ttl } => {
-                let request = session.patient_request(GetAccessRequest { lease_id, ttl });
-                let response = leases.get_access(request).await?.into_inner();
+                let request = session.long_request(GetAccessRequest { lease_id, ttl });
+                let response = session.client.leases().get_access(request).await?.into_inner();
                 let SshAccess { host, port, user, .. } = response.ssh.clone().unwrap_or_default();
                 let command =
                     format!("ssh -p {port} {}", shlex::try_quote(&format!("{user}@{host}"))?);
                 session.report(&response, |_| command)
             }
-            Self::Release { holder: Some(holder), wait, .. } => session
-                .report(&release_holder(session, holder, wait).await?, |it| {
-                    it.lease_ids.join("\n")
-                }),
+            Self::Release { holder: Some(holder), wait, .. } => {
+                let response = release_holder(session, holder, wait).await?;
+                session.report(&response, |it| it.lease_ids.join("\n"))
+            }
             Self::Release { lease, keep, reuse_key, wait, .. } => {
                 let request = ReleaseLeaseRequest {
                     lease_id: lease.unwrap_or_default(),
@@ -163,7 +159,7 @@ impl Action for Command {
                     reuse_key: reuse_key.unwrap_or_default(),
                     wait,
                 };
-                let response = leases.release_lease(session.request(request)).await?.into_inner();
+                let response = call!(session, leases.release_lease(request));
                 if let Some(lease) =
                     response.lease.as_ref().filter(|it| it.end_reason() != EndReason::Released)
                 {
@@ -181,12 +177,11 @@ impl Action for Command {
     }
 }
 
-/// A release is safe to repeat, and so succeeds even if an earlier end took the sandbox with it.
+/// A release is idempotent, so it succeeds even if the lease had already ended and lost its sandbox.
 async fn ensure_kept(session: &Session, lease: &Lease) -> Result<()> {
     use ResourceState::{Idle, Leased, Parking};
-    let request = session.request(GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() });
-    let sandbox = session.client.sandboxes().get_sandbox(request).await?.into_inner().sandbox;
-    let sandbox = sandbox.unwrap_or_default();
+    let request = GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() };
+    let sandbox = call!(session, sandboxes.get_sandbox(request)).sandbox.unwrap_or_default();
     let is_kept = matches!(sandbox.state(), Parking | Idle | Leased);
     anyhow::ensure!(is_kept, "the sandbox was not kept, as {}", sandbox.state_reason);
     Ok(())
@@ -207,19 +202,21 @@ impl Acquire {
             min_lifetime: self.min_lifetime,
             template_setup: false,
         };
-        let response = session
-            .client
-            .leases()
-            .acquire_lease(session.patient_request(request))
-            .await?
-            .into_inner();
+        let response = acquire(session, request).await?;
         let lease = response.lease.clone().unwrap_or_default();
         note_lost_work(&lease);
         session.report(&response, |_| lease.id)
     }
 }
 
-/// Says so if a resumed sandbox is not as it was left.
+pub(super) async fn acquire(
+    session: &Session,
+    request: AcquireLeaseRequest,
+) -> Result<AcquireLeaseResponse> {
+    Ok(session.client.leases().acquire_lease(session.long_request(request)).await?.into_inner())
+}
+
+/// Warns if a resumed sandbox is not as it was left.
 pub(super) fn note_lost_work(lease: &Lease) {
     if lease.origin() == Origin::Replaced {
         note(format_args!("the kept sandbox was replaced by a new one: {}", lease.replace_reason));
@@ -234,7 +231,7 @@ pub(super) async fn release_holder(
     wait: bool,
 ) -> Result<ReleaseHolderLeasesResponse> {
     let request = ReleaseHolderLeasesRequest { holder, tenant: session.tenant(), wait };
-    Ok(session.client.leases().release_holder_leases(session.request(request)).await?.into_inner())
+    Ok(call!(session, leases.release_holder_leases(request)))
 }
 
 fn row(lease: &Lease) -> [String; 8] {

@@ -1,6 +1,8 @@
-//! One module for each command. A command makes its calls and words the answer, and no more.
+//! One module for each command. A command only makes its calls and formats the response.
 
 pub(crate) mod cleanup;
+pub(crate) mod completions;
+pub(crate) mod conformance;
 pub(crate) mod detached;
 pub(crate) mod dev;
 pub(crate) mod environment;
@@ -17,4 +19,5 @@ pub(crate) mod serve;
 pub(crate) mod status;
 pub(crate) mod template;
 pub(crate) mod tenant;
+pub(crate) mod worker;
 pub(crate) mod workspace;

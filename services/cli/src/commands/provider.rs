@@ -1,4 +1,4 @@
-//! `leasehold provider`.
+//! `leasehold provider`: registers workers with the core.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,7 +9,7 @@ use leasehold_client::v1::*;
 use crate::flags::{Paging, all_pages};
 use crate::output::table;
 use crate::security::read;
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -66,7 +66,7 @@ pub(crate) enum Setting {
 }
 
 impl Registration {
-    fn into_creation(self) -> Result<CreateProviderRequest> {
+    fn into_create_request(self) -> Result<CreateProviderRequest> {
         let text = |file: Option<PathBuf>| anyhow::Ok(read(file.as_deref())?.unwrap_or_default());
         Ok(CreateProviderRequest {
             name: self.name,
@@ -79,34 +79,27 @@ impl Registration {
         })
     }
 
-    fn into_update(self, reset: &[Setting]) -> Result<UpdateProviderRequest> {
-        let CreateProviderRequest {
-            name,
-            endpoints,
-            token,
-            ca_cert,
-            client_cert,
-            client_key,
-            allow_plaintext,
-        } = self.into_creation()?;
+    fn into_update_request(self, reset: &[Setting]) -> Result<UpdateProviderRequest> {
+        let new = self.into_create_request()?;
+        let resets = |setting| reset.contains(&setting);
         let fields = [
-            ("endpoints", !endpoints.is_empty()),
-            ("token", !token.is_empty() || reset.contains(&Setting::Token)),
-            ("ca_cert", !ca_cert.is_empty() || reset.contains(&Setting::CaCert)),
-            ("client_cert", !client_cert.is_empty() || reset.contains(&Setting::ClientCert)),
-            ("client_key", !client_key.is_empty() || reset.contains(&Setting::ClientCert)),
-            ("allow_plaintext", allow_plaintext || reset.contains(&Setting::AllowPlaintext)),
+            ("endpoints", !new.endpoints.is_empty()),
+            ("token", !new.token.is_empty() || resets(Setting::Token)),
+            ("ca_cert", !new.ca_cert.is_empty() || resets(Setting::CaCert)),
+            ("client_cert", !new.client_cert.is_empty() || resets(Setting::ClientCert)),
+            ("client_key", !new.client_key.is_empty() || resets(Setting::ClientCert)),
+            ("allow_plaintext", new.allow_plaintext || resets(Setting::AllowPlaintext)),
         ];
         let paths = fields.iter().filter(|(_, changes)| *changes).map(|(name, _)| (*name).into());
         let update_mask = Some(prost_types::FieldMask { paths: paths.collect() });
         Ok(UpdateProviderRequest {
-            name,
-            endpoints,
-            token,
-            ca_cert,
-            client_cert,
-            client_key,
-            allow_plaintext,
+            name: new.name,
+            endpoints: new.endpoints,
+            token: new.token,
+            ca_cert: new.ca_cert,
+            client_cert: new.client_cert,
+            client_key: new.client_key,
+            allow_plaintext: new.allow_plaintext,
             update_mask,
         })
     }
@@ -114,17 +107,16 @@ impl Registration {
 
 impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let mut providers = session.client.providers();
         match self {
             Self::Add(new) => {
-                let request = new.into_creation()?;
-                let response = providers.create_provider(session.request(request)).await?;
-                session.report(response.get_ref(), |it| show(&it.provider))
+                let request = new.into_create_request()?;
+                let response = call!(session, providers.create_provider(request));
+                session.report(&response, |it| show(&it.provider))
             }
             Self::Update { registration, reset } => {
-                let request = registration.into_update(&reset)?;
-                let response = providers.update_provider(session.request(request)).await?;
-                session.report(response.get_ref(), |it| show(&it.provider))
+                let request = registration.into_update_request(&reset)?;
+                let response = call!(session, providers.update_provider(request));
+                session.report(&response, |it| show(&it.provider))
             }
             Self::List(paging) => {
                 let response = all_pages!(
@@ -135,10 +127,9 @@ impl Action for Command {
                 session.report(&response, |it| show(&it.providers))
             }
             Self::Remove { name } => {
-                let response = providers
-                    .delete_provider(session.request(DeleteProviderRequest { name }))
-                    .await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response =
+                    call!(session, providers.delete_provider(DeleteProviderRequest { name }));
+                session.report(&response, |_| String::new())
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `leasehold run`.
+//! `leasehold run`: leases a sandbox for one command, and starts a temporary server if there is none.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -7,7 +7,7 @@ use anyhow::Result;
 use leasehold_client::v1::{AcquireLeaseRequest, KeepMode};
 
 use super::exec::CommandFlags;
-use super::run_workspace::{Stranded, Workspace};
+use super::run_workspace::{UnpulledWork, Workspace};
 use super::workspace::SyncFlags;
 use crate::interrupts::Interrupts;
 use crate::relay::{killed_by, relay};
@@ -77,9 +77,8 @@ impl Run {
         };
         let outcome = job.run(&options.session(stack.client()), &mut interrupts).await;
         let outcome = outcome.inspect_err(Throwaway::note_if_full);
-        if outcome.as_ref().is_err_and(|error| error.is::<Stranded>()) {
-            let dir = stack.keep().await?;
-            let dir = super::run_workspace::quoted(&dir);
+        if outcome.as_ref().is_err_and(|error| error.is::<UnpulledWork>()) {
+            let dir = output::quote(stack.keep().await?.display());
             return outcome.map_err(|error| {
                 anyhow::anyhow!(
                     "{error:#}\nThose commands need its server running. Start that first, and when done remove its directory:\n  \
@@ -95,7 +94,7 @@ impl Run {
 impl Job {
     async fn run(self, session: &Session, interrupts: &mut Interrupts) -> Result<ExitCode> {
         let (command, tty) = self.command.parse()?;
-        // A holder of its own, so that even a lease whose id never arrived can be released.
+        // A unique holder lets us release the lease even if we are interrupted before its id arrives.
         let holder = format!("run-{}", uuid::Uuid::new_v4());
         let request = AcquireLeaseRequest {
             environment: self.environment,
@@ -116,15 +115,14 @@ impl Job {
 
         let outcome = match &self.workspace {
             Some(workspace) => {
-                workspace.run(&session.client, &lease, command, tty, interrupts).await
+                match workspace.run(&session.client, &lease, command, tty, interrupts).await {
+                    Err(error) if error.is::<UnpulledWork>() => {
+                        return Err(workspace.rescue(lease, error).await.into());
+                    }
+                    outcome => outcome,
+                }
             }
             None => relay(&session.client, &lease.id, command, tty, interrupts).await,
-        };
-        let outcome = match (outcome.map_err(anyhow::Error::downcast), &self.workspace) {
-            (Err(Ok(stranded)), Some(workspace)) => {
-                return Err(workspace.rescue(lease, stranded).await.into());
-            }
-            (outcome, _) => outcome.map_err(|error| error.map_or_else(|other| other, Into::into)),
         };
         if let (Some(workspace), KeepMode::Unspecified) = (&self.workspace, self.keep) {
             workspace.forget(&lease);

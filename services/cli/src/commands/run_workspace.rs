@@ -1,6 +1,5 @@
 //! The part of `leasehold run` that `--workspace` adds: a push before the command, and a pull after.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,7 +13,7 @@ use crate::interrupts::Interrupts;
 use crate::relay::{killed_by, relay};
 use crate::{output, transfer};
 
-/// As `pull` has it.
+/// The exit code after a conflict, the same as that of `pull`.
 const CONFLICT: u8 = 1;
 
 pub(super) struct Workspace {
@@ -23,16 +22,9 @@ pub(super) struct Workspace {
 }
 
 /// The work is still in the sandbox, which must therefore be kept.
-#[derive(Debug)]
-pub(super) struct Stranded(String);
-
-impl fmt::Display for Stranded {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Stranded {}
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct UnpulledWork(String);
 
 impl Workspace {
     pub(super) fn new(dir: &Path, flags: SyncFlags) -> Result<Self> {
@@ -74,12 +66,13 @@ impl Workspace {
             (Ok(_), outcome) => outcome,
             (Err(cause), _) if is_lost(&cause, lease) => Err(cause.context("the work is lost")),
             (Err(cause), _) => {
-                Err(Stranded(format!("the work could not all be brought back: {cause:#}")).into())
+                Err(UnpulledWork(format!("the work could not all be brought back: {cause:#}"))
+                    .into())
             }
         }
     }
 
-    /// Says whether there were conflicts.
+    /// Returns whether there were conflicts.
     async fn pull(
         &self,
         client: &Client,
@@ -95,7 +88,7 @@ impl Workspace {
     }
 
     /// Keeps the sandbox, and adds to the error how to get its work.
-    pub(super) async fn rescue(&self, lease: LeaseGuard, Stranded(cause): Stranded) -> Stranded {
+    pub(super) async fn rescue(&self, lease: LeaseGuard, cause: anyhow::Error) -> UnpulledWork {
         let dir = self.dir.to_string_lossy();
         let store =
             self.options.baseline_dir.as_ref().and_then(|dir| std::path::absolute(dir).ok());
@@ -103,16 +96,16 @@ impl Workspace {
         let mut pull = vec![&*dir];
         pull.extend(store.iter().flat_map(|dir| ["--baseline-dir", dir]));
         pull.extend(self.options.no_git.then_some("--no-git"));
-        Stranded(format!("{cause}\n{}", lease.rescue().await.instructions(&pull)))
+        UnpulledWork(format!("{cause}\n{}", lease.rescue().await.instructions(&pull)))
     }
 
-    /// A baseline that stays behind is only clutter, and expires.
+    /// Removes the baseline. A failure is harmless: old baselines expire.
     pub(super) fn forget(&self, lease: &Lease) {
         forget_baseline(&lease.sandbox_id, &self.dir, &self.options).ok();
     }
 }
 
-/// A lease with a reuse key keeps its sandbox when it expires.
+/// Whether the error means that the sandbox is gone. An expired lease with a reuse key still has it.
 fn is_lost(error: &anyhow::Error, lease: &Lease) -> bool {
     let Some(error) = error.downcast_ref::<leasehold_client::Error>() else { return false };
     let is_kept =
@@ -122,9 +115,4 @@ fn is_lost(error: &anyhow::Error, lease: &Lease) -> bool {
             error.reason(),
             Some(ErrorReason::LeaseEnded | ErrorReason::SandboxUnrecoverable)
         )
-}
-
-/// A path as it can be pasted into a shell.
-pub(super) fn quoted(path: &Path) -> String {
-    shlex::try_quote(&path.to_string_lossy()).map(Into::into).unwrap_or_default()
 }

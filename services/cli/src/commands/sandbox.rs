@@ -1,4 +1,4 @@
-//! `leasehold sandbox`.
+//! `leasehold sandbox`: reads the ledger, destroys sandboxes and takes the inventory.
 
 use std::process::ExitCode;
 
@@ -6,8 +6,8 @@ use anyhow::Result;
 use leasehold_client::v1::*;
 
 use crate::flags::{Paging, all_pages};
-use crate::output::{details, name, note, table, when};
-use crate::session::{Action, Session};
+use crate::output::{details, exit_code, name, note, table, when};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -56,7 +56,8 @@ pub(crate) enum Command {
         /// Only this provider
         #[arg(long, value_name = "NAME")]
         provider: Option<String>,
-        /// The database was restored from a backup, and replaces the original: retire the warm pools first
+        /// The database was restored from a backup, and replaces the original: clean up the warm
+        /// pools first
         #[arg(long)]
         after_restore: bool,
     },
@@ -89,7 +90,7 @@ fn state(text: &str) -> Result<ResourceState, &'static str> {
 
 impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let (mut sandboxes, tenant) = (session.client.sandboxes(), session.tenant());
+        let tenant = session.tenant();
         match self {
             Self::List { env, provider, reuse_key, states, paging } => {
                 let request = ListSandboxesRequest {
@@ -115,10 +116,9 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.sandboxes.iter().map(row)))
             }
             Self::Get { sandbox: sandbox_id } => {
-                let response = sandboxes
-                    .get_sandbox(session.request(GetSandboxRequest { sandbox_id }))
-                    .await?;
-                session.report(response.get_ref(), |it| details(&it.sandbox))
+                let response =
+                    call!(session, sandboxes.get_sandbox(GetSandboxRequest { sandbox_id }));
+                session.report(&response, |it| details(&it.sandbox))
             }
             Self::Destroy { sandbox, reuse_key, env, revoke_lease, wait } => {
                 let [sandbox_id, reuse_key, environment] =
@@ -131,14 +131,15 @@ impl Action for Command {
                     revoke_lease,
                     wait,
                 };
-                let response = sandboxes.destroy_sandbox(session.request(request)).await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response = call!(session, sandboxes.destroy_sandbox(request));
+                session.report(&response, |_| String::new())
             }
             Self::Reconcile { provider, after_restore } => {
                 let request =
                     RunInventoryRequest { provider: provider.unwrap_or_default(), after_restore };
+                let request = session.long_request(request);
                 let response =
-                    sandboxes.run_inventory(session.patient_request(request)).await?.into_inner();
+                    session.client.sandboxes().run_inventory(request).await?.into_inner();
                 if after_restore {
                     note(format_args!(
                         "sandboxes retired from warm pools: {}",
@@ -149,12 +150,11 @@ impl Action for Command {
                     ["PROVIDER", "ACCOUNT", "LISTED", "REOPENED", "ORPHANS", "LOST", "ERROR"];
                 session.report(&response, |it| table(header, it.reports.iter().map(report_row)))?;
                 let is_complete = response.reports.iter().all(|report| report.error.is_empty());
-                Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+                Ok(exit_code(is_complete))
             }
             Self::DeclareCopy => {
-                let response =
-                    sandboxes.declare_copy(session.request(DeclareCopyRequest {})).await?;
-                session.report(response.get_ref(), |it| {
+                let response = call!(session, sandboxes.declare_copy(DeclareCopyRequest {}));
+                session.report(&response, |it| {
                     format!("this is now the deployment {}", it.deployment_id)
                 })
             }
@@ -164,8 +164,8 @@ impl Action for Command {
                     account: account.unwrap_or_default(),
                     reason,
                 };
-                let response = sandboxes.abandon_account(session.request(request)).await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response = call!(session, sandboxes.abandon_account(request));
+                session.report(&response, |_| String::new())
             }
             Self::Orphans { provider, paging } => {
                 let request = ListOrphansRequest {

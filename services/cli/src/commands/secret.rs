@@ -1,4 +1,4 @@
-//! `leasehold secret`.
+//! `leasehold secret`: stores secrets, and manages the keys that encrypt them.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use leasehold_client::v1::*;
 
 use crate::flags::{Paging, all_pages};
 use crate::output::{self, table, when};
-use crate::session::{Action, Options, Session};
+use crate::session::{Action, Options, Session, call};
 use crate::{config_file, terminal};
 
 #[derive(clap::Subcommand)]
@@ -54,7 +54,7 @@ impl Action for Command {
     }
 
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let (mut secrets, tenant) = (session.client.secrets(), session.tenant());
+        let tenant = session.tenant();
         match self {
             Self::Set { name, file, close: close_to_callers } => {
                 let request = SetSecretRequest {
@@ -63,8 +63,8 @@ impl Action for Command {
                     value: read_value(file.as_deref())?,
                     close_to_callers,
                 };
-                let response = secrets.set_secret(session.request(request)).await?;
-                session.report(response.get_ref(), |it| show(&it.secret))
+                let response = call!(session, secrets.set_secret(request));
+                session.report(&response, |it| show(&it.secret))
             }
             Self::Close { name } => update(session, name, true).await,
             Self::Open { name } => update(session, name, false).await,
@@ -76,18 +76,15 @@ impl Action for Command {
                 )
             }
             Self::Delete { name } => {
-                let response = secrets
-                    .delete_secret(session.request(DeleteSecretRequest { name, tenant }))
-                    .await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response =
+                    call!(session, secrets.delete_secret(DeleteSecretRequest { name, tenant }));
+                session.report(&response, |_| String::new())
             }
             Self::GenerateKey => generate_key(),
             Self::Reencrypt => {
                 let response =
-                    secrets.reencrypt_secrets(session.request(ReencryptSecretsRequest {})).await?;
-                session.report(response.get_ref(), |it| {
-                    format!("values encrypted anew: {}", it.reencrypted)
-                })
+                    call!(session, secrets.reencrypt_secrets(ReencryptSecretsRequest {}));
+                session.report(&response, |it| format!("values encrypted anew: {}", it.reencrypted))
             }
         }
     }
@@ -95,8 +92,8 @@ impl Action for Command {
 
 async fn update(session: &Session, name: String, closed_to_callers: bool) -> Result<ExitCode> {
     let request = UpdateSecretRequest { name, tenant: session.tenant(), closed_to_callers };
-    let response = session.client.secrets().update_secret(session.request(request)).await?;
-    session.report(response.get_ref(), |it| show(&it.secret))
+    let response = call!(session, secrets.update_secret(request));
+    session.report(&response, |it| show(&it.secret))
 }
 
 fn generate_key() -> Result<ExitCode> {

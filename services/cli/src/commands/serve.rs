@@ -1,4 +1,4 @@
-//! `leasehold serve`.
+//! `leasehold serve`: runs one replica of the core.
 
 use std::path::PathBuf;
 
@@ -45,12 +45,12 @@ impl Serve {
                 .with_context(|| format!("cannot use {KEY_VARIABLE}"))?,
             (None, None) => Keyring::default(),
         };
-        allow_all_files();
+        raise_open_file_limit();
         #[cfg(target_env = "gnu")]
         tokio::spawn(return_freed_memory());
         let database = Database::from_url(&self.database_url, self.allow_plaintext_database)?;
         let replica = Replica::open(&database, keyring, self.settings).await?;
-        // Only now, since an open port is what tells a readiness probe that this replica works.
+        // Bind last: a readiness probe takes an open port to mean that this replica works.
         let listener = self.listen.bind_with(&self.security).await?;
         let mut interrupts = Interrupts::catch()?;
         tracing::info!("the core listens on {}", listener.address());
@@ -64,13 +64,15 @@ impl Serve {
     }
 }
 
-/// Each stream takes two sockets, and the usual soft limit of 1024 would come long before ours do.
-fn allow_all_files() {
+/// Each stream takes two sockets, so the usual soft limit of 1024 would be hit long before our own
+/// limits.
+fn raise_open_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 }
 
-/// glibc keeps what a burst of streams has freed, unless that happens to lie at the top of its heap.
+/// glibc returns freed memory only from the top of its heap, so a burst of streams would stay
+/// resident.
 #[cfg(target_env = "gnu")]
 async fn return_freed_memory() {
     loop {

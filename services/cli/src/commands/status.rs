@@ -1,4 +1,4 @@
-//! `leasehold status`.
+//! `leasehold status`: says whether anything is leaking, and why.
 
 use std::process::ExitCode;
 
@@ -6,15 +6,15 @@ use anyhow::Result;
 use leasehold_client::v1::{GetStatusRequest, GetStatusResponse, ProviderStatus};
 
 use crate::output::{escape, table, when};
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Args)]
 pub(crate) struct Status {}
 
 impl Action for Status {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let request = session.request(GetStatusRequest { tenant: session.tenant() });
-        session.report(session.client.status().get_status(request).await?.get_ref(), show)
+        let request = GetStatusRequest { tenant: session.tenant() };
+        session.report(&call!(session, status.get_status(request)), show)
     }
 }
 
@@ -32,7 +32,7 @@ fn show(status: &GetStatusResponse) -> String {
         "ORPHANS",
     ];
     let counts = table(header, status.providers.iter().map(row));
-    let findings: Vec<_> = status.providers.iter().flat_map(findings).collect();
+    let problems: Vec<_> = status.providers.iter().flat_map(problems).collect();
     let leaking = status.providers.iter().filter(|it| may_leak(it)).map(|it| &*it.provider);
     let verdict = match leaking.collect::<Vec<_>>().join(", ") {
         _ if status.database_unconfirmed => {
@@ -41,16 +41,16 @@ fn show(status: &GetStatusResponse) -> String {
         names if names.is_empty() => "Nothing is leaking.".into(),
         names => format!("Sandboxes may be leaking at: {}.", escape(&names)),
     };
-    [verdict, counts, findings.join("\n")].join("\n\n").trim_end().to_owned()
+    [verdict, counts, problems.join("\n")].join("\n\n").trim_end().to_owned()
 }
 
-/// A teardown that is merely under way is no leak.
-fn is_held_up(it: &ProviderStatus) -> bool {
+/// A pending cleanup counts as a possible leak only if something blocks it.
+fn is_cleanup_blocked(it: &ProviderStatus) -> bool {
     it.pending_cleanup > 0 && (!it.ready || it.stuck > 0 || !it.cleanup_error.is_empty())
 }
 
 fn may_leak(it: &ProviderStatus) -> bool {
-    is_held_up(it) || it.abandoned > 0 || it.orphans > 0
+    is_cleanup_blocked(it) || it.abandoned > 0 || it.orphans > 0
 }
 
 fn row(it: &ProviderStatus) -> [String; 10] {
@@ -69,14 +69,14 @@ fn row(it: &ProviderStatus) -> [String; 10] {
 }
 
 /// What is wrong at a provider, each with the command that shows more.
-fn findings(it: &ProviderStatus) -> impl Iterator<Item = String> {
+fn problems(it: &ProviderStatus) -> impl Iterator<Item = String> {
     let name = &it.provider;
     let oldest = when(it.oldest_owed_time);
     let cause = if it.cleanup_error.is_empty() { "none has failed" } else { &it.cleanup_error };
     let table = [
         (!it.ready, it.problem.clone()),
         (
-            is_held_up(it),
+            is_cleanup_blocked(it),
             format!(
                 "teardowns are owed, and the oldest fell due {oldest}; see `leasehold cleanup list --provider {name}` ({cause})"
             ),
@@ -95,5 +95,5 @@ fn findings(it: &ProviderStatus) -> impl Iterator<Item = String> {
     table
         .into_iter()
         .filter(|(applies, _)| *applies)
-        .map(move |(_, finding)| escape(&format!("{name}: {finding}")))
+        .map(move |(_, problem)| escape(&format!("{name}: {problem}")))
 }

@@ -1,4 +1,4 @@
-//! `leasehold template`.
+//! `leasehold template`: sets up, captures, selects and deletes templates.
 
 use std::process::ExitCode;
 
@@ -8,7 +8,7 @@ use leasehold_client::v1::*;
 use super::environment::KeptFlags;
 use crate::flags::{self, Paging, all_pages};
 use crate::output::{name, note, table, when};
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -62,7 +62,6 @@ pub(crate) enum Command {
 
 impl Action for Command {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let mut templates = session.client.templates();
         match self {
             Self::Setup { env: environment, ttl, no_shell } => {
                 let request = AcquireLeaseRequest {
@@ -72,12 +71,7 @@ impl Action for Command {
                     template_setup: true,
                     ..Default::default()
                 };
-                let response = session
-                    .client
-                    .leases()
-                    .acquire_lease(session.patient_request(request))
-                    .await?
-                    .into_inner();
+                let response = super::lease::acquire(session, request).await?;
                 let lease = response.lease.clone().unwrap_or_default();
                 if no_shell || session.json {
                     return session.report(&response, |_| lease.id);
@@ -87,11 +81,7 @@ impl Action for Command {
                     "this is the setup lease {id}; install what you need, then exit"
                 ));
                 let exit = super::exec::shell(session, &lease).await?;
-                session
-                    .client
-                    .leases()
-                    .renew_lease(session.request(RenewLeaseRequest { lease_id: id.clone(), ttl }))
-                    .await?;
+                call!(session, leases.renew_lease(RenewLeaseRequest { lease_id: id.clone(), ttl }));
                 note(format_args!(
                     "next: `leasehold template capture {id}`, then `leasehold lease release {id}`"
                 ));
@@ -101,8 +91,10 @@ impl Action for Command {
                 let _renewal = session.keep_renewed(&lease_id);
                 let request =
                     CaptureTemplateRequest { lease_id, label: label.unwrap_or_default(), timeout };
-                let response = templates.capture_template(session.patient_request(request)).await?;
-                session.report(response.get_ref(), |it| it.template.clone().unwrap_or_default().id)
+                let request = session.long_request(request);
+                let response =
+                    session.client.templates().capture_template(request).await?.into_inner();
+                session.report(&response, |it| it.template.clone().unwrap_or_default().id)
             }
             Self::List { env, paging } => {
                 let request = ListTemplatesRequest {
@@ -116,11 +108,10 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.templates.iter().map(row)))
             }
             Self::Use { template: template_id, kept } => {
-                let found = templates
-                    .get_template(session.request(GetTemplateRequest { template_id }))
-                    .await?;
+                let found =
+                    call!(session, templates.get_template(GetTemplateRequest { template_id }));
                 let Template { id: template_id, tenant, environment, .. } =
-                    found.into_inner().template.unwrap_or_default();
+                    found.template.unwrap_or_default();
                 let spec = Some(EnvironmentSpec { template_id, ..Default::default() });
                 let request = UpdateEnvironmentRequest {
                     name: environment,
@@ -131,10 +122,11 @@ impl Action for Command {
                 session.report(&kept.update(session, request).await?, |_| String::new())
             }
             Self::Delete { template: template_id, wait } => {
-                let response = templates
-                    .delete_template(session.request(DeleteTemplateRequest { template_id, wait }))
-                    .await?;
-                session.report(response.get_ref(), |_| String::new())
+                let response = call!(
+                    session,
+                    templates.delete_template(DeleteTemplateRequest { template_id, wait })
+                );
+                session.report(&response, |_| String::new())
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `leasehold tenant`.
+//! `leasehold tenant`: lists tenants and sets their quotas.
 
 use std::process::ExitCode;
 
@@ -7,13 +7,13 @@ use leasehold_client::v1::*;
 
 use crate::flags::{Paging, all_pages};
 use crate::output::table;
-use crate::session::{Action, Session};
+use crate::session::{Action, Session, call};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// List tenants, with their quotas and what they use
     List(Paging),
-    /// Limit a tenant's sandboxes, counting idle and owed ones
+    /// Limit a tenant's sandboxes, counting idle ones and those in cleanup
     Quota {
         /// The tenant's name
         name: String,
@@ -34,9 +34,9 @@ impl Action for Command {
                 session.report(&response, |it| show(&it.tenants))
             }
             Self::Quota { name, max_sandboxes } => {
-                let request = session.request(SetTenantQuotaRequest { name, max_sandboxes });
-                let response = session.client.tenants().set_tenant_quota(request).await?;
-                session.report(response.get_ref(), |it| show(&it.tenant))
+                let request = SetTenantQuotaRequest { name, max_sandboxes };
+                let response = call!(session, tenants.set_tenant_quota(request));
+                session.report(&response, |it| show(&it.tenant))
             }
         }
     }

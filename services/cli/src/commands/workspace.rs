@@ -88,7 +88,7 @@ impl Action for Push {
             (_, true, Some(staged)) => transfer::listing(&staged.changes),
             (.., staged) => staged.iter().map(|staged| output::escape(&staged.directory)).collect(),
         })?;
-        Ok(exit_code(is_clean))
+        Ok(output::exit_code(is_clean))
     }
 }
 
@@ -124,12 +124,8 @@ impl Action for Pull {
         } else if self.dry_run {
             output::print(&transfer::listing(&pulled.changes))?;
         }
-        Ok(exit_code(pulled.is_complete() && pulled.changes.conflicts.is_empty()))
+        Ok(output::exit_code(pulled.is_complete() && pulled.changes.conflicts.is_empty()))
     }
-}
-
-fn exit_code(is_clean: bool) -> ExitCode {
-    if is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn by_name<T>(

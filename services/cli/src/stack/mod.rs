@@ -25,10 +25,10 @@ pub(crate) const LOCAL: &str = "local";
 const ENCRYPTION_KEY: &str = "encryption-key";
 pub(crate) const POSTGRES: &str = "postgres";
 const SANDBOXES: &str = "local";
-/// What every system allows a socket's path, with room to spare.
+/// A length of socket path that every system allows.
 const MAX_SOCKET_PATH: usize = 100;
 
-pub(crate) struct Plan<'a> {
+pub(crate) struct StackConfig<'a> {
     pub(crate) state: StateDir,
     pub(crate) postgres: Postgres,
     pub(crate) listener: Listener,
@@ -39,17 +39,17 @@ pub(crate) struct Plan<'a> {
 
 pub(crate) struct Stack {
     pub(crate) client: Client,
-    core: Part,
-    worker: Part,
+    core: Task,
+    worker: Task,
     postgres: Postgres,
     _socket_dir: Option<TempDir>,
     pub(crate) state: StateDir,
 }
 
 /// A task that can be asked to stop.
-struct Part(CancellationToken, AbortOnDropHandle<()>);
+struct Task(CancellationToken, AbortOnDropHandle<()>);
 
-impl Part {
+impl Task {
     fn spawn<F: Future<Output = ()> + Send + 'static>(
         task: impl FnOnce(CancellationToken) -> F,
     ) -> Self {
@@ -65,16 +65,12 @@ impl Part {
 
 impl Stack {
     /// Returns once a lease can be acquired in the environment `local`.
-    pub(crate) async fn start(plan: Plan<'_>) -> Result<Self> {
-        let Plan { state, postgres, listener, settings, confinement, is_quiet } = plan;
+    pub(crate) async fn start(config: StackConfig<'_>) -> Result<Self> {
+        let StackConfig { state, postgres, listener, settings, confinement, is_quiet } = config;
         let (socket, socket_dir) = socket_path(state.path(), "worker.sock")?;
         let mut hidden = postgres.private_dirs();
-        hidden.extend(
-            [state.path()]
-                .into_iter()
-                .chain(socket_dir.as_ref().map(TempDir::path))
-                .map(Into::into),
-        );
+        hidden.push(state.path().into());
+        hidden.extend(socket_dir.as_ref().map(|dir| dir.path().into()));
         let sandboxes = state.path().join(SANDBOXES);
         let database = Database::from_url(postgres.url(), false)?;
         let (worker, replica) = tokio::try_join!(
@@ -83,8 +79,8 @@ impl Stack {
         )?;
 
         let address = listener.address().clone();
-        let worker = Part::spawn(|stop| worker.supervise(stop));
-        let core = Part::spawn(|stop| async move {
+        let worker = Task::spawn(|stop| worker.supervise(stop));
+        let core = Task::spawn(|stop| async move {
             if let Err(error) = replica.serve(listener, stop.cancelled()).await {
                 tracing::error!(%error, "the core failed");
             }
@@ -101,7 +97,7 @@ impl Stack {
         self.postgres.exited().await.into()
     }
 
-    /// Stops each part while those that it needs still run. Sandboxes live on.
+    /// Stops the core, the worker and Postgres, in dependency order. Sandboxes keep running.
     pub(crate) async fn stop(self) -> Result<()> {
         drop(self.client);
         self.core.stop().await;
@@ -132,7 +128,7 @@ fn keyring(state: &StateDir) -> Result<Keyring> {
         .with_context(|| format!("cannot use {}", state.path().join(ENCRYPTION_KEY).display()))
 }
 
-/// A client with the operator's key from the state directory, which is replaced if it is no good.
+/// A client with the operator's key from the state directory. A missing or invalid key is replaced.
 async fn operator(state: &StateDir, database: &Database, address: &Address) -> Result<Client> {
     let dialer = crate::security::own_server(address)?;
     if let Some(Ok(client)) =

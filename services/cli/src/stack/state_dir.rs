@@ -12,8 +12,8 @@ use leasehold_transport::Address;
 const LOCK: &str = "lock";
 const ADDRESS: &str = "address";
 pub(crate) const TOKEN: &str = "token";
-/// In the default directory: a link to that of a `dev` which uses another.
-const ELSEWHERE: &str = "running";
+/// A symlink in the default directory, to the state directory of a `dev` that runs elsewhere.
+const RUNNING_LINK: &str = "running";
 
 /// Locked for as long as this lives.
 pub(crate) struct StateDir {
@@ -35,10 +35,7 @@ impl StateDir {
         let candidates = match std::env::var_os("LEASEHOLD_STATE_DIR") {
             Some(named) => vec![named.into()],
             None => Self::default_path()
-                .into_iter()
-                .flat_map(|it| [it.join(ELSEWHERE), it])
-                .rev()
-                .collect(),
+                .map_or_else(Vec::new, |it| vec![it.clone(), it.join(RUNNING_LINK)]),
         };
         candidates.iter().filter(|dir| is_locked(dir)).find_map(|dir| {
             let read = |name| fs::read_to_string(dir.join(name)).ok();
@@ -82,7 +79,7 @@ impl StateDir {
         }
     }
 
-    /// Replaces a file that only its owner can read, whole or not at all.
+    /// Atomically replaces a file that only its owner can read.
     pub(crate) fn write(&self, name: &str, line: &str) -> Result<()> {
         let (path, draft) = (self.path.join(name), self.path.join(format!(".{name}.new")));
         let write = || {
@@ -104,12 +101,12 @@ impl StateDir {
         self.write(ADDRESS, &address.to_string())?;
         if let Some(default) = Self::default_path()
             && !is_locked(&default)
-            && !is_locked(&default.join(ELSEWHERE))
+            && !is_locked(&default.join(RUNNING_LINK))
         {
             // Only a convenience: LEASEHOLD_STATE_DIR does the same.
             DirBuilder::new().recursive(true).mode(0o700).create(&default).ok();
-            fs::remove_file(default.join(ELSEWHERE)).ok();
-            symlink(&self.path, default.join(ELSEWHERE)).ok();
+            fs::remove_file(default.join(RUNNING_LINK)).ok();
+            symlink(&self.path, default.join(RUNNING_LINK)).ok();
         }
         Ok(())
     }
@@ -118,7 +115,7 @@ impl StateDir {
 impl Drop for StateDir {
     fn drop(&mut self) {
         fs::remove_file(self.path.join(ADDRESS)).ok();
-        let link = Self::default_path().map(|default| default.join(ELSEWHERE));
+        let link = Self::default_path().map(|default| default.join(RUNNING_LINK));
         if let Some(link) =
             link.filter(|link| link.read_link().is_ok_and(|target| target == self.path))
         {
@@ -132,6 +129,6 @@ fn is_locked(dir: &Path) -> bool {
 }
 
 /// Whether a stack once used this directory, and none does now.
-pub(super) fn is_deserted(dir: &Path) -> bool {
+pub(super) fn is_stale(dir: &Path) -> bool {
     dir.join(TOKEN).exists() && !is_locked(dir)
 }

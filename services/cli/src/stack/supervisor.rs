@@ -54,7 +54,7 @@ impl LocalWorker {
         confinement.allow_read.iter().for_each(|path| add("--allow-read", path));
         arguments.extend(confinement.unconfined.then(|| "--unconfined".into()));
 
-        // One that was left by a stack that was killed may still be draining.
+        // The worker of a stack that was killed may still be draining on this socket.
         std::fs::remove_file(socket).ok();
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         let mut child = spawn(&program, &arguments, is_quiet)?;
@@ -91,14 +91,14 @@ impl LocalWorker {
 
 fn spawn(program: &Path, arguments: &[OsString], is_quiet: bool) -> Result<Child> {
     let mut command = Command::new(program);
-    // A group of its own, so that Ctrl-C reaches only us, and we stop things in order.
+    // Its own process group keeps Ctrl-C from reaching it, so that we can stop things in order.
     command
         .args(arguments)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .process_group(0)
         .kill_on_drop(true);
-    // Our settings are not the worker's, but for how to log: it gets its own as arguments.
+    // The worker gets its settings as arguments, and inherits only our log settings.
     for (variable, _) in std::env::vars_os() {
         let name = variable.to_string_lossy();
         let setting = name.strip_prefix(crate::variables::PREFIX);
@@ -112,7 +112,8 @@ fn spawn(program: &Path, arguments: &[OsString], is_quiet: bool) -> Result<Child
     #[cfg(target_os = "linux")]
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe {
-        // It follows the spawning thread, which is one of the runtime's and so lives as long as we do.
+        // The signal fires when the spawning thread ends. That is a runtime thread, which lives as
+        // long as we do.
         command
             .pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?));
     }

@@ -12,26 +12,26 @@ use leasehold_postgres::Postgres;
 use leasehold_transport::Address;
 use tempfile::TempDir;
 
-use super::state_dir::{StateDir, is_deserted};
-use super::{Confinement, POSTGRES, Plan, SANDBOXES, Stack, socket_path};
+use super::state_dir::{StateDir, is_stale};
+use super::{Confinement, POSTGRES, SANDBOXES, Stack, StackConfig, socket_path};
 use crate::output;
 
 /// Marks a directory that holds work, and that no later run may remove.
 const KEPT: &str = "kept";
 const PREFIX: &str = "leasehold-run-";
 /// About what a new Postgres takes.
-const LITTLE_ROOM: u64 = 64 << 20;
+const MIN_FREE_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Throwaway {
     stack: Stack,
     _socket_dir: Option<TempDir>,
-    _dir: Doomed,
+    _dir: RemoveOnDrop,
 }
 
-/// A stack's directory, which goes with all its sandboxes when this is dropped.
-struct Doomed(PathBuf);
+/// A stack's directory. Dropping this destroys its sandboxes and removes it.
+struct RemoveOnDrop(PathBuf);
 
-impl Drop for Doomed {
+impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
         let sandboxes = self.0.join(SANDBOXES);
         let destroyed =
@@ -47,13 +47,13 @@ impl Throwaway {
         Self::start_in(&std::env::temp_dir(), confinement).await.inspect_err(Self::note_if_full)
     }
 
-    /// Whichever part of the stack met the full disk, it is the same one.
+    /// Prints a hint if TMPDIR is full. That can make any part of the stack fail.
     pub(crate) fn note_if_full(error: &anyhow::Error) {
         let (dir, error) = (std::env::temp_dir(), format!("{error:#}"));
         let free =
             rustix::fs::statvfs(&dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         let Ok(free) = free else { return };
-        if free < LITTLE_ROOM || error.contains("No space left") {
+        if free < MIN_FREE_BYTES || error.contains("No space left") {
             output::note(format_args!(
                 "with no server, the database and the sandbox live in TMPDIR, which is {dir:?} and has {} \
                  free. If that is too little, set TMPDIR to a larger disk",
@@ -63,18 +63,18 @@ impl Throwaway {
     }
 
     async fn start_in(parent: &Path, confinement: &Confinement) -> Result<Self> {
-        remove_deserted(parent);
+        remove_stale(parent);
         let dir = tempfile::Builder::new()
             .prefix(PREFIX)
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
             .tempdir_in(parent);
-        let dir = Doomed(
+        let dir = RemoveOnDrop(
             dir.context("cannot make a temporary directory; set TMPDIR to a writable one")?.keep(),
         );
 
         let state = StateDir::open(&dir.0).await?;
         let (socket, socket_dir) = socket_path(state.path(), "core.sock")?;
-        let stack = Stack::start(Plan {
+        let stack = Stack::start(StackConfig {
             state,
             postgres: Postgres::throwaway().await?,
             listener: Address::Unix(socket).bind().await?,
@@ -110,17 +110,17 @@ impl Throwaway {
     }
 }
 
-/// Removes what runs that were killed have left.
-fn remove_deserted(parent: &Path) {
+/// Removes the directories of earlier runs that were killed.
+fn remove_stale(parent: &Path) {
     let me = rustix::process::geteuid().as_raw();
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let is_mine = entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == me);
         if entry.file_name().to_string_lossy().starts_with(PREFIX)
             && is_mine
             && !entry.path().join(KEPT).exists()
-            && is_deserted(&entry.path())
+            && is_stale(&entry.path())
         {
-            drop(Doomed(entry.path()));
+            drop(RemoveOnDrop(entry.path()));
         }
     }
 }

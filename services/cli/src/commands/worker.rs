@@ -1,8 +1,13 @@
 //! `leasehold worker`: runs one of the built-in providers as a process of its own.
 
-/// The built-in providers.
+#[derive(clap::Args)]
+pub(crate) struct Worker {
+    #[command(subcommand)]
+    provider: Provider,
+}
+
 #[derive(clap::Subcommand)]
-pub(crate) enum Worker {
+enum Provider {
     /// Sandboxes that are confined directories on this machine
     Local(leasehold_local::Args),
     /// Sandboxes that are pods, in the cluster of KUBECONFIG or the one that it runs in
@@ -13,10 +18,10 @@ pub(crate) enum Worker {
 
 impl Worker {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
-        match self {
-            Self::Local(args) => Ok(leasehold_local::run(args).await?),
-            Self::Kubernetes(args) => Ok(leasehold_kubernetes::run(args).await?),
-            Self::Daytona(args) => Ok(leasehold_daytona::run(args).await?),
+        match self.provider {
+            Provider::Local(args) => Ok(leasehold_local::run(args).await?),
+            Provider::Kubernetes(args) => Ok(leasehold_kubernetes::run(args).await?),
+            Provider::Daytona(args) => Ok(leasehold_daytona::run(args).await?),
         }
     }
 }

@@ -1,16 +1,15 @@
 //! What must hold of every flag, and the tables of docs/configuration.md.
 
-#[path = "../../../../tests/e2e/shipping/generated.rs"]
-mod generated;
-
 use std::collections::BTreeMap;
 
-use clap::{Arg, Command};
+use clap::{Arg, ArgAction, Command};
+use leasehold::command;
 
-use self::generated::{Page, table};
-use super::{PREFIX, command, declared, is_switch};
+use super::generated::{Page, table};
 
-/// Variables that are no flag's. Those that a sandbox's commands get are among them.
+const PREFIX: &str = "LEASEHOLD_";
+
+/// Variables that are in use but belong to no flag, including those that a sandbox's commands get.
 const RESERVED: &[&str] = &[
     "CACHE_DIR",
     "COMMAND",
@@ -25,7 +24,7 @@ const RESERVED: &[&str] = &[
     "WORKER_TOKEN",
 ];
 
-/// Each command, by its words.
+/// Each command and subcommand, with its full name.
 fn commands(command: &Command, path: &str) -> Vec<(String, Command)> {
     let below =
         command.get_subcommands().flat_map(|it| commands(it, &format!("{path} {}", it.get_name())));
@@ -56,7 +55,8 @@ fn every_flag_has_a_variable_that_means_nothing_else() {
     for (path, flag) in arguments().into_iter().filter(|(_, it)| !it.is_positional()) {
         let long =
             flag.get_long().unwrap_or_else(|| panic!("{path} {} has no long name", flag.get_id()));
-        let variable = declared(&flag).unwrap_or_else(|| panic!("{path} --{long} has no variable"));
+        let variable = flag.get_env().unwrap_or_else(|| panic!("{path} --{long} has no variable"));
+        let variable = variable.display().to_string();
         let rest = variable.strip_prefix(PREFIX).unwrap();
         assert!(!RESERVED.contains(&rest), "{variable} of {path} --{long} is taken");
         assert!(!flag.is_hide_env_set() && flag.is_hide_env_values_set(), "{path} --{long}");
@@ -74,8 +74,8 @@ fn every_flag_has_a_variable_that_means_nothing_else() {
 }
 
 fn row(flag: &Arg) -> [String; 4] {
-    let value =
-        flag.get_value_names().filter(|_| !is_switch(flag)).map(|names| format!(" {}", names[0]));
+    let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
+    let value = flag.get_value_names().filter(|_| !is_switch).map(|names| format!(" {}", names[0]));
     let help = flag.get_help().unwrap().to_string();
     let defaults: Vec<_> =
         flag.get_default_values().iter().map(|it| format!("`{}`", it.display())).collect();
@@ -86,14 +86,14 @@ fn row(flag: &Arg) -> [String; 4] {
     };
     let choices: Vec<_> =
         flag.get_possible_values().iter().map(|it| format!("`{}`", it.get_name())).collect();
-    let help = if is_switch(flag) || choices.is_empty() {
+    let help = if is_switch || choices.is_empty() {
         help
     } else {
         format!("{help} ({})", choices.join(", "))
     };
     [
         format!("`--{}{}`", flag.get_long().unwrap(), value.unwrap_or_default()),
-        format!("`{}`", declared(flag).unwrap()),
+        format!("`{}`", flag.get_env().unwrap().display()),
         default,
         help,
     ]

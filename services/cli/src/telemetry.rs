@@ -1,10 +1,10 @@
-//! Runs a command with its telemetry set up, and sends what is left of that at the end.
+//! Sets up logs, traces and metrics for a command, and flushes them when it ends.
 
 use anyhow::Result;
 use leasehold_telemetry::{Telemetry, TelemetryArgs, TraceParent};
 use tracing::Instrument;
 
-/// A command that serves, with the flags that all such take.
+/// A long-running command, with the telemetry flags that all of them take.
 #[derive(clap::Args)]
 pub(crate) struct Server<C: clap::Args> {
     #[command(flatten)]
@@ -24,7 +24,7 @@ pub(crate) async fn as_server<T>(
     outcome
 }
 
-/// All that a client's command does is one trace, under `TRACEPARENT` if that is set.
+/// Runs a client command as one trace, under `TRACEPARENT` if that is set.
 pub(crate) async fn as_client<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     let mut args = TelemetryArgs::default();
     args.log =

@@ -21,7 +21,7 @@ pub(crate) struct Conformance {
     /// A file with the worker's token [default: the value of LEASEHOLD_WORKER_TOKEN]
     #[arg(long, env = "LEASEHOLD_WORKER_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// The sandboxes' config, in JSON, TOML or YAML [default: an empty one]
+    /// The sandboxes' config: a .json or .toml file, or else YAML [default: an empty one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Give the worker the credential NAME, from this process's VARIABLE; repeatable
@@ -31,8 +31,8 @@ pub(crate) struct Conformance {
     #[arg(long, value_name = "PREFIX", value_delimiter = ',')]
     only: Vec<String>,
     /// How long any one call or wait may take
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = flags::std_duration)]
-    patience: Duration,
+    #[arg(long = "patience", value_name = "DURATION", default_value = "2m", value_parser = flags::std_duration)]
+    timeout: Duration,
     /// How many requirements to test at once; each may have three sandboxes
     #[arg(long, value_name = "N", default_value = "4")]
     jobs: NonZeroUsize,
@@ -48,7 +48,7 @@ impl Conformance {
         let (options, json) = (self.options()?, self.json);
         let (mut interrupts, mut was_interrupted) = (Interrupts::catch()?, false);
         let (stop, stopped) = tokio::sync::oneshot::channel();
-        let impatience = async {
+        let second_interrupt = async {
             interrupts.next().await;
             output::note("cleaning up; interrupt again to leave sandboxes behind");
             (was_interrupted, _) = (true, stop.send(()));
@@ -70,11 +70,11 @@ impl Conformance {
         };
         tokio::select! {
             ran = leasehold_conformance::run(options, async { _ = stopped.await }, report) => ran?,
-            () = impatience => return Ok(ExitCode::FAILURE),
+            () = second_interrupt => return Ok(ExitCode::FAILURE),
         }
         printed?;
         output::note(format!("{passed} passed, {failed} failed, {skipped} skipped"));
-        Ok(if failed > 0 || was_interrupted { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        Ok(output::exit_code(failed == 0 && !was_interrupted))
     }
 
     fn options(&self) -> Result<Options> {
@@ -82,23 +82,19 @@ impl Conformance {
             Some(path) => Some(config_file::read_text(path)?),
             None => std::env::var("LEASEHOLD_WORKER_TOKEN").ok(),
         };
-        // The error names no variable, in case a value was given in its place.
+        // The error omits the variable's name, in case the user passed the secret itself by mistake.
         let secret = |(name, variable): &(String, String)| {
             let unset = || format!("--secret {name}: its variable is unset; write NAME=VARIABLE");
             Ok((name.clone(), std::env::var(variable).ok().with_context(unset)?.into()))
         };
         let mut options = Options::new(self.security.dialer(&self.endpoint)?);
         options.token = token.map(|token| token.trim().into());
-        options.config = self
-            .config
-            .as_deref()
-            .map(config_file::read)
-            .transpose()?
-            .flatten()
-            .unwrap_or_default();
+        if let Some(path) = &self.config {
+            options.config = config_file::read(path)?.unwrap_or_default();
+        }
         options.secrets = self.secret.iter().map(secret).collect::<Result<_>>()?;
         options.only = self.only.clone();
-        (options.patience, options.jobs) = (self.patience, self.jobs);
+        (options.patience, options.jobs) = (self.timeout, self.jobs);
         Ok(options)
     }
 }

@@ -1,4 +1,4 @@
-//! `leasehold completions`.
+//! `leasehold completions`: prints a shell's completion script.
 
 use std::io::Write;
 
@@ -12,15 +12,10 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
-    pub(crate) fn run(self) -> anyhow::Result<()> {
-        // The generator panics if it cannot write, as to a closed pipe.
+    pub(crate) fn run(self, mut command: clap::Command) -> anyhow::Result<()> {
+        // Buffered, because the generator panics on a write error such as a closed pipe.
         let mut script = Vec::new();
-        clap_complete::generate(
-            self.shell,
-            &mut crate::variables::command(),
-            "leasehold",
-            &mut script,
-        );
+        clap_complete::generate(self.shell, &mut command, "leasehold", &mut script);
         Ok(std::io::stdout().write_all(&script)?)
     }
 }

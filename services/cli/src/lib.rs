@@ -1,0 +1,154 @@
+//! The `leasehold` command line: parses the arguments and runs one command.
+//!
+//! This is a library only for the sake of the binary and its tests. To call Leasehold from Rust,
+//! use `leasehold-client`.
+
+mod commands;
+mod config_file;
+mod flags;
+mod interrupts;
+mod output;
+mod relay;
+mod security;
+mod session;
+mod stack;
+mod telemetry;
+mod terminal;
+mod transfer;
+mod variables;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::commands::*;
+use crate::session::{Group, Single};
+use crate::telemetry::Server;
+
+/// Leases sandboxes, and never leaks one.
+#[derive(Parser)]
+#[command(version, after_help = "To try it: leasehold run -- uname -a")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Lease a sandbox, run a command in it and release it; needs no server
+    Run(run::Run),
+    /// Run Postgres, the core and a local worker on this machine
+    Dev(Server<dev::Dev>),
+    /// Run the core alone, on your own Postgres
+    Serve(Server<serve::Serve>),
+    /// Run a provider's worker
+    Worker(Server<worker::Worker>),
+    /// Test a provider's worker against the plugin API; needs no server
+    Conformance(conformance::Conformance),
+
+    /// Acquire, renew, release and list leases
+    Lease(Group<lease::Command>),
+    /// Run a command in a lease's sandbox
+    Exec(Single<exec::Exec>),
+    /// Open a shell in a lease's sandbox, and keep the lease renewed meanwhile
+    Shell(Single<exec::Shell>),
+    /// Follow a detached command's output, and exit as it does
+    Attach(Single<detached::Attach>),
+    /// List a lease's detached commands
+    Execs(Single<detached::List>),
+    /// Signal a detached command
+    Signal(Single<detached::SendSignal>),
+    /// Copy a directory's changes, and its commits, into a lease's sandbox
+    Push(Single<workspace::Push>),
+    /// Merge a sandbox's changes, and its commits, back into a directory
+    Pull(Single<workspace::Pull>),
+
+    /// Manage environments, the recipes for sandboxes
+    Env(Group<environment::Command>),
+    /// Capture sandboxes as templates for new ones
+    Template(Group<template::Command>),
+    /// Manage secrets
+    Secret(Group<secret::Command>),
+    /// Look at the ledger, destroy sandboxes, and compare with the providers
+    Sandbox(Group<sandbox::Command>),
+    /// See, retry and abandon pending cleanups
+    Cleanup(Group<cleanup::Command>),
+    /// Register providers' workers
+    Provider(Group<provider::Command>),
+    /// Manage API keys
+    Key(Group<key::Command>),
+    /// List tenants and set their quotas
+    Tenant(Group<tenant::Command>),
+    /// Show whether anything is leaking, and why
+    Status(Single<status::Status>),
+    /// Show the event log
+    Events(Single<events::Events>),
+    /// Print a script that completes commands and flags in your shell
+    Completions(completions::Completions),
+}
+
+impl Command {
+    async fn run_with_telemetry(self) -> anyhow::Result<ExitCode> {
+        let (service, args) = match &self {
+            Self::Dev(it) => ("leasehold-core", it.telemetry.clone()),
+            Self::Serve(it) => ("leasehold-core", it.telemetry.clone()),
+            Self::Worker(it) => ("leasehold-worker", it.telemetry.clone()),
+            _ => return telemetry::as_client(self.run()).await,
+        };
+        telemetry::as_server(service, &args, self.run()).await
+    }
+
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Run(command) => command.run().await,
+            Self::Dev(server) => server.command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Serve(server) => server.command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Worker(server) => server.command.run().await.map(|()| ExitCode::SUCCESS),
+            Self::Conformance(command) => command.run().await,
+            Self::Lease(command) => command.run().await,
+            Self::Exec(command) => command.run().await,
+            Self::Shell(command) => command.run().await,
+            Self::Attach(command) => command.run().await,
+            Self::Execs(command) => command.run().await,
+            Self::Signal(command) => command.run().await,
+            Self::Push(command) => command.run().await,
+            Self::Pull(command) => command.run().await,
+            Self::Env(command) => command.run().await,
+            Self::Template(command) => command.run().await,
+            Self::Secret(command) => command.run().await,
+            Self::Sandbox(command) => command.run().await,
+            Self::Cleanup(command) => command.run().await,
+            Self::Provider(command) => command.run().await,
+            Self::Key(command) => command.run().await,
+            Self::Tenant(command) => command.run().await,
+            Self::Status(command) => command.run().await,
+            Self::Events(command) => command.run().await,
+            Self::Completions(completions) => {
+                completions.run(command()).map(|()| ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+/// The commands and their flags, as `--help` shows them.
+pub fn command() -> clap::Command {
+    variables::for_help(Cli::command())
+}
+
+/// Runs the command that this process's arguments name.
+pub fn main() -> ExitCode {
+    leasehold_local::run_helper_if_asked();
+    let Cli { command } = variables::parse();
+    let forwards_exit_code = matches!(
+        command,
+        Command::Run(_) | Command::Exec(_) | Command::Shell(_) | Command::Attach(_)
+    );
+
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run_with_telemetry());
+        // Do not wait for blocking tasks: a write to a full pipe may never return.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| output::report_failure(&error, forwards_exit_code))
+}
