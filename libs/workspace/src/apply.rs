@@ -1,4 +1,4 @@
-//! Takes the steps of a pull on the host.
+//! Applies the steps of a pull to the host's directory.
 //!
 //! The host may have changed since its scan. A step whose path is no longer as it was scanned
 //! becomes a conflict.
@@ -7,12 +7,12 @@ use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
 use crate::dir::{self, PLAIN_DIR_MODE};
-use crate::error::Doing;
+use crate::error::Context;
 use crate::path::is_git_name;
 use crate::scan::node_at;
 use crate::stage::staged;
 use crate::swap::Swapper;
-use crate::{Action, Baseline, Clash, Dir, Error, Node, RelPath, Result, Stage, Step};
+use crate::{Action, Baseline, ConflictCause, Dir, Error, Node, RelPath, Result, Stage, Step};
 
 /// Leaves room for the suffix of a conflict's copy in a name of 255 bytes.
 const MAX_STEM_BYTES: usize = 220;
@@ -37,46 +37,35 @@ pub fn leads_outside(path: &RelPath, target: &[u8]) -> bool {
         || names().skip(ups).any(|name| name == b".." || is_git_name(name))
 }
 
-impl Step {
-    /// The file that a pull must bring for this step, with the mode that it is to have.
-    pub fn download(&self) -> Option<&Node> {
-        let node = match &self.action {
-            Action::Put(node) => Some(node),
-            Action::Conflict(_) => self.source.as_ref(),
-            _ => None,
-        };
-        node.filter(|node| matches!(node, Node::File { .. }))
-    }
-}
-
-/// Takes `steps` in `root`, with the [downloads](Step::download) in `stage`. Each step that is done
-/// is in `baseline`. One that fails is not, and stops no other.
+/// Applies `steps` in `root`, with the [downloads](Step::download) in `stage`. Each step that
+/// succeeds is recorded in `baseline`. One that fails is not, and does not stop the others.
 pub fn apply(
     root: &Dir,
     steps: Vec<Step>,
     stage: Stage,
     baseline: &mut Baseline,
 ) -> Result<Vec<Applied>> {
-    let mut host = Host { root, swapper: Swapper::new(stage), baseline, dir_modes: Vec::new() };
-    let take = |mut step| Applied { outcome: host.take(&mut step), step };
-    let applied = steps.into_iter().map(take).collect();
-    drop(host.swapper);
-    for (path, mode) in host.dir_modes.iter().rev() {
-        root.descend(path)?.set_mode(*mode).doing("set the mode of", path)?;
+    let mut applier =
+        Applier { root, swapper: Swapper::new(stage), baseline, dir_modes: Vec::new() };
+    let apply = |mut step| Applied { outcome: applier.apply(&mut step), step };
+    let applied = steps.into_iter().map(apply).collect();
+    drop(applier.swapper);
+    for (path, mode) in applier.dir_modes.iter().rev() {
+        root.descend(path)?.set_mode(*mode).context("set the mode of", path)?;
     }
     Ok(applied)
 }
 
-struct Host<'a> {
+struct Applier<'a> {
     root: &'a Dir,
     swapper: Swapper,
     baseline: &'a mut Baseline,
-    /// Set last, as a mode may shut us out.
+    /// Set last, since a directory's mode may deny us access.
     dir_modes: Vec<(RelPath, u32)>,
 }
 
-impl Host<'_> {
-    fn take(&mut self, step: &mut Step) -> Result<Option<RelPath>> {
+impl Applier<'_> {
+    fn apply(&mut self, step: &mut Step) -> Result<Option<RelPath>> {
         // The file may have changed in the sandbox between its scan and its download.
         if let Some(received) = self.swapper.stage.received.get(&step.path) {
             step.source =
@@ -91,10 +80,10 @@ impl Host<'_> {
             }
             Action::Delete if !self.remove(path, old)? => match self.current(path)? {
                 None => Action::Keep,
-                Some(_) => Action::Conflict(Clash::DeletedInSource),
+                Some(_) => Action::Conflict(ConflictCause::DeletedInSource),
             },
             Action::Put(node) if !self.put(path, old, &node)? => {
-                Action::Conflict(Clash::BothChanged)
+                Action::Conflict(ConflictCause::BothChanged)
             }
             other => other,
         };
@@ -102,7 +91,7 @@ impl Host<'_> {
             (Action::Conflict(_), Some(theirs)) => Some(self.save_beside(path, theirs)?),
             _ => None,
         };
-        self.baseline.settle(path, step.source.clone());
+        self.baseline.record(path, step.source.clone());
         Ok(saved_as)
     }
 
@@ -116,14 +105,14 @@ impl Host<'_> {
             return Ok(());
         }
         let parent = self.root.descend(&path.parent())?;
-        parent.set_file_mode(path.name(), mode).doing("set the mode of", path)
+        parent.set_file_mode(path.name(), mode).context("set the mode of", path)
     }
 
     /// False if `path` is not `old`.
     fn remove(&mut self, path: &RelPath, old: Option<&Node>) -> Result<bool> {
         match (self.root.walk(&path.parent()), old) {
             (Err(errno), _) if dir::is_absent(errno) => Ok(false),
-            (parent, Some(old)) => self.swapper.remove(&parent.doing("remove", path)?, path, old),
+            (parent, Some(old)) => self.swapper.remove(&parent.context("remove", path)?, path, old),
             (_, None) => Ok(false),
         }
     }
@@ -132,7 +121,7 @@ impl Host<'_> {
     fn put(&mut self, path: &RelPath, mut old: Option<&Node>, new: &Node) -> Result<bool> {
         let parent = match self.root.walk_creating(&path.parent()) {
             Err(errno) if dir::is_absent(errno) => return Ok(false),
-            opened => opened.doing("create", path)?,
+            opened => opened.context("create", path)?,
         };
         if old.is_some_and(|old| old.is_dir() != new.is_dir()) && !self.remove(path, old.take())? {
             return Ok(false);
@@ -161,20 +150,20 @@ impl Host<'_> {
             Node::Symlink { target } => {
                 match self.swapper.stage.dir.create_symlink(staged.name(), target) {
                     Ok(()) | Err(Errno::EXIST) => self.swapper.put(staged.name(), parent, to, old),
-                    Err(errno) => Err(errno).doing("write", path),
+                    Err(errno) => Err(errno).context("write", path),
                 }
             }
             Node::File { .. } => self.swapper.put(staged.name(), parent, to, old),
             Node::Dir { mode } => match parent.create_dir(to.name(), *mode) {
                 Err(Errno::EXIST) => Ok(false),
-                created => created.map(|_| true).doing("write", path),
+                created => created.map(|_| true).context("write", path),
             },
             Node::Skipped(_) => Ok(true),
         }
     }
 
-    /// Saves the sandbox's version under a name that its content decides, so that a pull that is
-    /// run again makes no second copy. It replaces nothing.
+    /// Saves the sandbox's version under a name derived from its content, so that a repeated pull
+    /// makes no second copy. It replaces nothing.
     fn save_beside(&mut self, path: &RelPath, theirs: &Node) -> Result<RelPath> {
         let mut at = RelPath::default();
         for name in path.parent().names() {
@@ -186,12 +175,12 @@ impl Host<'_> {
         }
         let (copy, exists) = self.free_name(&at, path.name(), theirs)?;
         if !exists && !self.write(path, theirs, &self.root.create_all(&at)?, &copy, None)? {
-            return Err(Errno::EXIST).doing("write", &copy);
+            return Err(Errno::EXIST).context("write", &copy);
         }
         Ok(copy)
     }
 
-    /// The first name for a copy that is free or has `node` already, and which of the two it is.
+    /// The first name for a copy that is free or already holds `node`, and whether it holds it.
     fn free_name(&self, dir: &RelPath, name: &[u8], node: &Node) -> Result<(RelPath, bool)> {
         let tag = match node {
             Node::File { hash, .. } => format!("-{}", hex::encode(&hash[..4])),

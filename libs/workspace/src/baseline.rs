@@ -14,8 +14,8 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use crate::error::Doing;
-use crate::git::{Agreement, StoredAgreement};
+use crate::error::Context;
+use crate::git::{RepoBaseline, StoredRepoBaseline};
 use crate::hashes::Stamp;
 use crate::{Entry, Error, HashCache, Node, RelPath, Result, Step, Tree, merge};
 
@@ -31,10 +31,11 @@ pub struct Baseline {
     files: Tree,
     /// What the sandbox held before the first push and the host never had, as from a template. It
     /// does not come back unless it changes, and no push deletes it.
-    found: Tree,
+    preexisting: Tree,
     /// What the sandbox held outside the workspace before the first push.
-    pub found_outside: Tree,
-    /// By its top in the sandbox, a digest of each repository's refs: as they were found then, or last pulled.
+    pub preexisting_outside: Tree,
+    /// A digest of each repository's refs before the first push or at the last pull, by its top in
+    /// the sandbox.
     pub(crate) seen_repositories: BTreeMap<String, Vec<u8>>,
     /// True if this holds only the excludes of a first push that has not got further.
     pub is_unpushed: bool,
@@ -47,13 +48,13 @@ pub struct Baseline {
     /// Whether the last push turned the default excludes off.
     pub no_default_excludes: bool,
     /// The repositories that both sides have, by their tops in the sandbox.
-    pub(crate) git: BTreeMap<RelPath, Agreement>,
+    pub(crate) git: BTreeMap<RelPath, RepoBaseline>,
     /// When the sandbox was last recovered from a failure, in nanoseconds since 1970.
     recovered: u64,
 }
 
 impl Baseline {
-    /// The baseline of a directory and a sandbox that have not met.
+    /// The baseline before anything was pushed to a sandbox.
     pub fn unpushed() -> Self {
         Self { is_unpushed: true, ..Self::default() }
     }
@@ -66,7 +67,7 @@ impl Baseline {
     /// The baseline before a first push, which may then replace what the sandbox holds.
     pub fn start_from(&mut self, sandbox: &Tree) {
         let held = sandbox.iter().filter(|(_, node)| !node.is_skipped());
-        self.found = held.map(|(path, node)| (path.clone(), node.clone())).collect();
+        self.preexisting = held.map(|(path, node)| (path.clone(), node.clone())).collect();
         self.files.clear();
         self.is_unpushed = false;
     }
@@ -76,8 +77,9 @@ impl Baseline {
         &self.files
     }
 
-    /// Notes when the sandbox was last recovered. If that is news, it may have lost writes, which a
-    /// merge would take for edits, so all agreement is forgotten. Says whether it was.
+    /// Records when the sandbox was last recovered. After a new recovery it may have lost writes,
+    /// which a merge would take for edits, so the baseline's files are forgotten. Returns whether
+    /// there were any.
     pub fn note_recovery(&mut self, time: Option<u64>) -> bool {
         let Some(time) = time.filter(|time| *time != self.recovered) else { return false };
         self.recovered = time;
@@ -86,27 +88,33 @@ impl Baseline {
 
     /// The steps of a push.
     pub fn plan_push(&mut self, host: &Tree, sandbox: &Tree) -> Vec<Step> {
-        self.found.retain(|path, node| sandbox.get(path) == Some(node));
+        self.preexisting.retain(|path, node| sandbox.get(path) == Some(node));
         let on_host = |path: &RelPath| host.get(path).is_some_and(|node| !node.is_skipped());
-        self.files.extend(self.found.extract_if(.., |path, _| on_host(path)));
+        self.files.extend(self.preexisting.extract_if(.., |path, _| on_host(path)));
         merge(&self.files, host, sandbox)
     }
 
     /// The steps of a pull.
     pub fn plan_pull(&mut self, host: &Tree, sandbox: &Tree) -> Vec<Step> {
-        self.found.retain(|path, node| sandbox.get(path) == Some(node));
-        // The next push must not take what this brings, or what follows, for a template's.
+        self.preexisting.retain(|path, node| sandbox.get(path) == Some(node));
+        // Otherwise the next push would take the sandbox's work for a template's files, and replace
+        // it.
         self.is_unpushed = false;
         let mut base = Cow::Borrowed(&self.files);
-        if !self.found.is_empty() {
-            base.to_mut().extend(self.found.clone());
+        if !self.preexisting.is_empty() {
+            base.to_mut().extend(self.preexisting.clone());
         }
         merge(&base, sandbox, host)
     }
 
+    /// Whether a repository is just as it was found before the first push, or as it was last pulled.
+    pub(crate) fn has_seen(&self, top: &RelPath, digest: &[u8]) -> bool {
+        self.seen_repositories.get(&top.to_string()).is_some_and(|seen| seen == digest)
+    }
+
     /// Records that a step is done.
-    pub fn settle(&mut self, path: &RelPath, node: Option<Node>) {
-        self.found.remove(path);
+    pub fn record(&mut self, path: &RelPath, node: Option<Node>) {
+        self.preexisting.remove(path);
         match node {
             Some(node) => self.files.insert(path.clone(), node),
             None => self.files.remove(path),
@@ -114,7 +122,7 @@ impl Baseline {
     }
 }
 
-/// The place of one baseline. While this lives, no other process can use it.
+/// A baseline on disk, locked against other processes for as long as this lives.
 #[derive(Debug)]
 pub struct BaselineFile {
     dir: PathBuf,
@@ -130,7 +138,7 @@ impl BaselineFile {
             remove_stale(store);
         }
         let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-        let lock = created.and_then(|()| File::open(&dir)).doing("create", dir.display())?;
+        let lock = created.and_then(|()| File::open(&dir)).context("create", dir.display())?;
         // A child between fork and exec can hold a released lock for a moment longer.
         let deadline = Instant::now() + Duration::from_secs(2);
         while lock.try_lock().is_err() {
@@ -149,7 +157,7 @@ impl BaselineFile {
         let path = self.dir.join("baseline");
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => read.doing("read", path.display())?,
+            read => read.context("read", path.display())?,
         };
         let stored = bytes.strip_prefix(MAGIC).and_then(|bytes| Stored::decode(bytes).ok());
         let baseline = stored.filter(|stored| stored.whole).and_then(Stored::into_baseline);
@@ -170,7 +178,7 @@ impl BaselineFile {
             Stored::parts(baseline).try_for_each(|part| file.write_all(&part.encode_to_vec()))?;
             fs::rename(&next, &path)
         };
-        write().doing("write", path.display())
+        write().context("write", path.display())
     }
 
     /// A directory for what a push prepares. `TMPDIR` is often too small for a repository.
@@ -178,12 +186,12 @@ impl BaselineFile {
         // A process that was killed may have left it.
         let _ = fs::remove_dir_all(self.dir.join("scratch"));
         let made = tempfile::Builder::new().prefix("scratch").rand_bytes(0).tempdir_in(&self.dir);
-        made.doing("create a directory in", self.dir.display())
+        made.context("create a directory in", self.dir.display())
     }
 
     /// Removes the baseline, once its sandbox is gone.
     pub fn remove(self) -> Result<()> {
-        fs::remove_dir_all(&self.dir).doing("remove", self.dir.display())
+        fs::remove_dir_all(&self.dir).context("remove", self.dir.display())
     }
 }
 
@@ -209,7 +217,7 @@ struct Stored {
     #[prost(message, repeated, tag = 1)]
     files: Vec<Entry>,
     #[prost(message, repeated, tag = 2)]
-    found: Vec<Entry>,
+    preexisting: Vec<Entry>,
     /// Five numbers for each hash in `hashes`.
     #[prost(fixed64, repeated, tag = 3)]
     stamps: Vec<u64>,
@@ -222,11 +230,11 @@ struct Stored {
     #[prost(bool, tag = 7)]
     no_default_excludes: bool,
     #[prost(message, repeated, tag = 8)]
-    git: Vec<StoredAgreement>,
+    git: Vec<StoredRepoBaseline>,
     #[prost(uint64, tag = 9)]
     recovered: u64,
     #[prost(message, repeated, tag = 10)]
-    found_outside: Vec<Entry>,
+    preexisting_outside: Vec<Entry>,
     #[prost(btree_map = "string, bytes", tag = 11)]
     seen_repositories: BTreeMap<String, Vec<u8>>,
     #[prost(bool, tag = 12)]
@@ -237,20 +245,21 @@ struct Stored {
 }
 
 impl Stored {
-    /// Messages in a row decode as one, so a large tree is never copied whole.
+    /// Concatenated protobuf messages decode as one, so a large tree is written in batches.
     fn parts(baseline: &Baseline) -> impl Iterator<Item = Self> {
         let files = batches(&baseline.files).map(|files| Self { files, ..Self::default() });
-        let found = batches(&baseline.found).map(|found| Self { found, ..Self::default() });
+        let preexisting = batches(&baseline.preexisting)
+            .map(|preexisting| Self { preexisting, ..Self::default() });
         let (stamps, hashes): (Vec<_>, Vec<[u8; 32]>) =
             baseline.hashes.0.iter().map(|(stamp, hash)| (stamp.0, *hash)).unzip();
-        files.chain(found).chain([Self {
+        files.chain(preexisting).chain([Self {
             stamps: stamps.into_flattened(),
             hashes: hashes.into_flattened(),
             directory: baseline.directory.as_bytes().into(),
             excludes: baseline.excludes.clone(),
             no_default_excludes: baseline.no_default_excludes,
-            git: baseline.git.iter().map(|(top, agreement)| agreement.store(top)).collect(),
-            found_outside: batches(&baseline.found_outside).flatten().collect(),
+            git: baseline.git.iter().map(|(top, repo)| repo.store(top)).collect(),
+            preexisting_outside: batches(&baseline.preexisting_outside).flatten().collect(),
             seen_repositories: baseline.seen_repositories.clone(),
             is_unpushed: baseline.is_unpushed,
             recovered: baseline.recovered,
@@ -266,13 +275,13 @@ impl Stored {
         let stamps = self.stamps.as_chunks().0.iter().copied().map(Stamp);
         Some(Baseline {
             files: tree(self.files)?,
-            found: tree(self.found)?,
+            preexisting: tree(self.preexisting)?,
             hashes: HashCache(stamps.zip(self.hashes.as_chunks().0.iter().copied()).collect()),
             directory: RelPath::parse(&self.directory).ok()?,
             excludes: self.excludes,
             no_default_excludes: self.no_default_excludes,
-            git: self.git.into_iter().map(StoredAgreement::load).collect::<Option<_>>()?,
-            found_outside: tree(self.found_outside)?,
+            git: self.git.into_iter().map(StoredRepoBaseline::load).collect::<Option<_>>()?,
+            preexisting_outside: tree(self.preexisting_outside)?,
             seen_repositories: self.seen_repositories,
             is_unpushed: self.is_unpushed,
             recovered: self.recovered,
@@ -296,11 +305,15 @@ mod tests {
         let file = BaselineFile::lock(store.path(), "sandbox", Path::new("/project")).unwrap();
         let entry =
             |n: usize| (RelPath::parse(n.to_string().as_bytes()).unwrap(), Node::Dir { mode: 1 });
-        let (files, found) = ((0..2500).map(entry).collect(), (2500..4000).map(entry).collect());
-        let saved = Baseline { files, found, recovered: 7, ..Baseline::default() };
+        let (files, preexisting) =
+            ((0..2500).map(entry).collect(), (2500..4000).map(entry).collect());
+        let saved = Baseline { files, preexisting, recovered: 7, ..Baseline::default() };
         file.save(&saved).unwrap();
         let loaded = file.load().unwrap().unwrap();
-        assert_eq!((loaded.files, loaded.found, loaded.recovered), (saved.files, saved.found, 7));
+        assert_eq!(
+            (loaded.files, loaded.preexisting, loaded.recovered),
+            (saved.files, saved.preexisting, 7)
+        );
     }
 
     #[test]

@@ -13,7 +13,7 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result as Sys};
 
-use crate::error::Doing;
+use crate::error::Context;
 use crate::tree::MODE_BITS;
 use crate::{Error, RelPath, Result};
 
@@ -26,15 +26,15 @@ const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::
 #[derive(Clone, Debug)]
 pub struct Dir {
     fd: Arc<OwnedFd>,
-    /// Who is given what we create, if that is not us.
+    /// The owner to give to what we create, if that is not us.
     owner: Option<(Uid, Gid)>,
 }
 
 impl Dir {
     /// Opens a trusted path. If we are root, what is created below it goes to its owner.
     pub fn open(path: &Path) -> Result<Self> {
-        let fd = fs::open(path, DIRECTORY, Mode::empty()).doing("open", path.display())?;
-        let stat = fs::fstat(&fd).doing("examine", path.display())?;
+        let fd = fs::open(path, DIRECTORY, Mode::empty()).context("open", path.display())?;
+        let stat = fs::fstat(&fd).context("examine", path.display())?;
         let owner = (rustix::process::geteuid().is_root() && stat.st_uid != 0)
             .then(|| (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid)));
         Ok(Self { fd: Arc::new(fd), owner })
@@ -47,7 +47,7 @@ impl Dir {
 
     /// Opens a directory below this one, making it and its parents as needed.
     pub fn create_all(&self, path: &RelPath) -> Result<Self> {
-        self.walk_creating(path).doing("create the directory", path)
+        self.walk_creating(path).context("create the directory", path)
     }
 
     pub(crate) fn walk(&self, path: &RelPath) -> Sys<Self> {
@@ -100,7 +100,7 @@ impl Dir {
     pub(crate) fn create_file(&self, name: &[u8], mode: u32) -> Sys<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let fd = fs::openat(&self.fd, name, flags, raw_mode(mode))?;
-        self.adopt(&fd, mode)?;
+        self.set_owner_and_mode(&fd, mode)?;
         Ok(fd.into())
     }
 
@@ -108,7 +108,7 @@ impl Dir {
     pub(crate) fn create_dir(&self, name: &[u8], mode: u32) -> Sys<Self> {
         self.change(|| fs::mkdirat(&self.fd, name, Mode::RWXU))?;
         let dir = self.child(name)?;
-        self.adopt(&dir.fd, mode | 0o700)?;
+        self.set_owner_and_mode(&dir.fd, mode | 0o700)?;
         Ok(dir)
     }
 
@@ -118,8 +118,8 @@ impl Dir {
         fs::chownat(&self.fd, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
     }
 
-    /// Gives something new its owner, and its mode whatever the umask.
-    fn adopt(&self, fd: &OwnedFd, mode: u32) -> Sys<()> {
+    /// Sets a new file's owner, and its mode regardless of the umask.
+    fn set_owner_and_mode(&self, fd: &OwnedFd, mode: u32) -> Sys<()> {
         if let Some((uid, gid)) = self.owner {
             fs::fchown(fd, Some(uid), Some(gid))?;
         }
@@ -142,7 +142,7 @@ impl Dir {
     pub(crate) fn rename_new(&self, name: &[u8], to: &Self, new_name: &[u8]) -> Sys<()> {
         let rename = || {
             match fs::renameat_with(&self.fd, name, &to.fd, new_name, RenameFlags::NOREPLACE) {
-                // As on NFS, where a look just before is the best that can be had.
+                // NFS and others lack the flag. Checking just before is the best that we can do.
                 Err(errno) if is_unsupported(errno) => match to.stat(new_name)? {
                     Some(_) => Err(Errno::EXIST),
                     None => fs::renameat(&self.fd, name, &to.fd, new_name),
@@ -171,13 +171,13 @@ impl Dir {
         }
     }
 
-    /// Removes a file, a link or an empty directory. Says whether the name is now free.
+    /// Removes a file, a link or an empty directory. Returns whether the name is now free.
     pub(crate) fn remove(&self, name: &[u8]) -> Sys<bool> {
         let Some(stat) = self.stat(name)? else { return Ok(true) };
         self.unlink(name, if is_dir(&stat) { AtFlags::REMOVEDIR } else { AtFlags::empty() })
     }
 
-    /// Removes an empty directory and nothing else. Says whether the name is now free.
+    /// Removes an empty directory and nothing else. Returns whether the name is now free.
     pub(crate) fn remove_dir(&self, name: &[u8]) -> Sys<bool> {
         self.unlink(name, AtFlags::REMOVEDIR)
     }
@@ -237,7 +237,7 @@ impl Dir {
     }
 }
 
-/// Finds the directories of paths, and is quick when neighbours follow each other.
+/// Opens the parent directories of paths, and caches the last one.
 pub(crate) struct Cursor {
     root: Dir,
     last: (RelPath, Dir),

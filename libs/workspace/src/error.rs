@@ -28,13 +28,13 @@ pub enum Error {
 /// The result of work on a tree.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Says what was being done to which path when an I/O call failed.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &str, path: impl fmt::Display) -> Result<T>;
+/// Adds the action and the path to an I/O error.
+pub(crate) trait Context<T> {
+    fn context(self, action: &str, path: impl fmt::Display) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &str, path: impl fmt::Display) -> Result<T> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &str, path: impl fmt::Display) -> Result<T> {
         self.map_err(|cause| Error::Failed(format!("cannot {action} `{path}`: {}", cause.into())))
     }
 }

@@ -1,5 +1,6 @@
 //! The one matcher that decides what a sync leaves alone, on either side and in either direction.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -49,7 +50,7 @@ pub struct Rules {
     pub includes: Vec<RelPath>,
     /// Whether the tree's `.gitignore` files count.
     pub use_ignore_files: bool,
-    /// Patterns that count where nothing else has a say.
+    /// Patterns that apply where no other rule matches.
     pub default_excludes: Vec<String>,
 }
 
@@ -92,17 +93,15 @@ impl Matcher {
     pub fn new(rules: &Rules) -> Result<Self> {
         let patterns = AtomicUsize::new(0);
         let above_includes = rules.includes.iter().flat_map(RelPath::ancestors);
+        let compile =
+            |lines: &[String], strict| compile(lines.iter().map(String::as_str), strict, &patterns);
         Ok(Self {
-            excludes: compile(rules.excludes.iter().map(String::as_str), true, &patterns)?,
+            excludes: compile(&rules.excludes, true)?,
             ignored: rules.ignored.iter().cloned().collect(),
             includes: rules.includes.iter().cloned().collect(),
             above_includes: above_includes.map(Into::into).collect(),
             use_ignore_files: rules.use_ignore_files,
-            default_excludes: compile(
-                rules.default_excludes.iter().map(String::as_str),
-                false,
-                &patterns,
-            )?,
+            default_excludes: compile(&rules.default_excludes, false)?,
             patterns,
         })
     }
@@ -117,8 +116,8 @@ impl Matcher {
         if text.is_empty() {
             return Ok(());
         }
-        let text = String::from_utf8_lossy(text);
-        let patterns = compile(text.trim_start_matches('\u{feff}').lines(), false, &self.patterns)?;
+        let text = decode_ignore_file(text);
+        let patterns = compile(text.lines(), false, &self.patterns)?;
         if !patterns.is_empty() {
             let outer = scope.ignore_files.take();
             scope.ignore_files = Some(Arc::new(IgnoreFile { dir: dir.clone(), patterns, outer }));
@@ -167,9 +166,9 @@ impl Matcher {
             || dirs.any(|dir| self.excludes.matched(dir, true).is_ignore())
     }
 
-    /// Makes a tree of an untrusted listing. Whatever the lister did with the rules, nothing that
-    /// `excludes` or the reserved names rule out is left in it, nor anything below a link.
-    pub fn vet(&self, mut tree: Tree) -> Result<Tree> {
+    /// Makes an untrusted listing safe. Even if its sender ignored the rules, the result has nothing
+    /// that `excludes` or the reserved names rule out, and nothing below a link.
+    pub fn sanitize(&self, mut tree: Tree) -> Result<Tree> {
         let mut skipped = HashSet::new();
         for (path, node) in &mut tree {
             if is_reserved(path) || self.excludes.matched(path.as_path(), node.is_dir()).is_ignore()
@@ -204,6 +203,11 @@ fn is_reserved(path: &RelPath) -> bool {
     is_git_name(path.name()) || path.name().starts_with(STAGE_PREFIX.as_bytes())
 }
 
+/// Git skips a UTF-8 byte order mark, and knows no other encoding.
+pub(crate) fn decode_ignore_file(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode_with_bom_removal(bytes).0
+}
+
 pub(crate) fn compile<'a>(
     lines: impl Iterator<Item = &'a str>,
     strict: bool,
@@ -235,10 +239,11 @@ mod tests {
         let matcher = Matcher::new(&Rules { excludes: vec!["keys".into()], ..Rules::default() });
         let matcher = matcher.unwrap();
         let listing = [".GIT", ".GIT/hooks", ".GIT/hooks/x", "keys", "keys/x"];
-        let vetted = matcher.vet(listing.map(|name| (path(name), dir.clone())).into()).unwrap();
-        assert_eq!(vetted, [(path(".GIT"), out.clone()), (path("keys"), out)].into());
+        let sanitized =
+            matcher.sanitize(listing.map(|name| (path(name), dir.clone())).into()).unwrap();
+        assert_eq!(sanitized, [(path(".GIT"), out.clone()), (path("keys"), out)].into());
 
         let link = Node::Symlink { target: b"/tmp"[..].into() };
-        assert!(matcher.vet([(path("a"), link), (path("a/b"), dir)].into()).is_err());
+        assert!(matcher.sanitize([(path("a"), link), (path("a/b"), dir)].into()).is_err());
     }
 }

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use crate::scan::{Overlay, node_at, read_ignore_file, would_keep};
 use crate::{
-    Action, Baseline, Clash, Error, IGNORE_FILE, Node, RelPath, Result, Rules, Skip, Stage, Step,
-    Tree, Workspace,
+    Action, Baseline, ConflictCause, Error, IGNORE_FILE, Node, RelPath, Result, Rules, Skip, Stage,
+    Step, Tree, Workspace,
 };
 
 /// What was private before a pull.
@@ -42,12 +42,12 @@ impl<'a> Guard<'a> {
             let is_hit =
                 |file: &RelPath| *file == step.path || (!is_dir && file.starts_with(&step.path));
             if files.iter().any(is_hit) {
-                step.action = Action::Conflict(Clash::GitSettings);
+                step.action = Action::Conflict(ConflictCause::GitSettings);
             }
         }
     }
 
-    /// Whether one of these steps needs [`refuse_exposure`](Self::refuse_exposure) to read it.
+    /// Whether [`refuse_exposure`](Self::refuse_exposure) needs this step's download.
     pub fn reads(&self, step: &Step) -> bool {
         !self.private.is_empty()
             && is_change(step)
@@ -62,9 +62,9 @@ impl<'a> Guard<'a> {
         stage: &Stage,
         baseline: &Baseline,
     ) -> Result<()> {
-        // What git ignores today is just what is in question.
+        // Leave out git's current list of ignored paths, since the steps may change it.
         let rules = Rules { ignored: Vec::new(), ..self.workspace.rules.clone() };
-        // To refuse one file can leave another without the pattern that it relied on.
+        // Repeat, since refusing one file can remove a pattern that another relied on.
         loop {
             let mut pending: Vec<_> = steps.iter_mut().filter(|step| self.reads(step)).collect();
             if pending.is_empty() {
@@ -80,13 +80,15 @@ impl<'a> Guard<'a> {
             if pending.is_empty() {
                 return Ok(());
             }
-            pending.into_iter().for_each(|step| step.action = Action::Conflict(Clash::Exposes));
+            pending
+                .into_iter()
+                .for_each(|step| step.action = Action::Conflict(ConflictCause::Exposes));
         }
     }
 
     /// Whether the host has something private at `path`, and the sandbox does not have the same.
     pub(crate) fn is_secret(&self, path: &RelPath, baseline: &Baseline) -> bool {
-        path.lineage().any(|it| self.private.contains(&it))
+        path.ancestors_and_self().any(|it| self.private.contains(&it))
             && match node_at(&self.workspace.root, path, &baseline.hashes) {
                 Ok(None) => false,
                 Ok(Some(Node::Dir { .. })) | Err(_) => true,

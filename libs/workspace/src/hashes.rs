@@ -41,8 +41,9 @@ impl Stamp {
         self.0[..4] == other.0[..4]
     }
 
-    /// Whether that tick is over, so that any write from now on will show.
-    pub(crate) fn has_settled(self) -> bool {
+    /// Whether the clock has ticked since the last change, so that any later write will change the
+    /// stamp.
+    pub(crate) fn is_stable(self) -> bool {
         let ctime = self.0[4];
         let tick = if ctime.is_multiple_of(SECOND) { 2 * SECOND } else { TICK.as_nanos() as u64 };
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -35,7 +35,7 @@ pub(crate) use exclude::IGNORE_FILE;
 pub use exclude::{BUILD_FOLDERS, DEPENDENCY_FOLDERS, Matcher, RESERVED_FOLDERS, Rules, Scope};
 pub use guard::Guard;
 pub use hashes::HashCache;
-pub use merge::{Action, Clash, Step, merge};
+pub use merge::{Action, ConflictCause, Step, merge};
 pub use pack::Packer;
 pub use path::RelPath;
 pub use scan::{hash_ahead, scan};

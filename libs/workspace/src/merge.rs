@@ -23,6 +23,18 @@ pub struct Step {
     pub dest: Option<Node>,
 }
 
+impl Step {
+    /// The file that a pull must bring for this step, with the mode that it is to have.
+    pub fn download(&self) -> Option<&Node> {
+        let node = match &self.action {
+            Action::Put(node) => Some(node),
+            Action::Conflict(_) => self.source.as_ref(),
+            _ => None,
+        };
+        node.filter(|node| matches!(node, Node::File { .. }))
+    }
+}
+
 /// What a step does to the destination.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -35,12 +47,12 @@ pub enum Action {
     /// Changes only the mode.
     SetMode(u32),
     /// Nothing, because the two sides disagree.
-    Conflict(Clash),
+    Conflict(ConflictCause),
 }
 
 /// How the two sides disagree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Clash {
+pub enum ConflictCause {
     /// Each has put something else there.
     BothChanged,
     /// The source deleted what the destination changed.
@@ -99,13 +111,14 @@ impl<'a> Plan<'a> {
         let action = match self.dest.get(path) {
             None => Action::Keep,
             Some(Node::Skipped(_)) => return,
-            // It stays in the base too, or the other direction would take it for new.
+            // The directory stays in the base too, or a sync in the other direction would take it for
+            // new.
             Some(Node::Dir { .. }) if old.is_dir() && !self.is_emptied(path) => return,
             Some(ours) if ours == old || (ours.is_dir() && old.is_dir()) => {
                 self.deleted.insert(path);
                 Action::Delete
             }
-            Some(_) => Action::Conflict(Clash::DeletedInSource),
+            Some(_) => Action::Conflict(ConflictCause::DeletedInSource),
         };
         self.push(path, action);
     }
@@ -117,7 +130,8 @@ impl<'a> Plan<'a> {
             !self.made.contains(dir) && self.dest.get(dir).is_some_and(|node| !node.is_dir())
         });
         let action = match ours {
-            // Content and mode merge apart. Where both sides changed the mode, ours stays.
+            // Content and mode are merged separately. Where both sides changed the mode, the
+            // destination's stays.
             Some(ours) if discriminant(ours) == discriminant(new) => {
                 let mode =
                     if ours.mode() == old.and_then(Node::mode) { new.mode() } else { ours.mode() };
@@ -126,15 +140,15 @@ impl<'a> Plan<'a> {
                 } else if unchanged(ours) {
                     Action::Put(new.clone().with_mode(mode))
                 } else {
-                    Action::Conflict(Clash::BothChanged)
+                    Action::Conflict(ConflictCause::BothChanged)
                 }
             }
             _ if unchanged(new) => Action::Keep,
             Some(ours) if unchanged(ours) && self.is_emptied(path) => Action::Put(new.clone()),
-            Some(_) => Action::Conflict(Clash::BothChanged),
-            None if blocked => Action::Conflict(Clash::BothChanged),
+            Some(_) => Action::Conflict(ConflictCause::BothChanged),
+            None if blocked => Action::Conflict(ConflictCause::BothChanged),
             None if old.is_some_and(|old| discriminant(old) == discriminant(new)) => {
-                Action::Conflict(Clash::DeletedInDest)
+                Action::Conflict(ConflictCause::DeletedInDest)
             }
             None => Action::Put(new.clone()),
         };
@@ -198,7 +212,7 @@ mod tests {
         let action = match &step.action {
             Action::Put(node) => format!("Put({:o})", node.mode().unwrap()),
             Action::SetMode(mode) => format!("SetMode({mode:o})"),
-            Action::Conflict(clash) => format!("{clash:?}"),
+            Action::Conflict(cause) => format!("{cause:?}"),
             other => format!("{other:?}"),
         };
         format!("{}:{action}", step.path)

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::archive::{self, Kind, Member};
 use crate::dir::{self, Cursor, not_found_or_failed};
-use crate::error::Doing;
+use crate::error::Context;
 use crate::hashes::Stamp;
 use crate::limits::Budget;
 use crate::{Dir, Error, Hash, HashCache, Node, RelPath, Result};
@@ -62,7 +62,7 @@ impl<'a> Packer<'a> {
             match dir::kind(&stat) {
                 FileType::RegularFile => _ = self.add_file(&path, mode, None)?,
                 FileType::Symlink => {
-                    let target = parent.read_link(name).doing("read", &path)?;
+                    let target = parent.read_link(name).context("read", &path)?;
                     self.add_header(&path, 0o777, Kind::Symlink(target))?;
                 }
                 FileType::Directory => {
@@ -70,7 +70,7 @@ impl<'a> Packer<'a> {
                         self.add_header(&path, mode, Kind::Dir)?;
                     }
                     for name in parent.child(name).and_then(|dir| dir.names()).map_err(missing)? {
-                        let child = path.join(&name.doing("list", &path)?)?;
+                        let child = path.join(&name.context("list", &path)?)?;
                         found.spend(&child, 0, &[])?;
                         pending.push(child);
                     }
@@ -107,7 +107,7 @@ impl<'a> Packer<'a> {
         while left > 0 {
             let (start, wanted) = (self.chunk.len(), left.min(CHUNK_BYTES as u64));
             self.chunk.reserve(wanted as usize);
-            let count = (&file).take(wanted).read_to_end(&mut self.chunk).doing("read", path)?;
+            let count = (&file).take(wanted).read_to_end(&mut self.chunk).context("read", path)?;
             if count == 0 {
                 return Err(changed());
             }
@@ -118,7 +118,8 @@ impl<'a> Packer<'a> {
             self.flush_if_full()?;
         }
         archive::write_padding(&mut self.chunk, stamp.size());
-        if known.is_some() && Stamp::of(&rustix::fs::fstat(&file).doing("examine", path)?) != stamp
+        if known.is_some()
+            && Stamp::of(&rustix::fs::fstat(&file).context("examine", path)?) != stamp
         {
             return Err(changed());
         }

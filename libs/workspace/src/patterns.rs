@@ -4,14 +4,16 @@ use std::fs;
 use std::path::Path;
 
 use crate::RelPath;
-use crate::exclude::compile;
+use crate::exclude::{compile, decode_ignore_file};
 
 /// The lines of an ignore or attributes file that say something. A missing file has none.
 pub(crate) fn read(file: &Path) -> Vec<String> {
-    let text = fs::read(file).unwrap_or_default();
-    let text = String::from_utf8_lossy(&text);
-    let lines = text.trim_start_matches('\u{feff}').lines();
-    lines.filter(|line| !line.trim().is_empty() && !line.starts_with('#')).map(Into::into).collect()
+    let bytes = fs::read(file).unwrap_or_default();
+    let text = decode_ignore_file(&bytes);
+    text.lines()
+        .filter(|line| !line.trim().is_empty() && !line.starts_with('#'))
+        .map(Into::into)
+        .collect()
 }
 
 /// The pattern that matches just `path`. A byte that no line of text can hold becomes `?`.
@@ -36,7 +38,7 @@ pub(crate) fn quoted(pattern: &str) -> String {
 }
 
 /// Rewrites a pattern of the directory `dir` so that it means the same in the root.
-pub(crate) fn lift(pattern: &str, dir: &RelPath) -> String {
+pub(crate) fn to_root(pattern: &str, dir: &RelPath) -> String {
     let (negation, glob) = split_negation(pattern);
     match (dir.is_root(), is_anchored(glob)) {
         (true, _) => pattern.to_owned(),
@@ -46,7 +48,7 @@ pub(crate) fn lift(pattern: &str, dir: &RelPath) -> String {
 }
 
 /// Rewrites a pattern of the root so that it means the same in `dir`. That can take none, or several.
-pub(crate) fn lower(pattern: &str, dir: &RelPath) -> Vec<String> {
+pub(crate) fn to_subdir(pattern: &str, dir: &RelPath) -> Vec<String> {
     dir.names().fold(vec![pattern.to_owned()], |patterns, name| {
         patterns.iter().flat_map(|pattern| descend(pattern, name)).collect()
     })
@@ -55,7 +57,9 @@ pub(crate) fn lower(pattern: &str, dir: &RelPath) -> Vec<String> {
 /// Whether a pattern of the root matches the directory `dir`, or one above it.
 pub(crate) fn matches_above(pattern: &str, dir: &RelPath) -> bool {
     let compiled = compile([pattern].into_iter(), false, &0.into());
-    compiled.is_ok_and(|it| dir.lineage().any(|dir| it.matched(dir.as_path(), true).is_ignore()))
+    compiled.is_ok_and(|it| {
+        dir.ancestors_and_self().any(|dir| it.matched(dir.as_path(), true).is_ignore())
+    })
 }
 
 fn descend(pattern: &str, name: &[u8]) -> Vec<String> {
@@ -106,7 +110,7 @@ mod tests {
             ("lib/out", &[]),
             ("**/app/out", &["**/app/out", "/out"]),
         ] {
-            assert_eq!(lower(pattern, &path(b"app")), expected, "{pattern}");
+            assert_eq!(to_subdir(pattern, &path(b"app")), expected, "{pattern}");
         }
     }
 
@@ -115,7 +119,7 @@ mod tests {
         for (pattern, expected) in
             [("*.log", r"/a\*/**/*.log"), ("!/x/", r"!/a\*/x/"), ("x/y", r"/a\*/x/y")]
         {
-            assert_eq!(lift(pattern, &path(b"a*")), expected);
+            assert_eq!(to_root(pattern, &path(b"a*")), expected);
         }
     }
 

@@ -13,7 +13,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::dir::{self, Cursor};
-use crate::error::Doing;
+use crate::error::Context;
 use crate::hashes::{Stamp, TICK, hash_file};
 use crate::limits::{Budget, MAX_IGNORE_FILE_BYTES};
 use crate::{
@@ -118,7 +118,7 @@ impl Lister<'_> {
                 listing.nodes.push((at.clone(), Node::Skipped(Skip::Unreadable)));
                 return Ok(listing);
             }
-            opened => opened.doing("list", at)?,
+            opened => opened.context("list", at)?,
         };
         if !at.is_root() {
             listing.nodes.push((at.clone(), Node::Dir { mode }));
@@ -133,9 +133,9 @@ impl Lister<'_> {
         }
 
         for name in names {
-            let name = name.doing("list", at)?;
+            let name = name.context("list", at)?;
             let path = at.join(&name)?;
-            let Some(stat) = dir.stat(&name).doing("examine", &path)? else { continue };
+            let Some(stat) = dir.stat(&name).context("examine", &path)? else { continue };
             let node =
                 match (self.matcher.admit(&scope, &path, dir::is_dir(&stat)), dir::kind(&stat)) {
                     (None, _) => Node::Skipped(Skip::Excluded),
@@ -164,10 +164,10 @@ impl Lister<'_> {
     }
 }
 
-/// To pass over one that is too long would send what it ignores.
+/// A file that is too long is an error: skipping it would send what it ignores.
 pub(crate) fn read_ignore_file(file: File, path: &RelPath) -> Result<Vec<u8>> {
     let mut text = Vec::new();
-    file.take(MAX_IGNORE_FILE_BYTES + 1).read_to_end(&mut text).doing("read", path)?;
+    file.take(MAX_IGNORE_FILE_BYTES + 1).read_to_end(&mut text).context("read", path)?;
     if text.len() as u64 > MAX_IGNORE_FILE_BYTES {
         let most = MAX_IGNORE_FILE_BYTES >> 10;
         return Err(Error::Invalid(format!("`{path}` is longer than {most} KiB; shorten it")));
@@ -184,7 +184,7 @@ fn read_file(cursor: &mut Cursor, path: &RelPath) -> (Node, Option<Stamp>) {
     let mut read = || {
         let (file, stat) = cursor.parent_of(path).ok()?.open_file(path.name()).ok()?;
         let stamp = Stamp::of(&stat);
-        let settled = stamp.has_settled().then_some(stamp);
+        let settled = stamp.is_stable().then_some(stamp);
         let size = stamp.size().min(crate::limits::MAX_BYTES);
         Some((
             Node::File { mode: dir::mode(&stat), size, hash: hash_file(file, size).ok()? },
@@ -198,9 +198,9 @@ fn read_file(cursor: &mut Cursor, path: &RelPath) -> (Node, Option<Stamp>) {
 pub(crate) fn node_at(root: &Dir, path: &RelPath, cache: &HashCache) -> Result<Option<Node>> {
     let dir = match root.walk(&path.parent()) {
         Err(errno) if dir::is_absent(errno) => return Ok(None),
-        opened => opened.doing("examine", path)?,
+        opened => opened.context("examine", path)?,
     };
-    let Some(stat) = dir.stat(path.name()).doing("examine", path)? else { return Ok(None) };
+    let Some(stat) = dir.stat(path.name()).context("examine", path)? else { return Ok(None) };
     let (mode, stamp) = (dir::mode(&stat), Stamp::of(&stat));
     Ok(Some(match (dir::kind(&stat), cache.get(stamp)) {
         (FileType::RegularFile, Some(hash)) => Node::File { mode, size: stamp.size(), hash },

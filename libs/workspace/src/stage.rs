@@ -1,8 +1,9 @@
 //! Unpacks an archive into a hidden directory of its target, so that a transfer that is cut, or
 //! that fills the disk, changes nothing, and each file arrives by one rename.
 //!
-//! Directories are dear to make and remove, so a stage does not mirror its target. It holds *pieces*:
-//! a member whose directory the target has, or else the outermost directory that it lacks.
+//! Directories are slow to make and remove, so a stage does not mirror its target. It holds
+//! *subtrees*, each rooted at a member whose parent the target has, or else at the outermost
+//! directory that it lacks.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -14,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use crate::archive::{Event, Kind, Member, Reader};
 use crate::dir::{self, Cursor};
-use crate::error::Doing;
+use crate::error::Context;
 use crate::{Dir, Error, Node, RelPath, Result};
 
 /// How the name of a stage begins. No scan lists one.
@@ -28,9 +29,10 @@ pub struct Stage {
     cursor: Cursor,
     reader: Reader,
     digest: Sha256,
-    file: Option<Arriving>,
-    /// Where they go in the target. Each expected file is one too, and is not listed.
-    pieces: BTreeSet<RelPath>,
+    file: Option<Incoming>,
+    /// The subtrees' paths in the target. Each expected file is a subtree too, but is not listed
+    /// here.
+    subtrees: BTreeSet<RelPath>,
     dir_modes: BTreeMap<RelPath, u32>,
     /// The files that came while none was expected.
     unhashed: Vec<RelPath>,
@@ -41,7 +43,7 @@ pub struct Stage {
 }
 
 /// The file that is being written.
-struct Arriving {
+struct Incoming {
     path: RelPath,
     file: File,
     mode: u32,
@@ -53,7 +55,7 @@ impl Stage {
     /// Makes a stage in `target`, and removes those that killed processes left there.
     pub fn new(target: &Dir) -> Result<Self> {
         let name = format!("{STAGE_PREFIX}{:016x}", rand::random::<u64>());
-        let dir = target.create_dir(name.as_bytes(), 0o700).doing("create", &name)?;
+        let dir = target.create_dir(name.as_bytes(), 0o700).context("create", &name)?;
         dir.try_lock();
         for other in target.names().into_iter().flatten().flatten() {
             // A stage is locked before anything is put in it.
@@ -65,7 +67,7 @@ impl Stage {
                 let _ = target.remove_tree(&other);
             }
         }
-        let (reader, digest, pieces, dir_modes, received) = Default::default();
+        let (reader, digest, subtrees, dir_modes, received) = Default::default();
         let (target, cursor) = (target.clone(), Cursor::new(&dir));
         Ok(Self {
             target,
@@ -75,7 +77,7 @@ impl Stage {
             reader,
             digest,
             file: None,
-            pieces,
+            subtrees,
             dir_modes,
             unhashed: Vec::new(),
             expected: None,
@@ -95,12 +97,12 @@ impl Stage {
         while let Some(event) = self.reader.next(&mut bytes)? {
             match (event, &mut self.file) {
                 (Event::Member(member), _) => self.begin(member)?,
-                (Event::Data(data), Some(Arriving { path, file, hasher, .. })) => {
-                    file.write_all(data).doing("write", path)?;
+                (Event::Data(data), Some(Incoming { path, file, hasher, .. })) => {
+                    file.write_all(data).context("write", path)?;
                     hasher.iter_mut().for_each(|hasher| hasher.update(data));
                 }
                 (Event::EndOfFile(size), file) => match file.take() {
-                    Some(Arriving { path, mode, hasher: Some(hasher), .. }) => {
+                    Some(Incoming { path, mode, hasher: Some(hasher), .. }) => {
                         let hash = hasher.finalize().into();
                         self.received.insert(path, Node::File { mode, size, hash });
                     }
@@ -122,7 +124,7 @@ impl Stage {
 
     /// Opens an expected file that has arrived.
     pub(crate) fn open(&self, path: &RelPath) -> Result<File> {
-        Ok(self.dir.open_file(staged(path, path.as_bytes()).name()).doing("read", path)?.0)
+        Ok(self.dir.open_file(staged(path, path.as_bytes()).name()).context("read", path)?.0)
     }
 
     /// Takes the paths of the files that have arrived, but for those that were expected.
@@ -137,67 +139,68 @@ impl Stage {
             match self.target.walk(&path.parent()) {
                 Err(errno) if dir::is_absent(errno) => {}
                 parent => {
-                    _ = parent.and_then(|dir| dir.remove(path.name())).doing("remove", path)?
+                    _ = parent.and_then(|dir| dir.remove(path.name())).context("remove", path)?
                 }
             }
         }
         let mut target = Cursor::new(&self.target);
         let expected = mem::take(&mut self.received).into_keys();
-        for piece in mem::take(&mut self.pieces).into_iter().chain(expected) {
-            self.move_in(&piece, &mut target)?;
+        for subtree in mem::take(&mut self.subtrees).into_iter().chain(expected) {
+            self.move_in(&subtree, &mut target)?;
         }
-        // Innermost first, as a mode may shut us out.
+        // Innermost first, since a directory's mode may deny us access.
         for (path, mode) in self.dir_modes.iter().rev() {
-            self.target.descend(path)?.set_mode(*mode).doing("set the mode of", path)?;
+            self.target.descend(path)?.set_mode(*mode).context("set the mode of", path)?;
         }
         Ok(())
     }
 
-    /// Moves in a piece, and merges it with whatever directories are there.
-    fn move_in(&mut self, piece: &RelPath, target: &mut Cursor) -> Result<()> {
-        let mut pending = vec![piece.clone()];
+    /// Moves a subtree into the target, and merges it with the directories that are there.
+    fn move_in(&mut self, subtree: &RelPath, target: &mut Cursor) -> Result<()> {
+        let mut pending = vec![subtree.clone()];
         while let Some(path) = pending.pop() {
-            let staged = staged(&path, piece.as_bytes());
-            let from = self.cursor.parent_of(&staged).doing("move", &path)?;
-            let to = target.created_parent_of(&path).doing("move", &path)?;
+            let staged = staged(&path, subtree.as_bytes());
+            let from = self.cursor.parent_of(&staged).context("move", &path)?;
+            let to = target.created_parent_of(&path).context("move", &path)?;
             let is_dir = |dir: &Dir, name| {
-                dir.stat(name).map(|it| it.as_ref().map(dir::is_dir)).doing("move", &path)
+                dir.stat(name).map(|it| it.as_ref().map(dir::is_dir)).context("move", &path)
             };
             let kinds = (is_dir(from, staged.name())?, is_dir(to, path.name())?);
             if kinds != (Some(true), Some(true)) {
-                if kinds.0 != kinds.1 && !to.remove(path.name()).doing("replace", &path)? {
-                    return Err(Errno::NOTEMPTY).doing("replace", &path);
+                if kinds.0 != kinds.1 && !to.remove(path.name()).context("replace", &path)? {
+                    return Err(Errno::NOTEMPTY).context("replace", &path);
                 }
                 match from.rename(staged.name(), to, path.name()) {
                     // Another transfer has just made this directory.
                     Err(Errno::NOTEMPTY | Errno::EXIST) => {}
                     moved => {
-                        moved.doing("replace", &path)?;
+                        moved.context("replace", &path)?;
                         continue;
                     }
                 }
             }
-            let names = from.child(staged.name()).and_then(|it| it.names()).doing("list", &path)?;
+            let names =
+                from.child(staged.name()).and_then(|it| it.names()).context("list", &path)?;
             for name in names.take(crate::limits::MAX_ENTRIES as usize) {
-                pending.push(path.join(&name.doing("list", &path)?)?);
+                pending.push(path.join(&name.context("list", &path)?)?);
             }
         }
         Ok(())
     }
 
-    /// The piece that a member belongs to, which may be a new one.
-    fn piece_of<'a>(&mut self, path: &'a RelPath) -> Result<&'a [u8]> {
+    /// The subtree that a member belongs to, which may be a new one.
+    fn subtree_of<'a>(&mut self, path: &'a RelPath) -> Result<&'a [u8]> {
         let known =
-            path.ancestors().chain([path.as_bytes()]).filter(|it| self.pieces.contains(*it));
+            path.ancestors().chain([path.as_bytes()]).filter(|it| self.subtrees.contains(*it));
         if let Some(innermost) = known.last() {
             return Ok(innermost);
         }
         let mut steps = path.ancestors().zip(path.names());
         let lacking =
             steps.try_fold(self.target.clone(), |dir, (at, name)| dir.child(name).or(Err(at)));
-        let piece = lacking.err().unwrap_or(path.as_bytes());
-        self.pieces.insert(RelPath::parse(piece)?);
-        Ok(piece)
+        let subtree = lacking.err().unwrap_or(path.as_bytes());
+        self.subtrees.insert(RelPath::parse(subtree)?);
+        Ok(subtree)
     }
 
     fn begin(&mut self, Member { path, mut mode, kind }: Member) -> Result<()> {
@@ -209,15 +212,17 @@ impl Stage {
             (mode, hasher) = (wanted, Some(Sha256::new()));
         }
         let staged =
-            staged(&path, if hasher.is_some() { path.as_bytes() } else { self.piece_of(&path)? });
+            staged(&path, if hasher.is_some() { path.as_bytes() } else { self.subtree_of(&path)? });
         let (parent, name) =
-            (self.cursor.created_parent_of(&staged).doing("unpack", &path)?, staged.name());
+            (self.cursor.created_parent_of(&staged).context("unpack", &path)?, staged.name());
         match kind {
             Kind::Dir => {
-                parent.child_creating(name).doing("create", &path)?;
+                parent.child_creating(name).context("create", &path)?;
                 self.dir_modes.insert(path, mode);
             }
-            Kind::Symlink(target) => parent.create_symlink(name, &target).doing("create", &path)?,
+            Kind::Symlink(target) => {
+                parent.create_symlink(name, &target).context("create", &path)?
+            }
             Kind::File(_) => {
                 let file = match parent.create_file(name, mode) {
                     // In tar, the last of a name wins.
@@ -226,17 +231,17 @@ impl Stage {
                     }
                     created => created,
                 };
-                let file = file.doing("create", &path)?;
-                self.file = Some(Arriving { path, file, mode, hasher });
+                let file = file.context("create", &path)?;
+                self.file = Some(Incoming { path, file, mode, hasher });
             }
         }
         Ok(())
     }
 }
 
-/// Where a path is in a stage, given its piece.
-pub(crate) fn staged(path: &RelPath, piece: &[u8]) -> RelPath {
-    path.rebased(piece, &hex::encode(&Sha256::digest(piece)[..16]))
+/// Where a path is in a stage, given its subtree.
+pub(crate) fn staged(path: &RelPath, subtree: &[u8]) -> RelPath {
+    path.rebased(subtree, &hex::encode(&Sha256::digest(subtree)[..16]))
 }
 
 impl Drop for Stage {

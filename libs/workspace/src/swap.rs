@@ -1,7 +1,8 @@
 //! Replaces and removes the host's files without losing a write that races with that.
 //!
-//! No look beforehand can be the last word. So the old file is first moved into a stage, where no
-//! new writer can find it, and checked there. If it has changed, it goes back.
+//! A check before the swap could be outdated by the time of the swap. So the old file is first moved
+//! into a stage, where no new writer can find it, and is checked there. If it has changed, it goes
+//! back.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +10,7 @@ use std::io;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use crate::error::Doing;
+use crate::error::Context;
 use crate::hashes::{Stamp, hash_file};
 use crate::{Dir, Node, RelPath, Result, Stage, dir};
 
@@ -17,7 +18,7 @@ const REMOVED: &[u8] = b"removed";
 
 pub(crate) struct Swapper {
     pub(crate) stage: Stage,
-    /// A second stage and its directory, for a rename cannot cross into another mount.
+    /// A second stage and its directory, since a rename cannot cross mounts.
     beyond_mount: Option<(RelPath, Stage)>,
 }
 
@@ -40,10 +41,10 @@ impl Swapper {
                 |stage: &Dir| Ok(stage.rename_new(name, parent, path.name()).map(|()| true)?);
             return self.through_stage(parent, path, Some(name), add);
         };
-        let Some(seen) = Seen::at(parent, path.name(), old) else { return Ok(false) };
+        let Some(verified) = Verified::at(parent, path.name(), old) else { return Ok(false) };
         self.through_stage(parent, path, Some(name), |stage| {
             stage.exchange(name, parent, path.name())?;
-            if seen.is_untouched_at(stage, name) {
+            if verified.is_untouched_at(stage, name) {
                 return Ok(stage.remove(name)?);
             }
             stage
@@ -57,12 +58,12 @@ impl Swapper {
     pub(crate) fn remove(&mut self, parent: &Dir, path: &RelPath, old: &Node) -> Result<bool> {
         if old.is_dir() {
             self.beyond_mount = None;
-            return parent.remove_dir(path.name()).doing("remove", path);
+            return parent.remove_dir(path.name()).context("remove", path);
         }
-        let Some(seen) = Seen::at(parent, path.name(), old) else { return Ok(false) };
+        let Some(verified) = Verified::at(parent, path.name(), old) else { return Ok(false) };
         self.through_stage(parent, path, None, |stage| {
             parent.rename_new(path.name(), stage, REMOVED)?;
-            if seen.is_untouched_at(stage, REMOVED) {
+            if verified.is_untouched_at(stage, REMOVED) {
                 return Ok(stage.remove(REMOVED)?);
             }
             restore(stage, REMOVED, parent, path).map(|()| false)
@@ -91,7 +92,7 @@ impl Swapper {
         match errno(&outcome) {
             // The path was taken or removed just now, or is itself a mount point.
             Some(Errno::EXIST | Errno::NOENT | Errno::BUSY) => Ok(false),
-            _ => outcome.doing("write", path),
+            _ => outcome.context("write", path),
         }
     }
 }
@@ -116,20 +117,20 @@ fn copy(from: &Dir, name: &[u8], to: &Dir) -> io::Result<()> {
 }
 
 /// A file or a link that was found to be as expected.
-struct Seen<'a> {
+struct Verified<'a> {
     node: &'a Node,
     /// From before it was read.
     stamp: Stamp,
-    /// If so, any write since then shows in its stamp.
-    has_settled: bool,
+    /// If true, any later write changes its stamp.
+    is_stable: bool,
 }
 
-impl<'a> Seen<'a> {
-    /// Reads all of it, since a remembered hash can miss a write through a mapping.
+impl<'a> Verified<'a> {
+    /// Hashes the file again, since a cached hash can miss a write through `mmap`.
     fn at(dir: &Dir, name: &[u8], node: &'a Node) -> Option<Self> {
         let stat = dir.stat(name).ok()??;
         let stamp = Stamp::of(&stat);
-        let has_settled = stamp.has_settled();
+        let is_stable = stamp.is_stable();
         let found = match dir::kind(&stat) {
             FileType::Symlink => Node::Symlink { target: dir.read_link(name).ok()? },
             _ if stamp.size() != node.size() => return None,
@@ -138,14 +139,14 @@ impl<'a> Seen<'a> {
                 Node::File { mode: dir::mode(&stat), size: stamp.size(), hash }
             }
         };
-        (found == *node).then_some(Self { node, stamp, has_settled })
+        (found == *node).then_some(Self { node, stamp, is_stable })
     }
 
     /// Whether this is what was displaced, nothing has written to it since, and nothing still can.
     fn is_untouched_at(&self, stage: &Dir, name: &[u8]) -> bool {
         !stage.open_file(name).is_ok_and(|(file, _)| is_open_for_writing(&file))
             && matches!(stage.stat(name), Ok(Some(stat)) if self.stamp.is_renamed(Stamp::of(&stat)))
-            && (self.has_settled || Self::at(stage, name, self.node).is_some())
+            && (self.is_stable || Self::at(stage, name, self.node).is_some())
     }
 }
 
@@ -163,7 +164,7 @@ fn is_open_for_writing(file: &File) -> bool {
     // SAFETY: these commands take an integer, and touch no memory.
     let set =
         |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
-    // A lease that is broken sends a signal. This one is ignored, unlike the default.
+    // Breaking a file lease sends a signal. SIGURG is ignored by default, while SIGIO would kill us.
     set(F_SETSIG, libc::SIGURG);
     set(libc::F_SETLEASE, libc::F_RDLCK) != 0
         && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
@@ -201,10 +202,10 @@ mod tests {
             fs::write(temp.path().join("file"), "one").unwrap();
             let (dir, path) = (Dir::open(temp.path()).unwrap(), RelPath::parse(b"file").unwrap());
             let node = node_at(&dir, &path, &HashCache::default()).unwrap().unwrap();
-            let seen = Seen::at(&dir, b"file", &node).unwrap();
+            let verified = Verified::at(&dir, b"file", &node).unwrap();
             edit(&temp.path().join("file"));
             dir.rename_new(b"file", &dir, REMOVED).unwrap();
-            assert_eq!(seen.is_untouched_at(&dir, REMOVED), is_untouched);
+            assert_eq!(verified.is_untouched_at(&dir, REMOVED), is_untouched);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::git::{Config, Place, Repo};
+use crate::git::{Config, Location, Repo};
 use crate::limits::MAX_REPOSITORIES;
 use crate::tree::repositories;
 use crate::{
@@ -60,34 +60,35 @@ impl Workspace {
             workspace.rules.default_excludes.extend(workspace.config.global_ignore_patterns(path));
             return Ok(workspace);
         };
-        match Repo::open(top, Place::outermost(prefix.clone())) {
-            Ok(repo) => workspace.join(repo)?,
+        match Repo::open(top, Location::outermost(prefix.clone())) {
+            Ok(repo) => workspace.add_enclosing_repo(repo)?,
             Err(error) if needs_git => {
                 return Err(Error::Failed(format!("{error}; --no-git moves only files")));
             }
             Err(_) => {
                 workspace.config = Config::global();
                 let patterns = workspace.config.ignore_patterns(top, &top.join(".git"), &prefix);
-                workspace.inherit(patterns, &prefix);
+                workspace.inherit_patterns(patterns, &prefix);
             }
         }
         Ok(workspace)
     }
 
-    /// Takes on the rules of the repository around the directory.
-    fn join(&mut self, repo: Repo) -> Result<()> {
-        let (prefix, ignored) = (repo.place.prefix.clone(), repo.ignored()?);
+    /// Adds the repository that contains the directory, and its ignore rules.
+    fn add_enclosing_repo(&mut self, repo: Repo) -> Result<()> {
+        let (prefix, ignored) = (repo.location.prefix.clone(), repo.ignored()?);
         let is_ignored = ignored.iter().any(|path| prefix.starts_with(path));
         // A directory in which git tracks nothing is not part of the repository around it.
         let is_part = prefix.is_root() || !repo.tracked(&[])?.is_empty();
         let mut patterns = repo.ignore_patterns();
         if is_ignored && !is_part {
-            // To ask for an ignored directory by name is to want its files, but for what else ignores them.
+            // The user named an ignored directory, so drop the patterns that ignore it and keep the
+            // others.
             patterns.retain(|pattern| !patterns::matches_above(pattern, &prefix));
         }
         self.config = repo.config.clone();
-        self.inherit(patterns, &prefix);
-        self.rules.ignored.extend(ignored.iter().filter_map(|path| repo.place.locate(path)));
+        self.inherit_patterns(patterns, &prefix);
+        self.rules.ignored.extend(ignored.iter().filter_map(|path| repo.location.locate(path)));
         if is_part {
             let folders = self.folders.iter().map(|pattern| format!("--exclude={pattern}"));
             let options = ["--ignored", "--exclude-standard"].map(String::from);
@@ -101,16 +102,16 @@ impl Workspace {
         Ok(())
     }
 
-    fn inherit(&mut self, patterns: Vec<String>, prefix: &RelPath) {
+    fn inherit_patterns(&mut self, patterns: Vec<String>, prefix: &RelPath) {
         self.rules
             .default_excludes
-            .extend(patterns.iter().flat_map(|it| patterns::lower(it, prefix)));
+            .extend(patterns.iter().flat_map(|it| patterns::to_subdir(it, prefix)));
         self.outer_patterns = patterns;
     }
 
     /// Where the directory is in its repository, if it is part of one.
     pub fn prefix(&self) -> Option<&RelPath> {
-        self.repos.first().filter(|repo| !repo.place.is_nested).map(|repo| &repo.place.prefix)
+        self.repos.first().filter(|repo| !repo.location.is_nested).map(|repo| &repo.location.prefix)
     }
 
     /// Scans what a push may send. Each repository that turns up adds its own rules.
@@ -122,26 +123,27 @@ impl Workspace {
             for within in repositories(&tree).filter(|dir| seen.insert(dir.clone())) {
                 let top = self.path.join(within.as_path());
                 // What git does not take for a repository is just files.
-                let Ok(repo) = Repo::open(&top, Place::nested(within)) else { continue };
-                has_new_rules |= self.nest(repo, &tree)?;
+                let Ok(repo) = Repo::open(&top, Location::nested(within)) else { continue };
+                has_new_rules |= self.add_nested_repo(repo, &tree)?;
             }
             if !has_new_rules {
-                self.repos.sort_by(|a, b| a.place.within.cmp(&b.place.within));
+                self.repos.sort_by(|a, b| a.location.within.cmp(&b.location.within));
                 return Ok(tree);
             }
         }
     }
 
-    /// Says whether the repository's rules make a difference to `tree`.
-    fn nest(&mut self, repo: Repo, tree: &Tree) -> Result<bool> {
+    /// Adds a nested repository, and returns whether its rules change `tree`.
+    fn add_nested_repo(&mut self, repo: Repo, tree: &Tree) -> Result<bool> {
         if self.repos.len() >= MAX_REPOSITORIES {
             return Err(Error::Limit(format!("there are over {MAX_REPOSITORIES} repositories")));
         }
-        let within = &repo.place.within;
+        let within = &repo.location.within;
         let own = repo.ignore_patterns().into_iter().filter(|it| !self.outer_patterns.contains(it));
-        self.rules.default_excludes.extend(own.map(|pattern| patterns::lift(&pattern, within)));
+        self.rules.default_excludes.extend(own.map(|pattern| patterns::to_root(&pattern, within)));
 
-        let ignored = Vec::from_iter(repo.ignored()?.iter().filter_map(|it| repo.place.locate(it)));
+        let ignored =
+            Vec::from_iter(repo.ignored()?.iter().filter_map(|it| repo.location.locate(it)));
         let mut differs = ignored.iter().any(|path| !is_excluded(tree, path));
         self.rules.ignored.extend(ignored);
         let mut rescued = repo.tracked(&[])?;

@@ -38,7 +38,7 @@ impl Pair {
         transfer(self.host.path(), puts, &mut stage);
         let deletions = steps.iter().filter(|step| step.action == Action::Delete);
         stage.commit(&deletions.map(|step| step.path.clone()).collect::<Vec<_>>()).unwrap();
-        steps.into_iter().for_each(|step| self.baseline.settle(&step.path, step.source));
+        steps.into_iter().for_each(|step| self.baseline.record(&step.path, step.source));
     }
 
     /// A pull during which `meanwhile` happens, and that stops after `most` steps without a trace
@@ -119,7 +119,7 @@ fn versions(dir: &Path) -> BTreeMap<PathBuf, String> {
     found
 }
 
-/// Makes one random edit, and keeps `wanted` at the versions that nobody has chosen to discard.
+/// Makes one random edit, and keeps `wanted` at the versions that nobody has chosen to overwrite.
 fn edit(root: &Path, rng: &mut StdRng, wanted: &mut BTreeSet<String>) {
     let before = versions(root);
     let remove = |path: &Path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));

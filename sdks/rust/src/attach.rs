@@ -1,4 +1,4 @@
-//! Following a detached command through restarts of the core and the worker.
+//! Follows a detached command's output, and reconnects after restarts of the core or the worker.
 
 use leasehold_proto::v1::attach_exec_response::Output as Sent;
 use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason};
@@ -11,13 +11,13 @@ use crate::{Client, Error, Output, Result};
 #[derive(Debug)]
 pub struct Attachment {
     client: Client,
-    /// Its offsets move on with the output.
+    /// Its offsets advance as output arrives.
     position: AttachExecRequest,
     responses: Option<Watched<AttachExecResponse>>,
 }
 
 impl Client {
-    /// Attaches from the request's offsets, and again from where it got to after any cut.
+    /// Attaches at the request's offsets. After a disconnect, it resumes where it left off.
     pub async fn attach(&self, request: AttachExecRequest) -> Result<Attachment> {
         let responses = Watched::new(self.execs().attach_exec(request.clone()).await?);
         Ok(Attachment { client: self.clone(), position: request, responses: Some(responses) })
@@ -34,11 +34,11 @@ impl Attachment {
                 Err(error) => error,
             };
             self.responses = None;
-            let is_worker_away = matches!(
+            let is_worker_down = matches!(
                 error.reason(),
                 Some(ErrorReason::WorkerNotReady | ErrorReason::ProviderUnavailable)
             );
-            if !(error.is_outage() || is_worker_away) {
+            if !(error.is_outage() || is_worker_down) {
                 return Err(error);
             }
             reconnection.pause(error).await?;

@@ -8,7 +8,7 @@ use leasehold_proto::v1::{ERROR_DOMAIN, ErrorReason};
 use tonic::{Code, Status};
 use tonic_types::{ErrorInfo, StatusExt};
 
-/// How often a call that is safe to repeat is sent, and the first wait between two.
+/// How many times an idempotent call is tried, and the first delay between two tries.
 const ATTEMPTS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 
@@ -45,8 +45,8 @@ impl Error {
         self.info().is_none() && (self.0.source().is_some() || self.0.code() == Code::Unavailable)
     }
 
-    /// Whether the trouble is with the server or its database, so that the call may have been
-    /// applied or not, and another replica or another moment may do better.
+    /// Whether the server or its database is unavailable. The call may or may not have been applied,
+    /// and a retry may succeed.
     pub(crate) fn is_outage(&self) -> bool {
         use ErrorReason::{
             Conflict, DatabaseUnavailable, DeadlineExceeded, Overloaded, ShuttingDown,
@@ -87,8 +87,8 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Makes a call that is safe to repeat, and repeats it through a brief outage or overload.
-pub(crate) async fn persistently<T, F>(call: impl Fn() -> F) -> Result<T>
+/// Makes an idempotent call, and retries it through a brief outage or overload.
+pub(crate) async fn with_retries<T, F>(call: impl Fn() -> F) -> Result<T>
 where
     F: Future<Output = Result<tonic::Response<T>, Status>>,
 {

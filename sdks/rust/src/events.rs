@@ -1,4 +1,4 @@
-//! Following the event log through cuts, silences and restarts of the core.
+//! Follows the event log, and reconnects after a broken or silent connection.
 
 use leasehold_proto::v1::{Event, FollowEventsRequest, FollowEventsResponse};
 use leasehold_transport::heartbeat::{self, Watched};
@@ -11,13 +11,13 @@ use crate::{Client, Error, Result};
 #[derive(Debug)]
 pub struct EventFollower {
     client: Client,
-    /// Its cursor moves on with the events.
+    /// Its cursor advances as events arrive.
     position: FollowEventsRequest,
     responses: Option<Watched<FollowEventsResponse>>,
 }
 
 impl Client {
-    /// Follows from where the request says, and again from where it got to after any cut.
+    /// Follows from where the request says. After a disconnect, it resumes where it left off.
     pub async fn follow_events(
         &self,
         request: impl IntoRequest<FollowEventsRequest>,
@@ -28,7 +28,7 @@ impl Client {
         let response = self.events().follow_events(request).await?;
         let has_heartbeats = heartbeat::interval(response.metadata()).is_some();
         let mut responses = Watched::new(response);
-        // The first one says where "now" is.
+        // The first heartbeat carries the cursor of the present moment.
         if has_heartbeats && let Some(first) = responses.message().await? {
             position.after_cursor = first.cursor;
         }
@@ -53,7 +53,7 @@ impl EventFollower {
         }
     }
 
-    /// Without one, it would follow again from a later "now", and miss what came between.
+    /// Without a cursor or a start time, a reconnect would start at a later moment and miss events.
     fn has_position(&self) -> bool {
         let FollowEventsRequest { filter, after_cursor, .. } = &self.position;
         !after_cursor.is_empty() || filter.as_ref().is_some_and(|it| it.start_time.is_some())

@@ -35,13 +35,13 @@ pub enum Output {
     Result(ExecResult),
 }
 
-/// The way into a running command. Dropping the last clone ends its standard input.
+/// The input side of a running command. Dropping the last clone ends its standard input.
 ///
 /// What is sent after the command has ended is dropped; its [`ExecOutput`] says how it ended.
 #[derive(Clone, Debug)]
 pub struct ExecInput(mpsc::Sender<Input>);
 
-/// The way out of a running command. Dropping it before the result kills the command.
+/// The output side of a running command. Dropping it before the result kills the command.
 #[derive(Debug)]
 pub struct ExecOutput {
     /// `None` once the result has come.
@@ -51,7 +51,7 @@ pub struct ExecOutput {
 impl Client {
     /// Runs a command to its end, with no input, and returns the first MiB of each output.
     pub async fn run(&self, lease_id: &str, command: v1::Command) -> Result<v1::RunResponse> {
-        // By `Exec`, since `Run` has no heartbeats.
+        // This uses the `Exec` RPC, because `Run` has no heartbeats.
         let (_, mut output) = self.exec(lease_id, command, None).await?;
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         let result = loop {
@@ -61,7 +61,7 @@ impl Client {
                 Output::Result(result) => break Some(result),
                 Output::StdoutGap(_) | Output::StderrGap(_) => continue,
             };
-            // One byte more shows that it was cut.
+            // Keep one extra byte, to detect truncation.
             kept.extend(bytes.iter().take(MAX_RUN_OUTPUT + 1 - kept.len()));
         };
         let [(stdout, stdout_truncated), (stderr, stderr_truncated)] =

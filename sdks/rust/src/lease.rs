@@ -1,4 +1,4 @@
-//! Leases that look after themselves.
+//! Acquires leases, renews them in the background, and releases them on drop.
 
 use std::ops::Deref;
 use std::time::{Duration, SystemTime};
@@ -10,11 +10,11 @@ use leasehold_proto::v1::{
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::error::persistently;
+use crate::error::with_retries;
 use crate::{Client, Error, Result};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// Longer, since a release may wait for its teardown.
+/// Longer, since a release may wait for the sandbox's cleanup.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(1);
 
@@ -27,7 +27,7 @@ pub struct LeaseGuard {
     pub(crate) client: Client,
     lease: Lease,
     renewal: Renewal,
-    is_ours: bool,
+    release_on_drop: bool,
 }
 
 /// Renews a lease until it is dropped.
@@ -47,18 +47,19 @@ impl Client {
         if request.request_id.is_empty() {
             request.request_id = uuid::Uuid::new_v4().to_string();
         }
-        // Not waiting here gives the guard a lease to release if the wait is abandoned.
+        // Get the lease's id first, so that the guard can release it if the wait is cancelled.
         request.no_wait = true;
-        let acquire =
-            || async { self.leases().acquire_lease(within(CALL_TIMEOUT, request.clone())).await };
-        let mut guard = self.guard(present(persistently(acquire).await?.lease)?);
+        let acquire = || async {
+            self.leases().acquire_lease(with_timeout(CALL_TIMEOUT, request.clone())).await
+        };
+        let mut guard = self.guard(required(with_retries(acquire).await?.lease)?);
         if guard.state() != LeaseState::Active {
-            // Releasing would destroy a kept sandbox. Expiry, or a failed resume, leaves it be.
-            guard.is_ours = guard.reuse_key.is_empty();
+            // A release would destroy a kept sandbox, while expiry or a failed resume leaves it kept.
+            guard.release_on_drop = guard.reuse_key.is_empty();
             let request = WaitLeaseRequest { lease_id: guard.id.clone() };
             let wait = || async { self.leases().wait_lease(request.clone()).await };
-            guard.lease = present(persistently(wait).await?.lease)?;
-            guard.is_ours = true;
+            guard.lease = required(with_retries(wait).await?.lease)?;
+            guard.release_on_drop = true;
         }
         Ok(guard)
     }
@@ -69,7 +70,7 @@ impl Client {
             client: self.clone(),
             renewal: self.keep_renewed(&lease),
             lease,
-            is_ours: true,
+            release_on_drop: true,
         }
     }
 
@@ -83,12 +84,12 @@ impl Client {
         Renewal { refusal, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// An outage is sat out, since leases get a fresh TTL after one.
+    /// Keeps retrying through an outage, since the core gives leases a fresh TTL after one.
     async fn renew_until_refused(mut self, mut lease: Lease) -> Error {
         let period = |lease: &Lease| {
             lease.ttl.and_then(|ttl| Duration::try_from(ttl).ok()).unwrap_or(CALL_TIMEOUT) / 3
         };
-        // It may be handed to us late in its TTL.
+        // The lease may already be near its expiry.
         let expiry = lease.expire_time.and_then(|time| SystemTime::try_from(time).ok());
         let left = expiry.and_then(|time| time.duration_since(SystemTime::now()).ok());
         let mut wait = period(&lease).min(left.unwrap_or_default() / 3);
@@ -96,12 +97,8 @@ impl Client {
             tokio::time::sleep(wait).await;
             let request = RenewLeaseRequest { lease_id: lease.id.clone(), ttl: None };
             let timeout = period(&lease).clamp(LONGEST_RETRY_WAIT, CALL_TIMEOUT);
-            wait = match self
-                .leases()
-                .renew_lease(within(timeout, request))
-                .await
-                .map_err(Error::from)
-            {
+            let renewed = self.leases().renew_lease(with_timeout(timeout, request)).await;
+            wait = match renewed.map_err(Error::from) {
                 Ok(renewed) => {
                     lease = renewed.into_inner().lease.unwrap_or(lease);
                     period(&lease)
@@ -120,9 +117,9 @@ impl Client {
 
     pub(crate) async fn release(&self, request: ReleaseLeaseRequest) -> Result<Lease> {
         let release = || async {
-            self.leases().release_lease(within(RELEASE_TIMEOUT, request.clone())).await
+            self.leases().release_lease(with_timeout(RELEASE_TIMEOUT, request.clone())).await
         };
-        present(persistently(release).await?.lease)
+        required(with_retries(release).await?.lease)
     }
 }
 
@@ -158,20 +155,14 @@ impl LeaseGuard {
 
     /// Stops renewing, and leaves the lease to be released by someone else or to expire.
     pub fn detach(mut self) -> Lease {
-        self.is_ours = false;
+        self.release_on_drop = false;
         std::mem::take(&mut self.lease)
     }
 
     async fn end(self, keep: KeepMode, wait: bool) -> Result<Lease> {
         let client = self.client.clone();
-        client
-            .release(ReleaseLeaseRequest {
-                lease_id: self.detach().id,
-                keep: keep.into(),
-                wait,
-                ..Default::default()
-            })
-            .await
+        let (lease_id, keep) = (self.detach().id, keep.into());
+        client.release(ReleaseLeaseRequest { lease_id, keep, wait, ..Default::default() }).await
     }
 }
 
@@ -186,7 +177,7 @@ impl Deref for LeaseGuard {
 
 impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        if self.is_ours
+        if self.release_on_drop
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let client = self.client.clone();
@@ -196,12 +187,12 @@ impl Drop for LeaseGuard {
     }
 }
 
-pub(crate) fn within<T>(timeout: Duration, message: T) -> tonic::Request<T> {
+pub(crate) fn with_timeout<T>(timeout: Duration, message: T) -> tonic::Request<T> {
     let mut request = tonic::Request::new(message);
     request.set_timeout(timeout);
     request
 }
 
-fn present(lease: Option<Lease>) -> Result<Lease> {
+fn required(lease: Option<Lease>) -> Result<Lease> {
     lease.ok_or_else(|| Error::protocol("no lease"))
 }

@@ -119,13 +119,13 @@ impl Client {
         tenants: tenant_service_client::TenantServiceClient,
     }
 
-    /// For after a failure: the connection may be to a peer that vanished without closing it.
+    /// Replaces the connection after a failure, since its peer may have vanished without closing it.
     fn reconnect(&mut self) {
         self.channel = self.pool.dialer().channel();
     }
 
-    /// The same client on a connection of its own, which closes when the guard is dropped. Only
-    /// that cancels for sure a call whose request stream is blocked.
+    /// The same client on a connection of its own, which closes when the guard is dropped. Closing is
+    /// the only sure way to cancel a call whose request stream is blocked.
     fn exclusive(&self) -> (Self, Exclusive) {
         let connection = self.pool.take();
         (Self { channel: connection.channel(), ..self.clone() }, connection)

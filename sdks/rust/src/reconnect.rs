@@ -1,4 +1,4 @@
-//! When to open a cut stream again, and when to give up.
+//! When to reopen a broken stream, and when to give up.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::{Error, Result};
 
-/// How long to keep trying after a cut. A try that lasted this long was a good connection.
+/// How long to keep retrying. A connection that lasted this long resets the deadline.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -20,7 +20,7 @@ impl Reconnection {
         Self { tried_at: Instant::now(), deadline: None }
     }
 
-    /// Waits until the next try, or returns the last one's error if there is to be none.
+    /// Waits until the next try, or returns `error` if the deadline has passed.
     pub(crate) async fn pause(&mut self, error: Error) -> Result<()> {
         if self.tried_at.elapsed() > TIMEOUT {
             self.deadline = None;

@@ -1,5 +1,5 @@
-//! Keeps work from ending with its lease: a command is stopped in time to pull what it did, and a
-//! sandbox whose work could not be pulled is kept.
+//! Keeps work from being lost when a lease ends: stops a command in time to pull its changes, and
+//! keeps a sandbox whose changes could not be pulled.
 
 use std::time::{Duration, SystemTime};
 
@@ -9,10 +9,10 @@ use leasehold_proto::v1::{
 };
 use prost_types::Timestamp;
 
-use crate::lease::within;
+use crate::lease::with_timeout;
 use crate::{Client, LeaseGuard};
 
-/// The time that a command leaves for the pull, unless that is over a quarter of what there is.
+/// The time reserved for the pull, up to a quarter of what the lease has left.
 const PULL_TIME: Duration = Duration::from_secs(10 * 60);
 /// The least time that a person gets to come back for the work, where the hard deadline allows.
 const GRACE: Duration = Duration::from_secs(60 * 60);
@@ -33,7 +33,7 @@ pub struct Rescue {
 
 impl LeaseGuard {
     /// Shortens the command's timeout, so that a pull can follow before the lease reaches its
-    /// `max_expire_time`. Returns the new timeout, if it is one.
+    /// `max_expire_time`. Returns the new timeout, or `None` if it is unchanged.
     pub fn leave_time_to_pull(&self, command: &mut Command) -> Option<Duration> {
         let left = time_until(self.max_expire_time)?;
         let limit = Duration::from_millis((left - PULL_TIME.min(left / 4)).as_millis() as u64);
@@ -49,7 +49,7 @@ impl LeaseGuard {
     /// the sandbox is too near its hard deadline to be resumed, the lease is left active instead.
     pub async fn rescue(self) -> Rescue {
         let ttl = self.ttl.and_then(|ttl| Duration::try_from(ttl).ok()).unwrap_or_default();
-        // A resume must be able to cover a TTL.
+        // A sandbox can be resumed only while a whole TTL remains before its hard deadline.
         let last_resume = time(self.max_expire_time).and_then(|end| end.checked_sub(ttl));
         if last_resume > Some(SystemTime::now() + GRACE)
             && let Some(mut rescue) = self.client.keep_for_rescue(&self).await
@@ -63,7 +63,7 @@ impl LeaseGuard {
         // The environment may not allow a TTL that long.
         for ttl in [GRACE.try_into().ok(), None] {
             let request =
-                within(CALL_TIMEOUT, RenewLeaseRequest { lease_id: lease.id.clone(), ttl });
+                with_timeout(CALL_TIMEOUT, RenewLeaseRequest { lease_id: lease.id.clone(), ttl });
             if let Ok(renewed) = client.leases().renew_lease(request).await {
                 let until = renewed.into_inner().lease.and_then(|it| time(it.expire_time));
                 return Rescue { lease, is_kept: false, until };
@@ -96,7 +96,7 @@ impl Client {
             released => released.ok()?,
         };
         let request =
-            within(CALL_TIMEOUT, GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() });
+            with_timeout(CALL_TIMEOUT, GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() });
         let sandbox =
             self.sandboxes().get_sandbox(request).await.ok().and_then(|it| it.into_inner().sandbox);
         // The lease may have ended before, and its sandbox with it.

@@ -1,7 +1,7 @@
 //! Tar, as far as a sync needs it: files, directories and symlinks, with any name.
 //!
-//! Neither half does I/O, so that they serve blocking and async code alike in flat memory. The
-//! `tar` crate codes the headers; its own reader would buffer a long name of any size.
+//! The reader and the writer do no I/O, so they serve blocking and async code alike in constant
+//! memory. The `tar` crate encodes the headers; its own reader would buffer a long name of any size.
 
 mod read;
 mod rewrite;

@@ -1,4 +1,4 @@
-//! Writes an archive anew as it is read, so that whoever gets it meets only what was checked.
+//! Re-encodes an archive as it is read, so that the receiver gets only what was checked.
 
 use sha2::{Digest, Sha256};
 
@@ -6,8 +6,8 @@ use super::{END, Event, Member, Reader, write_header, write_padding};
 use crate::{Hash, Result};
 
 impl Reader {
-    /// Reads the next bytes, and returns them written anew, with each member as `edit` left it. The
-    /// archive's end is left out.
+    /// Reads the next bytes, and returns them re-encoded, with each member as `edit` left it. The end
+    /// marker is left out.
     pub fn rewrite(
         &mut self,
         mut bytes: &[u8],

@@ -1,7 +1,7 @@
 //! Transfers that a shell script carries out with the sandbox's own `tar`, for a worker that cannot
 //! reach the files itself. Running the script and carrying its input and output are the worker's job.
 //!
-//! Every archive is written anew on its way. So that `tar` meets no hostile path and no `.`, which it
+//! Every archive is re-encoded on its way, so that `tar` sees no hostile path and no `.`, which it
 //! could not restore at the root of a volume.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,7 +38,7 @@ pub struct Unpacking {
     reader: Reader,
     digest: Sha256,
     deletions: Vec<RelPath>,
-    /// Those of the archive's directories.
+    /// The modes of the archive's directories.
     modes: BTreeMap<RelPath, u32>,
 }
 
@@ -76,7 +76,7 @@ impl Unpacking {
             write_calls(&mut calls, &call, siblings);
         }
         calls.extend(b"within . merge .\n");
-        // Innermost first, as a mode may shut the script out.
+        // Innermost first, since a directory's mode may deny the script access.
         let modes: Vec<_> = self.modes.into_iter().rev().collect();
         for alike in modes.chunk_by(|a, b| a.1 == b.1) {
             let call = format!("chmod {:o}", alike[0].1);

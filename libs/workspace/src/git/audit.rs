@@ -1,20 +1,21 @@
 //! Decides whether the user's branch may move onto a sandbox's commits.
 //!
-//! A push sets up the sandbox's git to commit as the host's would, but anything there can undo that.
-//! So this relies on none of it. It asks what git on the host would have committed, and objects to
-//! whatever it cannot vouch for.
+//! A push configures the sandbox's git to commit as the host's would, but code in the sandbox can
+//! undo that. So the audit trusts none of it: it works out what the host's git would have committed,
+//! and rejects any change that it cannot verify.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::scratch_index::ScratchIndex;
 use super::status::Change;
-use super::{Agreement, Repo};
+use super::{Repo, RepoBaseline};
 use crate::scan::node_at;
 use crate::{Baseline, Guard, Matcher, RelPath, Result};
 
 /// A pull whose files have been merged.
 pub(super) struct Audit<'a> {
     pub(super) repo: &'a Repo,
-    pub(super) agreed: &'a Agreement,
+    pub(super) synced: &'a RepoBaseline,
     pub(super) guard: &'a Guard<'a>,
     pub(super) matcher: &'a Matcher,
     pub(super) baseline: &'a Baseline,
@@ -23,14 +24,14 @@ pub(super) struct Audit<'a> {
 }
 
 /// Why the branch must stay.
-pub(super) struct Objection {
+pub(super) struct Rejection {
     pub(super) reason: String,
     /// The private path that the commits would have let a push send.
     pub(super) exposed: Option<RelPath>,
 }
 
-fn objection(path: &RelPath, why: &str) -> Option<Objection> {
-    Some(Objection { reason: format!("the commits change `{path}`, {why}"), exposed: None })
+fn rejection(path: &RelPath, why: &str) -> Option<Rejection> {
+    Some(Rejection { reason: format!("the commits change `{path}`, {why}"), exposed: None })
 }
 
 impl Audit<'_> {
@@ -42,68 +43,69 @@ impl Audit<'_> {
         new: &str,
         net: &[Change],
         uncommitted: &BTreeSet<RelPath>,
-    ) -> Result<Option<Objection>> {
+    ) -> Result<Option<Rejection>> {
         let revisions =
             [new.to_owned()].into_iter().chain((!old.is_empty()).then(|| format!("^{old}")));
         let commits = self.repo.git(["rev-list", "--stdin"]).lines(revisions).text()?;
         let each = self.repo.changes_of(&commits)?;
         let all = Vec::from_iter(net.iter().chain(&each));
-        if let Some(objection) = self.exposure(net).or_else(|| self.detachment(new)) {
-            return Ok(Some(objection));
+        if let Some(rejection) = self.exposure(net).or_else(|| self.untracked_workspace(new)) {
+            return Ok(Some(rejection));
         }
-        if let Some(objection) = self.out_of_sight(&all)? {
-            return Ok(Some(objection));
+        if let Some(rejection) = self.hidden_from_sandbox(&all)? {
+            return Ok(Some(rejection));
         }
         let filters = self.repo.filters(all.iter().map(|change| &change.path))?;
-        if let Some(objection) = self.unfiltered(&all, &filters)? {
-            return Ok(Some(objection));
+        if let Some(rejection) = self.unfiltered(&all, &filters)? {
+            return Ok(Some(rejection));
         }
         let unfiltered =
             net.iter().filter(|it| it.entry.exists() && !filters.contains_key(&it.path));
         let (here, elsewhere): (Vec<_>, Vec<_>) =
             unfiltered.partition(|it| !uncommitted.contains(&it.path) && self.is_same_here(it));
         let elsewhere = Vec::from_iter(elsewhere.into_iter().filter(|it| !it.entry.is_gitlink()));
-        let other = match self.repo.first_added_otherwise(old, &here)? {
-            None => self.repo.first_restored_otherwise(old, new, &elsewhere)?,
+        let other = match ScratchIndex::first_mismatch(self.repo, old, None, &here)? {
+            None => ScratchIndex::first_mismatch(self.repo, old, Some(new), &elsewhere)?,
             found => found,
         };
         Ok(other.and_then(|Change { path, entry, .. }| match entry.is_gitlink() {
-            true => objection(path, "and that submodule has not moved here"),
-            false => objection(
+            true => rejection(path, "and that submodule has not moved here"),
+            false => rejection(
                 path,
                 "with another mode, line endings or encoding than git here would store",
             ),
         }))
     }
 
-    /// A directory in which git tracks nothing is no part of the repository, and has fewer of its rules.
-    fn detachment(&self, new: &str) -> Option<Objection> {
-        let prefix = &self.repo.place.prefix;
+    /// Rejects commits that leave nothing tracked in the workspace. It would no longer count as part
+    /// of the repository, so fewer ignore rules would protect its private files.
+    fn untracked_workspace(&self, new: &str) -> Option<Rejection> {
+        let prefix = &self.repo.location.prefix;
         if prefix.is_root() || !self.guard.has_private_below(&RelPath::default()) {
             return None;
         }
         let left = self.repo.in_workspace(self.repo.git(["ls-tree", new])).bytes();
-        objection(prefix, "and leave nothing in it tracked")
+        rejection(prefix, "and leave nothing in it tracked")
             .filter(|_| left.is_ok_and(|it| it.is_empty()))
     }
 
-    /// A file that git tracks is pushed, whatever ignores it.
-    fn exposure(&self, net: &[Change]) -> Option<Objection> {
+    /// Rejects commits that add a private path: git would track it, so the next push would send it.
+    fn exposure(&self, net: &[Change]) -> Option<Rejection> {
         let added = net.iter().filter(|change| change.is_new);
-        let mut added = added.filter_map(|change| self.repo.place.locate(&change.path));
+        let mut added = added.filter_map(|change| self.repo.location.locate(&change.path));
         let path = added.find(|path| self.guard.is_secret(path, self.baseline))?;
         let reason = format!("the commits add `{path}`, and your own copy of that is ignored");
-        Some(Objection { reason, exposed: Some(path) })
+        Some(Rejection { reason, exposed: Some(path) })
     }
 
-    /// Changes to what the sandbox did not have as git on the host has it.
-    fn out_of_sight(&self, changes: &[&Change]) -> Result<Option<Objection>> {
+    /// Rejects changes to paths that the sandbox never had in the form that the host's git has them.
+    fn hidden_from_sandbox(&self, changes: &[&Change]) -> Result<Option<Rejection>> {
         let [skipped, assumed] = self.repo.marked()?;
-        let masks = &self.agreed.masks;
+        let masks = &self.synced.masks;
         let is_refused =
-            |path| self.repo.place.locate(path).is_some_and(|it| self.refused.contains(&it));
+            |path| self.repo.location.locate(path).is_some_and(|it| self.refused.contains(&it));
         Ok(changes.iter().find_map(|Change { path, .. }| {
-            let why = if self.repo.place.locate(path).is_none() {
+            let why = if self.repo.location.locate(path).is_none() {
                 "which is outside the workspace"
             } else if self.repo.withholds(path, false, self.matcher) {
                 "which was excluded"
@@ -116,16 +118,17 @@ impl Audit<'_> {
             } else {
                 return None;
             };
-            objection(path, why)
+            rejection(path, why)
         }))
     }
 
-    /// Content that has not been through the host's filter. Only what LFS makes can be recognized.
+    /// Rejects content that has not been through the host's clean filter. Only LFS pointers can be
+    /// verified.
     fn unfiltered(
         &self,
         changes: &[&Change],
         filters: &BTreeMap<RelPath, String>,
-    ) -> Result<Option<Objection>> {
+    ) -> Result<Option<Rejection>> {
         let filtered = changes.iter().filter(|change| change.entry.is_file());
         let filtered = Vec::from_iter(filtered.filter_map(|it| Some((it, filters.get(&it.path)?))));
         if filtered.is_empty() {
@@ -136,13 +139,13 @@ impl Audit<'_> {
         let empty = self.repo.git(["hash-object", "--stdin"]).text()?;
         Ok(filtered.into_iter().find_map(|(Change { path, entry, .. }, filter)| match &**filter {
             "lfs" if pointers.contains_key(&entry.id) || entry.id == empty => None,
-            _ => objection(path, &format!("and it has not been through your filter `{filter}`")),
+            _ => rejection(path, &format!("and it has not been through your filter `{filter}`")),
         }))
     }
 
-    /// Whether the host now has what the sandbox made this entry from.
+    /// Whether the host's working file is now the one from which the sandbox made this entry.
     fn is_same_here(&self, change: &Change) -> bool {
-        let Some(path) = self.repo.place.locate(&change.path) else { return false };
+        let Some(path) = self.repo.location.locate(&change.path) else { return false };
         if change.entry.is_gitlink() {
             return self.repo.top.join(change.path.as_path()).join(".git").exists();
         }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::agreement::Position;
-use super::sandbox::Sandbox;
+use super::repo_baseline::Position;
+use super::sandbox::SandboxRepo;
 use super::status::Change;
-use super::{Agreement, Repo};
-use crate::error::Doing;
+use super::{Repo, RepoBaseline};
+use crate::error::Context;
 use crate::{Dir, RelPath, Result};
 
 /// What became of a sandbox's commits.
@@ -32,30 +32,30 @@ pub enum Branch {
     Stayed(String),
 }
 
-/// What history alone says about the host's `HEAD`.
+/// How the host's `HEAD` should move, judging by history alone.
 pub(super) enum Move {
     To(Position),
-    /// The user has taken it there already.
+    /// The user has already moved it there.
     Done(Position),
-    Needless,
-    Barred(&'static str),
+    NotNeeded,
+    Blocked(&'static str),
 }
 
 impl Repo {
-    /// Records the sandbox's refs under `home`, and returns those that are new.
+    /// Records the sandbox's refs under `namespace`, and returns those that are new.
     pub(super) fn record(
         &self,
-        sandbox: &Sandbox,
-        home: &str,
-        agreed: &Position,
+        sandbox: &SandboxRepo,
+        namespace: &str,
+        synced: &Position,
     ) -> Result<Vec<String>> {
-        let ours = self.refs(&["refs/heads", "refs/tags", home])?;
+        let ours = self.refs(&["refs/heads", "refs/tags", namespace])?;
         let mut updates = BTreeMap::new();
         for (name, id) in &sandbox.refs {
-            let to = format!("{home}/{}", name.trim_start_matches("refs/"));
+            let to = format!("{namespace}/{}", name.trim_start_matches("refs/"));
             let is_old = ours.get(name) == Some(id)
                 || ours.get(&to) == Some(id)
-                || agreed.head == *id
+                || synced.head == *id
                 || (name.starts_with("refs/left/") && self.is_reachable(id)?);
             if !is_old && (name != "HEAD" || sandbox.branch.is_empty()) {
                 updates.insert(to, id);
@@ -63,14 +63,14 @@ impl Repo {
         }
         // What an earlier pull brought stays reachable, even if the sandbox has since rewritten it.
         let (mut kept, mut displaced) = (BTreeMap::new(), Vec::new());
-        for (old_name, old) in ours.iter().filter(|(name, _)| name.starts_with(home)) {
+        for (old_name, old) in ours.iter().filter(|(name, _)| name.starts_with(namespace)) {
             let nests = |a: &str, b: &str| a.strip_prefix(b).is_some_and(|it| it.starts_with('/'));
             let in_the_way = updates.iter().any(|(name, id)| match name == old_name {
                 true => !self.is_ancestor(old, id),
                 false => nests(name, old_name) || nests(old_name, name),
             });
             if in_the_way {
-                kept.insert(format!("{home}/replaced/{old}"), old);
+                kept.insert(format!("{namespace}/replaced/{old}"), old);
                 displaced.push(format!("delete {old_name}"));
             }
         }
@@ -95,24 +95,24 @@ impl Repo {
                 .with(|it| it.env_remove("GIT_CEILING_DIRECTORIES"))
                 .text()
         };
-        self.place.is_nested && parent().is_ok_and(|top| !top.is_empty())
+        self.location.is_nested && parent().is_ok_and(|top| !top.is_empty())
     }
 
-    /// For a submodule that the sandbox has removed: if the merge has emptied it, unlinks it as git would.
-    /// Its commits stay in the parent's `.git/modules`. `gone` are the directories that the sandbox no
-    /// longer has. Says whether it did.
+    /// Unlinks a submodule that the sandbox removed and the merge has emptied, as git would, and
+    /// returns whether it did. Its commits stay in the parent's `.git/modules`. `gone` are the
+    /// directories that the sandbox no longer has.
     pub(super) fn deinit(&self, root: &Dir, gone: &BTreeSet<RelPath>) -> Result<bool> {
-        let within = &self.place.within;
+        let within = &self.location.within;
         let Ok(dir) = root.descend(within) else { return Ok(false) };
         let is_emptied = dir.names().is_ok_and(|names| names.count() == 1);
         let is_link =
             self.top.join(".git").is_file() && self.git_dir.iter().any(|name| name == "modules");
-        if !(self.place.is_nested && is_emptied && is_link) {
+        if !(self.location.is_nested && is_emptied && is_link) {
             return Ok(false);
         }
-        dir.remove(b".git").doing("remove the .git of", within)?;
+        dir.remove(b".git").context("remove the .git of", within)?;
         for dir in gone.iter().rev().filter(|dir| within.starts_with(dir)) {
-            root.descend(&dir.parent())?.remove_dir(dir.name()).doing("remove", dir)?;
+            root.descend(&dir.parent())?.remove_dir(dir.name()).context("remove", dir)?;
         }
         Ok(true)
     }
@@ -121,18 +121,18 @@ impl Repo {
     /// other stays on its branch.
     pub(super) fn plan_move(
         &self,
-        sandbox: &Sandbox,
-        agreed: &Position,
+        sandbox: &SandboxRepo,
+        synced: &Position,
         follows: bool,
     ) -> Result<Move> {
         let theirs = sandbox.position();
-        let detaches = follows && (theirs.branch != agreed.branch || theirs.branch.is_empty());
-        let (head, branch) = match agreed.branch.as_str() {
+        let detaches = follows && (theirs.branch != synced.branch || theirs.branch.is_empty());
+        let (head, branch) = match synced.branch.as_str() {
             _ if detaches => (sandbox.refs.get("HEAD"), ""),
             "" => (sandbox.refs.get("HEAD").filter(|_| theirs.branch.is_empty()), ""),
             branch => (sandbox.refs.get(branch), branch),
         };
-        let Some(head) = head.filter(|id| **id != agreed.head) else { return Ok(Move::Needless) };
+        let Some(head) = head.filter(|id| **id != synced.head) else { return Ok(Move::NotNeeded) };
         let (ours, target) =
             (self.position()?, Position { head: head.clone(), branch: branch.into() });
         let is_still_reachable = || {
@@ -142,23 +142,24 @@ impl Repo {
         };
         Ok(if ours == target {
             Move::Done(target)
-        } else if ours == *agreed
+        } else if ours == *synced
             && (ours.head.is_empty() || self.is_ancestor(&ours.head, head) || is_still_reachable())
         {
             Move::To(target)
         } else if self.is_ancestor(head, &ours.head) {
-            Move::Needless
-        } else if ours != *agreed {
-            Move::Barred("it has moved since the push")
+            Move::NotNeeded
+        } else if ours != *synced {
+            Move::Blocked("it has moved since the push")
         } else {
-            Move::Barred("the sandbox's commits do not continue it")
+            Move::Blocked("the sandbox's commits do not continue it")
         })
     }
 
-    /// Moves `HEAD`, and the index's entries in `net`. The working files are the merge's business.
+    /// Moves `HEAD`, and updates the index's entries in `net`. The merge has already updated the
+    /// working files.
     pub(super) fn switch(
         &self,
-        agreed: &mut Agreement,
+        synced: &mut RepoBaseline,
         to: Position,
         net: &[Change],
     ) -> Result<Branch> {
@@ -169,10 +170,11 @@ impl Repo {
         if status.has_unmerged || is_merging {
             return stays("a merge is under way");
         }
-        // What was staged before the push went in with it, and the commits supersede that.
+        // Changes that were staged before the push were sent with it, so the sandbox's commits
+        // supersede them.
         let is_in_the_way = |change: &&Change| {
             let staged = status.staged.get(&change.path);
-            staged.is_some_and(|it| *it != change.entry && !agreed.staged.contains(&it.id))
+            staged.is_some_and(|it| *it != change.entry && !synced.staged.contains(&it.id))
         };
         if let Some(Change { path, .. }) = net.iter().find(is_in_the_way) {
             return stays(&format!("you have staged another change to `{path}`"));
@@ -187,8 +189,8 @@ impl Repo {
         }
         let name = if to.branch.is_empty() { "HEAD" } else { &to.branch };
         let update = self.git(["update-ref", "-m", "leasehold pull: fast-forward", "--no-deref"]);
-        update.args([name, &to.head, &agreed.position.head]).bytes()?;
-        agreed.arrive(to);
-        Ok(Branch::FastForwarded(agreed.position.head.clone()))
+        update.args([name, &to.head, &synced.position.head]).bytes()?;
+        synced.set_position(to);
+        Ok(Branch::FastForwarded(synced.position.head.clone()))
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::repo::Git;
+use super::command::Git;
 use crate::{RelPath, Result, patterns};
 
 #[derive(Clone, Debug, Default)]
@@ -95,7 +95,7 @@ impl Config {
         all.extend(patterns::read(&git_dir.join("info/exclude")));
         for dir in dirs_above(prefix) {
             let lines = patterns::read(&top.join(dir.as_path()).join(".gitignore"));
-            all.extend(lines.iter().map(|pattern| patterns::lift(pattern, &dir)));
+            all.extend(lines.iter().map(|pattern| patterns::to_root(pattern, &dir)));
         }
         all
     }
@@ -110,10 +110,10 @@ impl Config {
         for dir in dirs_above(prefix) {
             for line in patterns::read(&self.top.join(dir.as_path()).join(".gitattributes")) {
                 let Some((pattern, states)) = line.trim().split_once([' ', '\t']) else { continue };
-                let lifted = patterns::lift(pattern, &dir);
+                let lifted = patterns::to_root(pattern, &dir);
                 if dir.is_root() && pattern.starts_with(['"', '[']) {
                     all.push(line.clone());
-                } else if !patterns::lower(&lifted, prefix).is_empty() {
+                } else if !patterns::to_subdir(&lifted, prefix).is_empty() {
                     all.push(format!("{} {states}", patterns::quoted(&lifted)));
                 }
             }
@@ -121,7 +121,8 @@ impl Config {
         all
     }
 
-    /// The files that decide what git ignores or runs: as they are named, and where that leads.
+    /// The files that decide what git ignores or runs, each by its given path and with symlinks
+    /// resolved.
     pub(crate) fn files(&self) -> impl Iterator<Item = PathBuf> {
         let origins = self.settings.iter().filter_map(|setting| setting.file.clone());
         // An included file need not exist yet.
@@ -129,8 +130,8 @@ impl Config {
             let is_include = key.starts_with("include") && key.ends_with(".path");
             Some(file.as_ref().filter(|_| is_include)?.parent()?.join(expand(value)?))
         });
-        // No shell is asked. A word is taken for a path as it stands, and as the end of one, since
-        // it may follow a variable or a substitution.
+        // Filter commands are not parsed as shell. Each word, and each suffix after a `/`, is tried
+        // as a path, since a path may follow a variable or a substitution.
         let is_separator = |c: char| c.is_whitespace() || "\"'`;&|<>(){}=".contains(c);
         let words =
             self.filter_commands().flat_map(move |(_, command)| command.split(is_separator));
@@ -149,7 +150,7 @@ impl Config {
 
 /// The top of the working tree, and each directory from there down to the one that holds `prefix`.
 fn dirs_above(prefix: &RelPath) -> impl Iterator<Item = RelPath> {
-    prefix.lineage().filter(|path| !path.is_root()).map(|path| path.parent())
+    prefix.ancestors_and_self().filter(|path| !path.is_root()).map(|path| path.parent())
 }
 
 fn expand(path: &str) -> Option<PathBuf> {

@@ -1,20 +1,20 @@
 //! Makes what is clean on the host clean in the sandbox.
 //!
-//! Git has many ways for a working file to differ from its blob and count as unchanged, and some
-//! need a program that must stay on the host. None is looked for by name. Git's status is taken on
-//! both sides, and whatever only the sandbox calls changed, though it has the same file, is masked.
+//! A working file can differ from its blob and still count as unchanged, in many ways, some of which
+//! need a program that must stay on the host. Instead of detecting each, this compares `git status`
+//! on both sides. An identical file that only the sandbox reports as changed is *masked*.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::agreement::Masks;
+use super::Repo;
+use super::repo_baseline::Masks;
 use super::status::{self, Entry, Status};
-use super::{Push, Repo};
-use crate::{Hash, Node, RelPath, Result};
+use crate::{Hash, Node, RelPath, Result, Tree};
 
 /// A working tree on the host, as git and the scan see it. Paths are from the repository's top.
 pub(super) struct Checkout<'a> {
     pub(super) repo: &'a Repo,
-    push: &'a Push<'a>,
+    tree: &'a Tree,
     status: Status,
     /// What `HEAD` has in the workspace.
     committed: BTreeMap<RelPath, Entry>,
@@ -27,12 +27,12 @@ pub(super) struct Pin {
 }
 
 impl<'a> Checkout<'a> {
-    pub(super) fn new(repo: &'a Repo, push: &'a Push<'a>, head: &str) -> Result<Self> {
+    pub(super) fn new(repo: &'a Repo, tree: &'a Tree, head: &str) -> Result<Self> {
         let head = repo.commit_or_empty_tree(head)?;
         let listed = repo.in_workspace(repo.git(["ls-tree", "-r", "-z", &head])).bytes()?;
         Ok(Self {
             repo,
-            push,
+            tree,
             status: repo.status()?,
             committed: status::entries(&listed).collect(),
         })
@@ -40,10 +40,10 @@ impl<'a> Checkout<'a> {
 
     /// What the scan found there. The workspace's root and all above it count as directories.
     fn node(&self, path: &RelPath) -> Option<&Node> {
-        if self.repo.place.prefix.starts_with(path) {
+        if self.repo.location.prefix.starts_with(path) {
             return Some(&Node::Dir { mode: 0 });
         }
-        self.push.tree.get(&self.repo.place.locate(path)?)
+        self.tree.get(&self.repo.location.locate(path)?)
     }
 
     fn is_sent(&self, path: &RelPath) -> bool {
@@ -58,7 +58,7 @@ impl<'a> Checkout<'a> {
             None => !self.status.has_changes_in(path),
         };
         let unsent = self.committed.keys().filter(|path| !self.is_sent(path));
-        unsent.filter_map(|path| path.lineage().find(is_absent)).collect()
+        unsent.filter_map(|path| path.ancestors_and_self().find(is_absent)).collect()
     }
 
     /// The blobs that are staged.
@@ -74,17 +74,19 @@ impl<'a> Checkout<'a> {
         });
     }
 
-    /// Masks what is changed only by `theirs`, the sandbox's status. A file is pinned first, and
-    /// assumed unchanged if that was not enough. Says whether anything was masked.
+    /// Masks the paths that only `theirs`, the sandbox's status, reports as changed, apart from the
+    /// `unsynced` ones. A file is pinned first, and assumed unchanged if that was not enough. Returns
+    /// whether anything was masked.
     pub(super) fn mask(
         &self,
         theirs: &Status,
+        unsynced: &HashSet<RelPath>,
         is_first: bool,
         masks: &mut Masks,
         pins: &mut BTreeMap<RelPath, Pin>,
     ) -> bool {
         let is_synced = |path: &RelPath| {
-            self.repo.place.locate(path).is_some_and(|path| !self.push.unsynced.contains(&path))
+            self.repo.location.locate(path).is_some_and(|path| !unsynced.contains(&path))
         };
         let is_clean = |path: &RelPath| !self.status.has_changes_in(path);
         let mut has_masked = false;
@@ -107,7 +109,7 @@ impl<'a> Checkout<'a> {
                 false => is_first,
             };
             if is_foreign {
-                let outermost = path.lineage().find(|it| !self.is_sent(it));
+                let outermost = path.ancestors_and_self().find(|it| !self.is_sent(it));
                 has_masked |= masks.ignored.insert(outermost.unwrap_or_else(|| path.clone()));
             }
         }

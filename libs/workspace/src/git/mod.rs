@@ -7,32 +7,33 @@
 //! | A push | A pull |
 //! |---|---|
 //! | `objects` chooses what history goes in | `fetch` brings objects, and checks them |
-//! | `parcel` describes the checkout | `audit` looks for changes that are not the work's, with a `rehearsal` |
+//! | `setup_files` describes the checkout | `audit` looks for changes that the host's git would not make, in a `scratch_index` |
 //! | `mask` hides what differs only because of the transfer | `branch` records refs, and moves the user's |
 
-mod agreement;
 mod audit;
 mod branch;
+mod command;
 mod config;
 mod fetch;
 mod lfs;
+mod location;
 mod mask;
 mod objects;
-mod parcel;
-mod place;
 mod pull;
 mod push;
-mod rehearsal;
 mod repo;
+mod repo_baseline;
 mod sandbox;
+mod scratch_index;
+mod setup_files;
 mod status;
 
-pub(crate) use agreement::{Agreement, StoredAgreement};
 pub use branch::{Branch, Received};
 pub(crate) use config::Config;
 pub use lfs::fill_pointers;
-pub(crate) use place::Place;
-pub use pull::{Arrivals, Surveys};
+pub(crate) use location::Location;
+pub use pull::{PulledCommits, SandboxRepos};
 pub use push::{Push, Sent};
 pub(crate) use repo::Repo;
+pub(crate) use repo_baseline::{RepoBaseline, StoredRepoBaseline};
 pub use sandbox::Remote;

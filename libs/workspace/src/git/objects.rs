@@ -10,8 +10,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Stdio};
 
-use super::{Agreement, Repo};
-use crate::error::Doing;
+use super::{Repo, RepoBaseline};
+use crate::error::Context;
 use crate::{Error, Matcher, RelPath, Result};
 
 /// Git reads these from the index if the working file is missing, and fails if the blob is too.
@@ -31,44 +31,44 @@ impl Range<'_> {
 }
 
 impl Repo {
-    /// Writes a pack, and notes in `agreed` what it withholds.
+    /// Writes a pack, and notes in `synced` what it withholds.
     pub(super) fn pack(
         &self,
         range: &Range,
         matcher: &Matcher,
-        agreed: &mut Agreement,
+        synced: &mut RepoBaseline,
         to: &Path,
     ) -> Result<()> {
         let pack = self.git(["pack-objects", "--quiet", "--stdout", "--delta-base-offset"]);
         // Unlike `pack-objects`, this passes over the trees that a partial clone lacks.
         let list = self.git(["rev-list", "--objects", "--missing=allow-any", "--stdin"]);
         let list = list.lines(range.revisions());
-        let pack = if self.is_whole(agreed) {
-            agreed.blanked.clear();
+        let pack = if self.is_whole(synced) {
+            synced.blanked.clear();
             match self.config.is_partial() {
                 true => pack.input(list.bytes()?),
                 false => pack.args(["--revs"]).lines(range.revisions()),
             }
         } else {
             let rest = list.args(["--filter=blob:none"]).text()?;
-            let blobs = self.pushed_blobs(range, matcher, agreed)?;
+            let blobs = self.pushed_blobs(range, matcher, synced)?;
             pack.lines(rest.lines().map(String::from).chain(blobs))
         };
-        let file = File::create(to).doing("write", to.display())?;
+        let file = File::create(to).context("write", to.display())?;
         let packed = pack.with(|command| command.stdout(file)).bytes();
         packed.map(drop).map_err(|cause| Error::Failed(format!("cannot write {to:?}: {cause}")))
     }
 
     /// Whether no path of the repository is kept from the sandbox.
-    pub(super) fn is_whole(&self, agreed: &Agreement) -> bool {
-        self.place.prefix.is_root() && agreed.excludes.is_empty()
+    pub(super) fn is_whole(&self, synced: &RepoBaseline) -> bool {
+        self.location.prefix.is_root() && synced.excludes.is_empty()
     }
 
     /// Whether a path is outside the workspace, or excluded by the caller.
     pub(super) fn withholds(&self, path: &RelPath, is_dir: bool, matcher: &Matcher) -> bool {
-        match self.place.locate(path) {
+        match self.location.locate(path) {
             Some(path) if !path.is_root() => matcher.forbids(&path, is_dir),
-            _ => !(is_dir && self.place.prefix.starts_with(path)),
+            _ => !(is_dir && self.location.prefix.starts_with(path)),
         }
     }
 
@@ -77,7 +77,7 @@ impl Repo {
         &self,
         range: &Range,
         matcher: &Matcher,
-        agreed: &mut Agreement,
+        synced: &mut RepoBaseline,
     ) -> Result<Vec<String>> {
         let commits = self.git(["rev-list", "--boundary", "--format=%m%T", "--stdin"]);
         let commits = commits.lines(range.revisions()).text()?;
@@ -90,9 +90,9 @@ impl Repo {
         let new = walk.blobs(trees('>'))?;
         held.extend(walk.blobs([&*head].into_iter())?);
 
-        agreed.withheld.append(&mut walk.withheld);
-        agreed.blanked.append(&mut walk.rule_files);
-        held.iter().chain(&new).for_each(|(id, _)| _ = agreed.blanked.remove(id));
+        synced.withheld.append(&mut walk.withheld);
+        synced.blanked.append(&mut walk.rule_files);
+        held.iter().chain(&new).for_each(|(id, _)| _ = synced.blanked.remove(id));
         Ok(new.iter().map(|(id, path)| format!("{id} {path}")).collect())
     }
 }
@@ -130,7 +130,7 @@ impl<'a> Walk<'a> {
         let roots = roots.filter(|id| self.has(id)).map(|id| (id.to_owned(), RelPath::default()));
         let (mut pending, mut blobs) = (Vec::from_iter(roots), Vec::new());
         while let Some((tree, dir)) = pending.pop() {
-            let content = self.reader.read(&tree).doing("read git's tree", &tree)?;
+            let content = self.reader.read(&tree).context("read git's tree", &tree)?;
             for (mode, name, id) in tree_entries(&content, tree.len() / 2) {
                 let (path, id, is_dir) = (dir.join(name)?, hex::encode(id), mode == b"40000");
                 if !self.seen.insert((path.clone(), id.clone())) {
@@ -177,7 +177,8 @@ impl Reader {
         let git = repo.git(["cat-file", "--batch=%(objectsize)"]);
         let mut child = git.with(|command| command.stderr(Stdio::null())).spawn()?;
         let pipes = child.stdin.take().zip(child.stdout.take());
-        let (requests, answers) = pipes.ok_or(io::ErrorKind::BrokenPipe).doing("talk to", "git")?;
+        let (requests, answers) =
+            pipes.ok_or(io::ErrorKind::BrokenPipe).context("talk to", "git")?;
         Ok(Self { child, requests, answers: BufReader::new(answers) })
     }
 

@@ -1,4 +1,4 @@
-//! Takes the host's repositories to a sandbox, after their files.
+//! Pushes the host's repositories to a sandbox, after their files.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
@@ -7,10 +7,10 @@ use tempfile::TempDir;
 
 use super::mask::Checkout;
 use super::objects::Range;
-use super::parcel::Parcel;
-use super::sandbox::{Peer, Sandbox, Survey};
+use super::sandbox::{Inspection, SandboxGit, SandboxRepo};
+use super::setup_files::SetupFiles;
 use super::status::Status;
-use super::{Agreement, Remote, Repo};
+use super::{Remote, Repo, RepoBaseline};
 use crate::limits::MAX_REPOSITORIES;
 use crate::tree::repositories;
 use crate::{Baseline, BaselineFile, Matcher, RelPath, Result, Tree, Workspace, is_excluded};
@@ -34,7 +34,7 @@ pub struct Push<'a> {
 pub enum Sent {
     /// The sandbox had it already.
     Nothing,
-    /// The sandbox now stands where the host does.
+    /// The sandbox's `HEAD` now matches the host's.
     Installed,
     /// In a dry run: there are commits to move.
     Pending,
@@ -46,8 +46,8 @@ pub enum Sent {
 }
 
 impl Baseline {
-    /// Notes the repositories that a sandbox holds before the first push, as from a template. Their
-    /// commits are not work. `tree` is its scan.
+    /// Records the repositories that a sandbox holds before the first push, as from a template, so
+    /// that a pull does not bring their commits. `tree` is its scan.
     pub fn note_repositories<R: Remote>(&mut self, remote: &R, tree: &Tree) -> Result<()> {
         self.git.clear();
         self.seen_repositories.clear();
@@ -56,18 +56,13 @@ impl Baseline {
         let above = (!self.directory.is_root()).then(|| Ok(RelPath::default()));
         for top in nested.chain(above).take(MAX_REPOSITORIES) {
             let top = top?;
-            let digest = match (Peer { remote, top: &top }).survey(&[]) {
-                Ok(Survey::Found(sandbox)) => sandbox.digest(),
+            let digest = match (SandboxGit { remote, top: &top }).inspect(&[]) {
+                Ok(Inspection::Found(sandbox)) => sandbox.digest(),
                 _ => Vec::new(),
             };
             self.seen_repositories.insert(top.to_string(), digest);
         }
         Ok(())
-    }
-
-    /// Whether a repository is just as it was found before the first push, or as it was last pulled.
-    pub(super) fn has_seen(&self, top: &RelPath, digest: &[u8]) -> bool {
-        self.seen_repositories.get(&top.to_string()).is_some_and(|seen| seen == digest)
     }
 }
 
@@ -80,29 +75,35 @@ impl Push<'_> {
         file: &BaselineFile,
     ) -> Result<BTreeSet<Sent>, R::Error> {
         let mut outcomes = BTreeSet::new();
-        if !self.dry_run && self.discard_removed(remote, baseline)? {
+        if !self.dry_run && self.remove_deleted_repos(remote, baseline)? {
             outcomes.insert(Sent::Installed);
         }
         // Innermost first, or a submodule would pass for untracked files.
         for repo in self.workspace.repos.iter().rev() {
-            let top = repo.place.top_in_sandbox(&baseline.directory)?;
-            let is_there = !repo.place.is_nested || !self.unsynced.contains(&repo.place.within);
+            let top = repo.location.top_in_sandbox(&baseline.directory)?;
+            let is_there =
+                !repo.location.is_nested || !self.unsynced.contains(&repo.location.within);
             if !is_there || outcomes.contains(&Sent::NoGit) {
                 continue;
             }
             let is_stale = self.has_moved_files || outcomes.iter().any(|it| *it != Sent::Nothing);
-            let mut agreed = baseline.git.get(&top).cloned();
-            let sender =
-                Sender { push: self, repo, peer: Peer { remote, top: &top }, file, baseline };
-            outcomes.insert(sender.send(&mut agreed, is_stale)?);
-            baseline.git.extend(agreed.map(|agreed| (top, agreed)));
+            let mut synced = baseline.git.get(&top).cloned();
+            let sender = Sender {
+                push: self,
+                repo,
+                sandbox_git: SandboxGit { remote, top: &top },
+                file,
+                baseline,
+            };
+            outcomes.insert(sender.send(&mut synced, is_stale)?);
+            baseline.git.extend(synced.map(|synced| (top, synced)));
         }
         Ok(outcomes)
     }
 
-    /// Removes the nested repositories that the host no longer has, unless one holds new work. Says
-    /// whether it removed any.
-    fn discard_removed<R: Remote>(
+    /// Removes the nested repositories that the host no longer has, except those with new commits.
+    /// Returns whether it removed any.
+    fn remove_deleted_repos<R: Remote>(
         &self,
         remote: &R,
         baseline: &mut Baseline,
@@ -114,17 +115,20 @@ impl Push<'_> {
                 .is_some_and(|git| !self.tree.contains_key(&git) && !is_excluded(self.tree, &git))
         });
         let mut has_removed = false;
-        for (top, agreed) in Vec::from_iter(removed).into_iter().rev() {
-            let peer = Peer { remote, top: &top };
-            let Ok(Survey::Found(sandbox)) = peer.survey(&["--ignored", "--exclude-standard"])
+        for (top, synced) in Vec::from_iter(removed).into_iter().rev() {
+            let sandbox_git = SandboxGit { remote, top: &top };
+            let Ok(Inspection::Found(sandbox)) =
+                sandbox_git.inspect(&["--ignored", "--exclude-standard"])
             else {
                 continue;
             };
-            if sandbox.stands_at(&agreed.position) || baseline.has_seen(&top, &sandbox.digest()) {
+            if sandbox.has_no_commits_since(&synced.position)
+                || baseline.has_seen(&top, &sandbox.digest())
+            {
                 let is_gone = top
                     .strip_prefix(&baseline.directory)
                     .is_some_and(|it| !self.tree.contains_key(&it));
-                peer.run("discard", &[&is_gone.to_string()], "")?;
+                sandbox_git.run("remove_repository", &[&is_gone.to_string()], "")?;
                 has_removed = true;
             }
         }
@@ -135,127 +139,127 @@ impl Push<'_> {
 struct Sender<'a, R> {
     push: &'a Push<'a>,
     repo: &'a Repo,
-    peer: Peer<'a, R>,
+    sandbox_git: SandboxGit<'a, R>,
     file: &'a BaselineFile,
     baseline: &'a Baseline,
 }
 
 /// One run of `sandbox.sh install`. Only the first brings history.
 struct Round {
-    /// Holds the parcel.
+    /// Holds the files to upload.
     scratch: TempDir,
     refs: Vec<String>,
     moves_head: bool,
 }
 
 impl<R: Remote> Sender<'_, R> {
-    /// If `is_stale`, the sandbox's status is checked even where the host has nothing new to say.
-    fn send(&self, saved: &mut Option<Agreement>, is_stale: bool) -> Result<Sent, R::Error> {
-        let Self { push, repo, peer, .. } = self;
+    /// If `is_stale`, the sandbox's status is checked even if the host's repository has not changed.
+    fn send(&self, saved: &mut Option<RepoBaseline>, is_stale: bool) -> Result<Sent, R::Error> {
+        let Self { push, repo, sandbox_git, .. } = self;
         let position = repo.position()?;
         if push.dry_run {
             let is_current = saved.as_ref().is_some_and(|it| it.position == position);
             return Ok(if is_current { Sent::Nothing } else { Sent::Pending });
         }
-        let (old, sandbox) = match peer.survey(&["--ignored", "--exclude-standard"])? {
-            Survey::NoGit => return Ok(Sent::NoGit),
-            Survey::NoRepository => (None, None),
-            Survey::Found(sandbox) => (saved.as_ref(), Some(sandbox)),
+        let (old, sandbox) = match sandbox_git.inspect(&["--ignored", "--exclude-standard"])? {
+            Inspection::NoGit => return Ok(Sent::NoGit),
+            Inspection::NoRepository => (None, None),
+            Inspection::Found(sandbox) => (saved.as_ref(), Some(sandbox)),
         };
-        let checkout = Checkout::new(repo, push, &position.head)?;
-        let mut agreed = Agreement {
+        let checkout = Checkout::new(repo, push.tree, &position.head)?;
+        let mut synced = RepoBaseline {
             position: position.clone(),
             excludes: push.workspace.excludes.clone(),
             staged: checkout.staged(),
             ..old.cloned().unwrap_or_default()
         };
-        checkout.unmask_changes(&mut agreed.masks);
-        let has_moved = old.is_none_or(|old| old.position != position || old.is_owed);
-        let has_new_rules = old.is_none_or(|old| old.excludes != agreed.excludes);
+        checkout.unmask_changes(&mut synced.masks);
+        let has_moved = old.is_none_or(|old| old.position != position || old.is_pending);
+        let has_new_rules = old.is_none_or(|old| old.excludes != synced.excludes);
         if !(is_stale || has_moved || has_new_rules)
-            && agreed.digest == Parcel::new(&checkout, &agreed)?.digest()
+            && synced.digest == SetupFiles::new(&checkout, &synced)?.digest()
         {
-            *saved = Some(agreed);
+            *saved = Some(synced);
             return Ok(Sent::Nothing);
         }
 
         let is_first = saved.is_none();
-        let sandbox = sandbox.unwrap_or_else(|| Sandbox::new_at(peer.top));
+        let sandbox = sandbox.unwrap_or_else(|| SandboxRepo::new_at(sandbox_git.top));
         let shared = repo.known(sandbox.refs.values())?;
-        // A template's commits are nobody's work.
-        let may_move = (is_first && self.baseline.has_seen(peer.top, &sandbox.digest()))
+        // Commits that came with a template are not the user's work, so `HEAD` may leave them.
+        let may_move = (is_first && self.baseline.has_seen(sandbox_git.top, &sandbox.digest()))
             || !sandbox.would_lose_work(&position.branch, &shared);
-        agreed.is_owed = has_moved && !may_move;
+        synced.is_pending = has_moved && !may_move;
 
         let (scratch, mut refs) = (self.file.scratch()?, Vec::new());
         if has_new_rules {
-            agreed.withheld.clear();
+            synced.withheld.clear();
         }
         if (has_moved || has_new_rules) && !position.head.is_empty() {
-            // What was withheld under other rules may be due now.
+            // Blobs that the old rules withheld may need sending now.
             let shared = shared.iter().filter(|_| !(has_new_rules && sandbox.is_partial)).collect();
-            refs = self.pack(&sandbox, shared, &mut agreed, scratch.path())?;
+            refs = self.pack(&sandbox, shared, &mut synced, scratch.path())?;
         }
         let mut round = Round { scratch, refs, moves_head: has_moved && may_move };
         let mut pins = BTreeMap::new();
-        // One round to find what differs, one to pin that, and one for what pins cannot mend.
+        // One round to find what differs, one to pin that, and one for what pins cannot fix.
         for _ in 0..3 {
-            let parcel = Parcel::new(&checkout, &agreed)?;
-            agreed.digest = parcel.digest();
-            parcel.write(round.scratch.path(), &pins, &round.refs)?;
-            let status = self.install(&sandbox, &agreed, round)?;
-            if !checkout.mask(&status, is_first, &mut agreed.masks, &mut pins) {
+            let files = SetupFiles::new(&checkout, &synced)?;
+            synced.digest = files.digest();
+            files.write(round.scratch.path(), &pins, &round.refs)?;
+            let status = self.install(&sandbox, &synced, round)?;
+            if !checkout.mask(&status, &push.unsynced, is_first, &mut synced.masks, &mut pins) {
                 break;
             }
             round = Round { scratch: self.file.scratch()?, refs: Vec::new(), moves_head: false };
         }
-        Ok(if saved.insert(agreed).is_owed { Sent::SandboxAhead } else { Sent::Installed })
+        Ok(if saved.insert(synced).is_pending { Sent::SandboxAhead } else { Sent::Installed })
     }
 
     /// Packs `HEAD` and its tags, and returns the commands that give the sandbox their refs.
     fn pack(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &SandboxRepo,
         shared: Vec<&String>,
-        agreed: &mut Agreement,
+        synced: &mut RepoBaseline,
         dir: &Path,
     ) -> Result<Vec<String>> {
-        let (repo, head) = (self.repo, agreed.position.head.clone());
+        let (repo, head) = (self.repo, synced.position.head.clone());
         let mut tips = repo.refs(&["--merged", &head, "refs/tags"])?;
         tips.retain(|name, _| !sandbox.refs.contains_key(name));
         tips.insert("refs/leasehold/host".into(), head);
 
-        let was_blanked = agreed.blanked.clone();
+        let was_blanked = synced.blanked.clone();
         let range = Range { tips: tips.values().collect(), shared };
-        repo.pack(&range, &Matcher::new(&self.push.workspace.rules)?, agreed, &dir.join("pack"))?;
+        repo.pack(&range, &Matcher::new(&self.push.workspace.rules)?, synced, &dir.join("pack"))?;
 
         let empty = repo.git(["hash-object", "--stdin"]).text()?;
-        let blanked = agreed.blanked.iter().filter(|id| **id != empty);
+        let blanked = synced.blanked.iter().filter(|id| **id != empty);
         let blanked = blanked.map(|id| format!("update refs/replace/{id} {empty}"));
         let restored =
-            was_blanked.difference(&agreed.blanked).map(|id| format!("delete refs/replace/{id}"));
+            was_blanked.difference(&synced.blanked).map(|id| format!("delete refs/replace/{id}"));
         let tips = tips.iter().map(|(name, id)| format!("update {name} {id}"));
         Ok(tips.chain(blanked).chain(restored).collect())
     }
 
     fn install(
         &self,
-        sandbox: &Sandbox,
-        agreed: &Agreement,
+        sandbox: &SandboxRepo,
+        synced: &RepoBaseline,
         round: Round,
     ) -> Result<Status, R::Error> {
-        self.peer
+        self.sandbox_git
             .remote
             .upload_all(&sandbox.git_dir()?.join(b"leasehold")?, round.scratch.path())?;
         let setting = |key, default| self.repo.config.get(key).unwrap_or(default);
         let arguments = [
             setting("extensions.objectformat", "sha1"),
-            &agreed.position.head,
-            &agreed.position.branch,
+            &synced.position.head,
+            &synced.position.branch,
             if round.moves_head { "true" } else { "false" },
             setting("user.name", "Leasehold sandbox"),
             setting("user.email", "sandbox@leasehold.invalid"),
         ];
-        Ok(Status::parse(&self.peer.run("install", &arguments, "")?)?)
+        Ok(Status::parse(&self.sandbox_git.run("install", &arguments, "")?)?)
     }
 }

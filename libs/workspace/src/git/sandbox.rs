@@ -6,17 +6,17 @@ use std::path::Path;
 use base64::Engine;
 use sha2::{Digest, Sha256};
 
-use super::agreement::Position;
+use super::repo_baseline::Position;
 use super::status;
 use crate::{Error, Node, RelPath, Result, Stage};
 
 const SCRIPT: &str = include_str!("sandbox.sh");
 
 /// Copies of other repositories' refs, and git's or our own bookkeeping.
-const NOT_WORK: &[&str] =
+const IGNORED_REFS: &[&str] =
     &["refs/remotes/", "refs/prefetch/", "refs/replace/", "refs/bisect/", "refs/leasehold/"];
 
-/// The way into a sandbox. Directories are from its work directory.
+/// The calls that git sync makes to a sandbox. Directories are relative to its work directory.
 pub trait Remote {
     /// Why a call failed.
     type Error: From<Error>;
@@ -41,13 +41,13 @@ pub trait Remote {
     ) -> Result<(), Self::Error>;
 }
 
-/// The place of a repository in a sandbox.
-pub(super) struct Peer<'a, R> {
+/// Runs `sandbox.sh` in one of a sandbox's repositories.
+pub(super) struct SandboxGit<'a, R> {
     pub(super) remote: &'a R,
     pub(super) top: &'a RelPath,
 }
 
-impl<R: Remote> Peer<'_, R> {
+impl<R: Remote> SandboxGit<'_, R> {
     /// Runs one of the script's verbs.
     pub(super) fn run(
         &self,
@@ -79,11 +79,13 @@ impl<R: Remote> Peer<'_, R> {
     }
 
     /// `options` select the files that are listed, as for `git ls-files`.
-    pub(super) fn survey(&self, options: &[&str]) -> Result<Survey, R::Error> {
-        Ok(match self.try_run("survey", options, "")?.as_deref() {
-            None | Some(b"no-git\n") => Survey::NoGit,
-            Some(b"no-repository\n") => Survey::NoRepository,
-            Some(output) => Survey::Found(Sandbox::parse(output).ok_or_else(|| self.unreadable())?),
+    pub(super) fn inspect(&self, options: &[&str]) -> Result<Inspection, R::Error> {
+        Ok(match self.try_run("inspect", options, "")?.as_deref() {
+            None | Some(b"no-git\n") => Inspection::NoGit,
+            Some(b"no-repository\n") => Inspection::NoRepository,
+            Some(output) => {
+                Inspection::Found(SandboxRepo::parse(output).ok_or_else(|| self.unreadable())?)
+            }
         })
     }
 
@@ -93,15 +95,15 @@ impl<R: Remote> Peer<'_, R> {
 }
 
 #[derive(Debug)]
-pub(super) enum Survey {
+pub(super) enum Inspection {
     NoGit,
     NoRepository,
-    Found(Sandbox),
+    Found(SandboxRepo),
 }
 
 /// A sandbox's repository.
 #[derive(Debug, Default)]
-pub(super) struct Sandbox {
+pub(super) struct SandboxRepo {
     /// Where its objects are, from the work directory. `None` if they are outside that.
     git_dir: Option<RelPath>,
     /// Whether it is another repository's linked worktree.
@@ -110,17 +112,17 @@ pub(super) struct Sandbox {
     /// Whether a merge, a rebase or the like is under way.
     pub(super) is_busy: bool,
     /// The unpublished commits of submodules that are no longer checked out.
-    pub(super) shelved: Vec<String>,
+    pub(super) removed_submodule_tips: Vec<String>,
     pub(super) shallow: Vec<String>,
     /// The full ref of its branch, or nothing if `HEAD` is detached.
     pub(super) branch: String,
     /// `HEAD`, and every ref that may hold work, each with a well-formed id.
     pub(super) refs: BTreeMap<String, String>,
-    /// The files that the survey selected, and whether each is a directory.
+    /// The files that the inspection selected, and whether each is a directory.
     pub(super) files: Vec<(RelPath, bool)>,
 }
 
-impl Sandbox {
+impl SandboxRepo {
     /// The repository that a push is about to make at `top`.
     pub(super) fn new_at(top: &RelPath) -> Self {
         Self { git_dir: top.join(b".git").ok(), ..Self::default() }
@@ -135,20 +137,22 @@ impl Sandbox {
                 ("linked", _) => sandbox.is_linked = true,
                 ("partial", _) => sandbox.is_partial = true,
                 ("busy", _) => sandbox.is_busy = true,
-                ("shelved", id) if is_id(id) => sandbox.shelved.push(id.into()),
+                ("removed_submodule", id) if is_id(id) => {
+                    sandbox.removed_submodule_tips.push(id.into())
+                }
                 ("shallow", id) if is_id(id) => sandbox.shallow.push(id.into()),
                 ("branch", name) if name.starts_with("refs/heads/") => sandbox.branch = name.into(),
                 ("ref", pair) => {
                     let (name, id) = pair.split_once(' ').filter(|(_, id)| is_id(id))?;
                     let is_ref = name == "HEAD" || name.starts_with("refs/");
-                    if is_ref && !NOT_WORK.iter().any(|prefix| name.starts_with(prefix)) {
+                    if is_ref && !IGNORED_REFS.iter().any(|prefix| name.starts_with(prefix)) {
                         sandbox.refs.insert(name.into(), id.into());
                     }
                 }
                 _ => return None,
             }
         }
-        // An empty record parts the tracked files from the others.
+        // An empty record separates the tracked files from the others.
         let lists = &output[end..];
         let (tracked, others) = lists.split_at(lists.windows(2).position(|pair| pair == [0, 0])?);
         sandbox.files.extend(status::entries(tracked).map(|(path, it)| (path, it.is_gitlink())));
@@ -170,15 +174,16 @@ impl Sandbox {
         }
     }
 
-    /// Whether to reset it onto `branch` would drop something that is not among the `shared` objects.
+    /// Whether resetting it onto `branch` would drop something that is not among the `shared`
+    /// objects.
     pub(super) fn would_lose_work(&self, branch: &str, shared: &HashSet<String>) -> bool {
         let at_stake = ["HEAD", branch, "refs/index"].map(|name| self.refs.get(name));
         self.is_busy || at_stake.into_iter().flatten().any(|id| !shared.contains(id))
     }
 
     /// Whether it has no commit but the one that both sides agreed on, and tags.
-    pub(super) fn stands_at(&self, agreed: &Position) -> bool {
-        self.refs.iter().all(|(name, id)| name.starts_with("refs/tags/") || *id == agreed.head)
+    pub(super) fn has_no_commits_since(&self, synced: &Position) -> bool {
+        self.refs.iter().all(|(name, id)| name.starts_with("refs/tags/") || *id == synced.head)
     }
 
     /// Changes whenever it gains a commit.

@@ -10,8 +10,8 @@ use_repository() {
     own=$dir/leasehold
 }
 
-# survey OPTION...: what the repository holds. The options are for `git ls-files`.
-survey() {
+# inspect OPTION...: what the repository holds. The options are for `git ls-files`.
+inspect() {
     command -v git >/dev/null || { echo no-git; return; }
     if [ ! -f .git/HEAD ] && ! git rev-parse --resolve-git-dir .git >/dev/null 2>&1; then
         echo no-repository
@@ -37,7 +37,7 @@ survey() {
     for file in rebase-merge rebase-apply MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD; do
         [ ! -e "$(git rev-parse --git-path "$file")" ] || echo "busy true"
     done
-    [ ! -d "$dir/modules" ] || find "$dir/modules" -name HEAD ! -path '*/logs/*' ! -path '*/refs/*' | shelved
+    [ ! -d "$dir/modules" ] || find "$dir/modules" -name HEAD ! -path '*/logs/*' ! -path '*/refs/*' | removed_submodule
     printf '\0'
     git ls-files -z --cached --stage "$@"
     printf '\0'
@@ -45,13 +45,13 @@ survey() {
 }
 
 # The unpublished tips of the submodules that are no longer checked out. The input is their HEAD files.
-shelved() {
+removed_submodule() {
     while IFS= read -r file; do
         export GIT_DIR="${file%/HEAD}"
         tree=$(git config --file "$GIT_DIR/config" core.worktree) || tree=nowhere
         [ -d "$GIT_DIR/objects" ] && [ ! -e "$GIT_DIR/$tree/.git" ] || continue
         for tip in $(git rev-list --no-walk --branches --glob='refs/stas[h]' HEAD 2>/dev/null); do
-            git rev-list -1 "$tip" --not --remotes --tags | sed 's/^/shelved /'
+            git rev-list -1 "$tip" --not --remotes --tags | sed 's/^/removed_submodule /'
         done
     done
 }
@@ -78,7 +78,7 @@ staged_only() {
     } | git hash-object -t commit -w --stdin
 }
 
-# install FORMAT HEAD BRANCH MOVE NAME EMAIL: unpacks a parcel, and prints the status.
+# install FORMAT HEAD BRANCH MOVE NAME EMAIL: installs the uploaded setup files and pack, and prints the status.
 install() {
     format=$1 head=$2 branch=$3 move=$4 name=$5 email=$6
     [ -f .git ] || [ -f .git/HEAD ] || GIT_DEFAULT_HASH=$format git init --quiet --template=
@@ -160,8 +160,8 @@ pack() {
         git pack-objects --quiet --revs --stdout --delta-base-offset --missing=allow-any >"$own/out"
 }
 
-# discard EMPTIED: removes the repository, and if EMPTIED is true its directory, unless that has files.
-discard() {
+# remove_repository EMPTIED: removes the repository, and if EMPTIED is true its directory, unless that has files.
+remove_repository() {
     rm -rf .git
     [ "$1" = false ] || rmdir "$PWD" 2>/dev/null || true
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Error, RelPath, Result};
 
-/// To look for renames would read blobs that a partial clone lacks.
+/// Rename detection is off, since it would read blobs that a partial clone lacks.
 pub(super) const ARGUMENTS: [&str; 4] = ["status", "--porcelain=v2", "-z", "--no-renames"];
 
 /// What a tree or an index has at a path. Both fields are all zeros if that is nothing.

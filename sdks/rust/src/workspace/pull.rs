@@ -3,18 +3,19 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use leasehold_workspace::git::{self, Received, Remote as _, Surveys};
+use leasehold_workspace::git::{self, Received, Remote as _, SandboxRepos};
 use leasehold_workspace::{
     Action, Applied, Baseline, Guard, Node, RelPath, Rules, Stage, Step, Tree, Workspace, apply,
     leads_outside, scan,
 };
 
+use super::error::Result;
 use super::remote::Remote;
 use super::report::Direction;
-use super::sides::{self, SandboxScan, both};
-use super::{Changes, Conflict, ConflictKind, Notice, Pulled, Result, SyncOptions, TreeError};
+use super::sides::{self, SandboxScan, join};
+use super::{Changes, Conflict, ConflictKind, Notice, Pulled, SyncOptions, TreeError};
 
-pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<Pulled> {
+pub(super) fn run(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<Pulled> {
     let sandbox_id = remote.lease()?.sandbox_id;
     let dir = sides::canonical(dir)?;
     let file = sides::lock_baseline(&sandbox_id, &dir, options)?;
@@ -23,21 +24,21 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
         sides::default_folders(options.no_default_excludes || baseline.no_default_excludes);
     let excludes = [&baseline.excludes[..], &options.excludes].concat();
 
-    let (workspace, mut surveys) = both(
+    let (workspace, mut repos) = join(
         || Workspace::open(&dir, folders, &excludes, !options.no_git),
-        || Surveys::new(remote, &baseline.directory, folders),
+        || SandboxRepos::new(remote, &baseline.directory, folders),
     );
     let mut workspace = workspace?;
-    let kept = Vec::from_iter(surveys.kept());
+    let kept = Vec::from_iter(repos.kept());
     let (host, sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &kept)?;
     let guard = Guard::new(&workspace, &host);
-    let sandbox = all_work(sandbox, &mut surveys, &workspace, &baseline)?;
-    let host = with_counterparts(host, &sandbox, &workspace, &mut baseline)?;
+    let sandbox = complete_sandbox_scan(sandbox, &mut repos, &workspace, &baseline)?;
+    let host = complete_host_scan(host, &sandbox, &workspace, &mut baseline)?;
 
     let mut changes = Changes::default();
     changes.note_skipped(&sandbox);
     let mut outside = sides::scan_outside(remote, &workspace, &baseline.directory)?;
-    outside.retain(|path, node| baseline.found_outside.get(path) != Some(node));
+    outside.retain(|path, node| baseline.preexisting_outside.get(path) != Some(node));
     changes.notices.extend(outside.into_keys().map(Notice::Outside));
     if sides::note_recovery(&mut baseline, &remote.lease()?) {
         changes.notices.push(Notice::Recovered);
@@ -52,7 +53,7 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
     let mut pulled = Pulled { changes, commits: Ok(Received::default()), nested: [].into() };
     if options.dry_run {
         merge.preview(steps, &baseline, &mut pulled.changes)?;
-        if !options.no_git && surveys.has_new_commits(&workspace, &baseline)? {
+        if !options.no_git && repos.has_new_commits(&workspace, &baseline)? {
             pulled.changes.notices.push(Notice::CommitsPending);
         }
         return Ok(pulled);
@@ -62,13 +63,13 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
     merged?;
     git::fill_pointers(&workspace, &baseline, &pulled.changes.written)?;
 
-    if !options.no_git && !surveys.is_empty() {
+    if !options.no_git && !repos.is_empty() {
         let refused = refused_paths(&pulled.changes);
-        let arrivals = surveys.receive(&sandbox_id, &guard, &mut baseline, refused)?;
+        let commits = repos.receive(&sandbox_id, &guard, &mut baseline, refused)?;
         file.save(&baseline)?;
-        (pulled.commits, pulled.nested) = (arrivals.outermost, arrivals.nested);
+        (pulled.commits, pulled.nested) = (commits.outermost, commits.nested);
         let conflicts = &mut pulled.changes.conflicts;
-        for path in arrivals.exposed {
+        for path in commits.exposed {
             if conflicts.iter().all(|conflict| conflict.path != path) {
                 conflicts.push(Conflict { path, kind: ConflictKind::WouldExpose, saved_as: None });
             }
@@ -77,18 +78,19 @@ pub(super) fn workspace(remote: &Remote, dir: &Path, options: &SyncOptions) -> R
     Ok(pulled)
 }
 
-/// The sandbox's ignore files drop nothing that was pushed, or that one of its repositories keeps.
-fn all_work(
+/// Completes the sandbox's scan with the paths that its ignore files hid, but that were pushed or
+/// that one of its repositories keeps.
+fn complete_sandbox_scan(
     mut scan: SandboxScan,
-    surveys: &mut Surveys<Remote>,
+    repos: &mut SandboxRepos<Remote>,
     workspace: &Workspace,
     baseline: &Baseline,
 ) -> Result<Tree> {
-    scan.reveal(sides::moving(baseline.files()))?;
+    scan.rescan_hidden(sides::synced_paths(baseline.files()))?;
     // Each round can uncover a repository that was hidden inside another.
     while let Some(tree) = &scan.tree {
-        surveys.discover(tree, workspace)?;
-        if !scan.reveal(surveys.kept())? {
+        repos.discover(tree, workspace)?;
+        if !scan.rescan_hidden(repos.kept())? {
             break;
         }
     }
@@ -96,15 +98,16 @@ fn all_work(
     Ok(scan.tree.ok_or(TreeError::Failed(gone))?)
 }
 
-/// The merge must see what the host has wherever the sandbox sends something, even if it is ignored.
-fn with_counterparts(
+/// Scans the host again if it ignores a path that the sandbox has, since the merge must see both
+/// sides.
+fn complete_host_scan(
     host: Tree,
     sandbox: &Tree,
     workspace: &Workspace,
     baseline: &mut Baseline,
 ) -> Result<Tree> {
     let mut rules = Rules { ignored: Vec::new(), ..workspace.rules.clone() };
-    let wanted = sides::moving(sandbox).chain(sides::moving(baseline.files()));
+    let wanted = sides::synced_paths(sandbox).chain(sides::synced_paths(baseline.files()));
     match sides::include_hidden(&mut rules, &host, wanted)? {
         true => Ok(scan(&workspace.root, &rules, &mut baseline.hashes)?),
         false => Ok(host),
@@ -116,7 +119,7 @@ fn is_outward_link(step: &Step) -> bool {
     step.action != Action::Keep && leads_outside(&step.path, target)
 }
 
-/// No commit may bring in by another way what was refused as a file, or could not be written.
+/// The paths that were refused or could not be written. A commit must not bring them in either.
 fn refused_paths(changes: &Changes) -> BTreeSet<RelPath> {
     let guarded = changes.conflicts.iter().filter(|conflict| {
         matches!(conflict.kind, ConflictKind::WouldExpose | ConflictKind::GitSettings)

@@ -9,21 +9,24 @@ use leasehold_workspace::{
     Action, Baseline, BaselineFile, Matcher, Node, RelPath, Rules, Step, Tree, Workspace,
 };
 
-use super::remote::Remote;
-use super::report::Direction;
-use super::sides::{self, both};
-use super::{Changes, Notice, Push, Pushed, Result, Staged, SyncOptions, extras};
+use super::error::Result;
+use super::remote::{Remote, prepare_upload};
+use super::sides::{self, join};
+use super::{Changes, Notice, Push, Pushed, Staged, SyncOptions, assets};
 
-pub(super) fn everything(remote: &Remote, push: &Push, options: &SyncOptions) -> Result<Pushed> {
+pub(super) fn run(remote: &Remote, push: &Push, options: &SyncOptions) -> Result<Pushed> {
     let lease = remote.lease()?;
-    let pushing =
-        push.workspace.as_ref().map(|dir| Pushing::begin(&lease, dir, options)).transpose()?;
-    extras::check_assets(push)?;
-    let (staged, extras) = both(
+    let pushing = push
+        .workspace
+        .as_ref()
+        .map(|dir| WorkspacePush::begin(&lease, dir, options))
+        .transpose()?;
+    assets::check_assets(push)?;
+    let (staged, others) = join(
         || pushing.map(|it| it.run(remote, options)).transpose(),
-        || extras::stage(remote, &lease, push, options),
+        || assets::stage(remote, &lease, push, options),
     );
-    let (staged, mut pushed) = (staged?, extras?);
+    let (staged, mut pushed) = (staged?, others?);
     if !options.dry_run {
         let directory = staged.as_ref().map(|(directory, _)| directory.clone());
         remote.run_commands(&directory.unwrap_or_default(), &push.commands)?;
@@ -32,24 +35,16 @@ pub(super) fn everything(remote: &Remote, push: &Push, options: &SyncOptions) ->
     Ok(pushed)
 }
 
-impl Staged {
-    pub(super) fn at(lease: &Lease, directory: &RelPath, changes: Changes) -> Self {
-        let mut path = Path::new(&lease.work_dir).to_owned();
-        path.extend(directory.as_path());
-        Self { directory: path.to_string_lossy().into_owned(), changes }
-    }
-}
-
 /// A directory with its baseline, which is locked.
-struct Pushing {
+struct WorkspacePush {
     dir: PathBuf,
     file: BaselineFile,
     baseline: Baseline,
 }
 
-impl Pushing {
-    /// Saves the new patterns before anything else can fail. What was once kept out may be a secret,
-    /// and forgetting the flag on the next try must not let it in.
+impl WorkspacePush {
+    /// Saves new exclude patterns before anything else can fail. They may guard a secret, which a
+    /// retry without the flag must not send.
     fn begin(lease: &Lease, dir: &Path, options: &SyncOptions) -> Result<Self> {
         let dir = sides::canonical(dir)?;
         let file = sides::lock_baseline(&lease.sandbox_id, &dir, options)?;
@@ -70,7 +65,8 @@ impl Pushing {
         let Self { dir, file, mut baseline } = self;
         let folders = sides::default_folders(options.no_default_excludes);
         let mut workspace = Workspace::open(&dir, folders, &baseline.excludes, !options.no_git)?;
-        // A part of a repository keeps its place in it, so that its commits are the same on both sides.
+        // A subdirectory keeps its path within its repository, so that commits are the same on both
+        // sides.
         let directory = workspace.prefix().filter(|_| !options.no_git).cloned().unwrap_or_default();
         if baseline.directory != directory {
             baseline = baseline.moved_to(directory.clone());
@@ -78,7 +74,9 @@ impl Pushing {
         baseline.no_default_excludes = options.no_default_excludes;
 
         let (host, mut sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &[])?;
-        sandbox.reveal(sides::moving(&host).chain(sides::moving(baseline.files())))?;
+        sandbox.rescan_hidden(
+            sides::synced_paths(&host).chain(sides::synced_paths(baseline.files())),
+        )?;
         let mut changes = Changes::default();
         changes.note_skipped(&host);
         if sides::note_recovery(&mut baseline, &remote.lease()?) {
@@ -91,12 +89,13 @@ impl Pushing {
         }
         if is_first && !options.dry_run {
             baseline.note_repositories(remote, &sandbox)?;
-            baseline.found_outside = sides::scan_outside(remote, &workspace, &directory)?;
-            // If the answer is lost, a pull must still know what was there.
+            baseline.preexisting_outside = sides::scan_outside(remote, &workspace, &directory)?;
+            // Saved before the upload: if its response is lost, a pull must still know what was
+            // there.
             file.save(&baseline)?;
         }
         let mut steps = baseline.plan_push(&host, &sandbox);
-        prepare(&mut steps, &mut changes);
+        prepare_upload(&mut steps, &mut changes);
         let has_moved_files = steps.iter().any(|step| step.action != Action::Keep);
         let unsynced = unsynced(&host, &sandbox, &steps);
         drop(sandbox);
@@ -105,7 +104,7 @@ impl Pushing {
             if is_missing || has_moved_files {
                 remote.upload(&directory, &workspace.root, &mut steps, &baseline.hashes)?;
             }
-            steps.into_iter().for_each(|step| baseline.settle(&step.path, step.source));
+            steps.into_iter().for_each(|step| baseline.record(&step.path, step.source));
         }
         let (workspace, tree, dry_run) = (&workspace, &host, options.dry_run);
         let commits = git::Push { workspace, tree, unsynced, has_moved_files, dry_run };
@@ -124,10 +123,10 @@ fn unsynced(host: &Tree, sandbox: &Tree, steps: &[Step]) -> HashSet<RelPath> {
         Action::Put(node) => step.source.as_ref() == Some(node),
         action => *action == Action::Delete,
     };
-    let mended: HashSet<_> = steps.iter().filter(is_exact).map(|step| &step.path).collect();
+    let fixed: HashSet<_> = steps.iter().filter(is_exact).map(|step| &step.path).collect();
     let differs = |path: &&RelPath| match (host.get(*path), sandbox.get(*path)) {
         (Some(Node::Dir { .. }), Some(Node::Dir { .. })) => false,
-        (ours, theirs) => ours != theirs && !mended.contains(path),
+        (ours, theirs) => ours != theirs && !fixed.contains(path),
     };
     host.keys().chain(sandbox.keys()).filter(differs).cloned().collect()
 }
@@ -139,22 +138,4 @@ fn notice(sent: Sent) -> Option<Notice> {
         Sent::SandboxAhead => Some(Notice::SandboxAhead),
         Sent::NoGit => Some(Notice::NoGit),
     }
-}
-
-/// Reports the steps, and keeps those that an archive and deletions can take.
-pub(super) fn prepare(steps: &mut Vec<Step>, changes: &mut Changes) {
-    steps.retain_mut(|step| {
-        // An archive can change a mode only by sending the content too. If the sandbox has changed
-        // that, the mode waits for the next pull to bring it.
-        if let Action::SetMode(_) = step.action {
-            match (&step.source, &step.dest) {
-                (Some(ours), Some(theirs)) if ours.same_content(theirs) => {
-                    step.action = Action::Put(ours.clone());
-                }
-                _ => return false,
-            }
-        }
-        changes.note(step, Direction::Push, None);
-        !matches!(step.action, Action::Conflict(_))
-    });
 }

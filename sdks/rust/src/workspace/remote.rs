@@ -18,14 +18,16 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use super::{Progress, Result, SyncError, TreeError};
+use super::error::Result;
+use super::report::{Changes, Direction};
+use super::{Progress, SyncError, TreeError};
 use crate::Client;
 
 /// The most that the paths in one message take.
 const BATCH_BYTES: usize = 512 << 10;
 const QUEUED_CHUNKS: usize = 4;
 const MAX_SCRIPT_OUTPUT_BYTES: usize = 64 << 20;
-const MAX_COMPLAINT_BYTES: usize = 2000;
+const MAX_STDERR_BYTES: usize = 2000;
 
 pub(super) struct Remote {
     client: Client,
@@ -43,8 +45,9 @@ impl Remote {
         progress: Progress,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        // On a connection of its own, the bulk delays no renewal and can always be cut.
-        let (client, _hang_up) = client.exclusive();
+        // A connection of its own keeps the transfer from delaying renewals, and lets us always
+        // cancel it.
+        let (client, _connection) = client.exclusive();
         let (lease_id, runtime) = (lease_id.to_owned(), Handle::current());
         let remote =
             Self { client, lease_id, progress, runtime, dropped: CancellationToken::new() };
@@ -60,11 +63,8 @@ impl Remote {
 
     pub(super) fn lease(&self) -> Result<Lease> {
         let request = api::GetLeaseRequest { lease_id: self.lease_id.clone() };
-        Ok(self
-            .wait(self.client.leases().get_lease(request))?
-            .into_inner()
-            .lease
-            .unwrap_or_default())
+        let response = self.wait(self.client.leases().get_lease(request))?;
+        Ok(response.into_inner().lease.unwrap_or_default())
     }
 
     /// `None` if the directory does not exist.
@@ -91,7 +91,7 @@ impl Remote {
                     listing.push((path, node));
                 }
             }
-            Ok(Matcher::new(rules)?.vet(listing.into_iter().collect())?)
+            Ok(Matcher::new(rules)?.sanitize(listing.into_iter().collect())?)
         };
         match list() {
             Err(SyncError::Call(error)) if error.reason() == Some(ErrorReason::FileNotFound) => {
@@ -101,7 +101,8 @@ impl Remote {
         }
     }
 
-    /// Takes the deletions and puts of `steps`. Each put's source becomes the file as it was sent.
+    /// Sends the deletions and puts of `steps`, and updates each put's `source` to the file as it was
+    /// sent.
     pub(super) fn upload(
         &self,
         directory: &RelPath,
@@ -166,7 +167,8 @@ impl Remote {
         let start = api::SyncInStart { lease_id, directory: bytes(directory), commands };
         let filled = send(Part::Start(start)).and_then(|()| fill(&send));
 
-        // Without its digest the transfer fails, and the answer comes once it has been cleared away.
+        // If `fill` failed, the digest is missing. The server then fails the call, after removing
+        // what arrived.
         drop(parts);
         let answer =
             self.wait(async { call.await.map_err(|it| Status::internal(it.to_string()))? });
@@ -236,7 +238,7 @@ impl git::Remote for Remote {
                 match self.wait(responses.message())?.ok_or(TreeError::Incomplete)?.output {
                     Some(exec_response::Output::Stdout(bytes)) => stdout.extend_from_slice(&bytes),
                     Some(exec_response::Output::Stderr(bytes)) => {
-                        stderr.extend(bytes.iter().take(MAX_COMPLAINT_BYTES - stderr.len()));
+                        stderr.extend(bytes.iter().take(MAX_STDERR_BYTES - stderr.len()));
                     }
                     Some(exec_response::Output::Result(result)) if result.exit_code == Some(0) => {
                         return Ok(stdout);
@@ -245,8 +247,8 @@ impl git::Remote for Remote {
                     _ => {}
                 }
             }
-            let said = String::from_utf8_lossy(&stderr).trim().replace(char::is_control, " ");
-            Err(TreeError::Failed(format!("git failed in the sandbox: {said}")).into())
+            let message = String::from_utf8_lossy(&stderr).trim().replace(char::is_control, " ");
+            Err(TreeError::Failed(format!("git failed in the sandbox: {message}")).into())
         };
         match run() {
             Err(SyncError::Call(error))
@@ -292,7 +294,7 @@ fn batches<'a>(paths: impl Iterator<Item = &'a RelPath>) -> Vec<Vec<Bytes>> {
     batches
 }
 
-/// If there are too many includes, names their directories instead, which only lists more.
+/// If there are too many includes, names their directories instead. That can only add to the listing.
 fn fit_in_a_message(mut includes: Vec<RelPath>) -> Vec<RelPath> {
     while includes.iter().map(wire_size).sum::<usize>() > 4 * BATCH_BYTES {
         let deepest = includes.iter().map(|path| path.ancestors().count()).max();
@@ -306,4 +308,22 @@ fn fit_in_a_message(mut includes: Vec<RelPath>) -> Vec<RelPath> {
         includes.dedup();
     }
     includes
+}
+
+/// Records the steps in `changes`, and keeps only those that an upload can carry out.
+pub(super) fn prepare_upload(steps: &mut Vec<Step>, changes: &mut Changes) {
+    steps.retain_mut(|step| {
+        // An archive can change a mode only by sending the content too. If the sandbox has changed
+        // that, the mode waits for the next pull to bring it.
+        if let Action::SetMode(_) = step.action {
+            match (&step.source, &step.dest) {
+                (Some(ours), Some(theirs)) if ours.same_content(theirs) => {
+                    step.action = Action::Put(ours.clone());
+                }
+                _ => return false,
+            }
+        }
+        changes.note(step, Direction::Push, None);
+        !matches!(step.action, Action::Conflict(_))
+    });
 }

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::Path;
 
+use leasehold_proto::v1::Lease;
 use leasehold_workspace::git::Received;
-use leasehold_workspace::{Action, Clash, Node, RelPath, Skip, Step, Tree};
+use leasehold_workspace::{Action, ConflictCause, Node, RelPath, Skip, Step, Tree};
 
 use super::SyncError;
 
@@ -28,6 +30,14 @@ pub struct Staged {
     pub directory: String,
     /// What it took to get there.
     pub changes: Changes,
+}
+
+impl Staged {
+    pub(super) fn at(lease: &Lease, directory: &RelPath, changes: Changes) -> Self {
+        let mut path = Path::new(&lease.work_dir).to_owned();
+        path.extend(directory.as_path());
+        Self { directory: path.to_string_lossy().into_owned(), changes }
+    }
 }
 
 /// The outcome of a pull.
@@ -177,13 +187,15 @@ impl Changes {
                 self.bytes += node.size();
                 self.written.push(path);
             }
-            Action::Conflict(clash) => {
-                let kind = match (clash, direction) {
-                    (Clash::BothChanged, _) => ConflictKind::BothChanged,
-                    (Clash::Exposes, _) => ConflictKind::WouldExpose,
-                    (Clash::GitSettings, _) => ConflictKind::GitSettings,
-                    (Clash::DeletedInSource, Direction::Push)
-                    | (Clash::DeletedInDest, Direction::Pull) => ConflictKind::DeletedOnHost,
+            Action::Conflict(cause) => {
+                let kind = match (cause, direction) {
+                    (ConflictCause::BothChanged, _) => ConflictKind::BothChanged,
+                    (ConflictCause::Exposes, _) => ConflictKind::WouldExpose,
+                    (ConflictCause::GitSettings, _) => ConflictKind::GitSettings,
+                    (ConflictCause::DeletedInSource, Direction::Push)
+                    | (ConflictCause::DeletedInDest, Direction::Pull) => {
+                        ConflictKind::DeletedOnHost
+                    }
                     _ => ConflictKind::DeletedInSandbox,
                 };
                 if direction == Direction::Pull {

@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::{env, thread};
 
 use leasehold_proto::v1::Lease;
 use leasehold_workspace::{
@@ -11,8 +11,9 @@ use leasehold_workspace::{
     Workspace, is_excluded,
 };
 
+use super::error::Result;
 use super::remote::Remote;
-use super::{Result, SyncOptions, TreeError};
+use super::{SyncOptions, TreeError};
 
 pub(super) fn canonical(dir: &Path) -> Result<PathBuf> {
     let failed = |cause| TreeError::Failed(format!("cannot open {dir:?}: {cause}"));
@@ -24,14 +25,20 @@ pub(super) fn lock_baseline(
     dir: &Path,
     options: &SyncOptions,
 ) -> Result<BaselineFile> {
-    Ok(BaselineFile::lock(&options.store()?, sandbox, dir)?)
+    let xdg = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let state = xdg.or_else(|| Some(env::home_dir()?.join(".local/state")));
+    let store = options.baseline_dir.clone().or(state.map(|dir| dir.join("leasehold/sync")));
+    let no_home = "there is no home directory to keep the baseline in; name a directory for it";
+    let store = store.ok_or_else(|| TreeError::Failed(no_home.into()))?;
+    Ok(BaselineFile::lock(&store, sandbox, dir)?)
 }
 
 pub(super) fn default_folders(off: bool) -> &'static [&'static str] {
     if off { &[] } else { DEPENDENCY_FOLDERS }
 }
 
-/// Says whether the baseline had to be set aside. A scan may be what recovers a sandbox, so ask after.
+/// Resets the baseline if the sandbox was recovered, and returns whether it did. Call it after the
+/// scan, which can itself trigger a recovery.
 pub(super) fn note_recovery(baseline: &mut Baseline, lease: &Lease) -> bool {
     let nanos = |time: prost_types::Timestamp| {
         (time.seconds as u64).wrapping_mul(1_000_000_000).wrapping_add(time.nanos as u64)
@@ -39,7 +46,7 @@ pub(super) fn note_recovery(baseline: &mut Baseline, lease: &Lease) -> bool {
     baseline.note_recovery(lease.recover_time.map(nanos))
 }
 
-/// Scans both sides. The host's scan is of what a push may send. The sandbox's also keeps `kept`.
+/// Scans both sides. The host's tree is what a push may send. The sandbox's also includes `kept`.
 pub(super) fn scan<'a>(
     remote: &'a Remote,
     workspace: &mut Workspace,
@@ -53,7 +60,7 @@ pub(super) fn scan<'a>(
     };
     let (directory, first) = (baseline.directory.clone(), rules_of(workspace));
     let (host, tree) =
-        both(|| workspace.scan(&mut baseline.hashes), || remote.scan(&directory, &first));
+        join(|| workspace.scan(&mut baseline.hashes), || remote.scan(&directory, &first));
     let (host, mut tree, rules) = (host?, tree?, rules_of(workspace));
     // The repositories inside the workspace may have brought patterns of their own.
     if rules.default_excludes != first.default_excludes {
@@ -71,8 +78,8 @@ pub(super) struct SandboxScan<'a> {
 }
 
 impl SandboxScan<'_> {
-    /// Scans again if the sandbox's ignore files hid one of `wanted`. Says whether they did.
-    pub(super) fn reveal(
+    /// Scans again if the sandbox's ignore files hid one of `wanted`, and returns whether they did.
+    pub(super) fn rescan_hidden(
         &mut self,
         wanted: impl Iterator<Item = (impl Borrow<RelPath>, bool)>,
     ) -> Result<bool> {
@@ -85,8 +92,8 @@ impl SandboxScan<'_> {
     }
 }
 
-/// Adds to `rules` those of `wanted` that are missing from `tree` only because of an ignore rule.
-/// Says whether there were any.
+/// Includes in `rules` the `wanted` paths that `tree` lacks only because of an ignore rule. Returns
+/// whether there were any.
 pub(super) fn include_hidden(
     rules: &mut Rules,
     tree: &Tree,
@@ -106,7 +113,7 @@ pub(super) fn include_hidden(
 }
 
 /// The paths of `tree` that a sync moves, and whether each is a directory.
-pub(super) fn moving(tree: &Tree) -> impl Iterator<Item = (&RelPath, bool)> {
+pub(super) fn synced_paths(tree: &Tree) -> impl Iterator<Item = (&RelPath, bool)> {
     tree.iter().filter(|(_, node)| !node.is_skipped()).map(|(path, node)| (path, node.is_dir()))
 }
 
@@ -128,12 +135,12 @@ pub(super) fn scan_outside(
 }
 
 /// Runs two things at once.
-pub(super) fn both<A, B: Send>(
+pub(super) fn join<A, B: Send>(
     here: impl FnOnce() -> A,
-    aside: impl FnOnce() -> B + Send,
+    other: impl FnOnce() -> B + Send,
 ) -> (A, B) {
     thread::scope(|scope| {
-        let aside = scope.spawn(aside);
-        (here(), aside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let other = scope.spawn(other);
+        (here(), other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }

@@ -1,5 +1,5 @@
-//! Assets and additional sources: trees that the sandbox's copy is made to match, and that never
-//! come back, so they need no baseline.
+//! Pushes assets and sources. The sandbox's copy is made to match the host's and is never pulled, so
+//! these need no baseline.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -10,20 +10,22 @@ use leasehold_workspace::{
 };
 use sha2::{Digest, Sha256};
 
-use super::remote::Remote;
-use super::sides::{self, both};
-use super::{Changes, Push, Pushed, Result, Source, Staged, SyncError, SyncOptions, push};
+use super::error::Result;
+use super::remote::{Remote, prepare_upload};
+use super::sides::{self, join};
+use super::{Changes, Push, Pushed, Source, Staged, SyncError, SyncOptions};
 
 const MAX_NAME_BYTES: usize = 64;
 
 /// Refuses a missing asset before anything is staged.
 pub(super) fn check_assets(push: &Push) -> Result<()> {
-    let check =
-        |(name, path): (&String, _)| sides::canonical(path).map(drop).map_err(of_asset(name));
-    push.assets.iter().map(|(name, path)| (name, path.as_path())).try_for_each(check)
+    for (name, path) in &push.assets {
+        sides::canonical(path).map_err(asset_error(name))?;
+    }
+    Ok(())
 }
 
-fn of_asset(name: &str) -> impl FnOnce(SyncError) -> SyncError {
+fn asset_error(name: &str) -> impl FnOnce(SyncError) -> SyncError {
     move |error| SyncError::Asset(name.to_owned(), error.into())
 }
 
@@ -32,7 +34,7 @@ enum Job<'a> {
     Source(&'a Source),
 }
 
-/// Stages them four at a time.
+/// Stages the assets and sources, four at a time.
 pub(super) fn stage(
     remote: &Remote,
     lease: &Lease,
@@ -51,11 +53,11 @@ pub(super) fn stage(
         let jobs = std::iter::from_fn(|| jobs.lock().ok()?.next());
         Vec::from_iter(jobs.map(|(name, job)| (name, mirror.stage(name, &job), job)))
     };
-    let ((a, b), (c, d)) = both(|| both(work, work), || both(work, work));
+    let ((a, b), (c, d)) = join(|| join(work, work), || join(work, work));
     for (name, staged, job) in [a, b, c, d].into_iter().flatten() {
         match job {
             Job::Asset(_) => {
-                _ = pushed.assets.insert(name.clone(), staged.map_err(of_asset(name))?)
+                _ = pushed.assets.insert(name.clone(), staged.map_err(asset_error(name))?)
             }
             Job::Source(_) => _ = pushed.sources.insert(name.clone(), staged),
         }
@@ -114,13 +116,13 @@ impl Mirror<'_> {
     ) -> Result<Changes> {
         let root = Dir::open(dir)?;
         let (host, sandbox) =
-            both(|| scan(&root, rules, &mut hashes), || self.remote.scan(directory, rules));
+            join(|| scan(&root, rules, &mut hashes), || self.remote.scan(directory, rules));
         let (host, sandbox) = (host?, sandbox?.unwrap_or_default());
         let mut changes = Changes::default();
         changes.note_skipped(&host);
-        // With the sandbox as its own base, every difference is the host's change.
+        // With the sandbox's tree as the merge base, every difference counts as a change on the host.
         let mut steps = merge(&sandbox, &host, &sandbox);
-        push::prepare(&mut steps, &mut changes);
+        prepare_upload(&mut steps, &mut changes);
         if !self.options.dry_run {
             self.remote.upload(directory, &root, &mut steps, &hashes)?;
         }
@@ -128,7 +130,8 @@ impl Mirror<'_> {
     }
 }
 
-/// A plain name is used as it is. Any other gets a hash, after a `+` that no plain name has.
+/// The directory for an asset or a source. A name that is unsafe in a path gets `+` and a hash, which
+/// cannot collide with a safe name.
 fn directory_of(kind: &str, name: &str) -> Result<RelPath> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let mut safe: String = name.chars().filter(|c| is_plain(*c)).take(MAX_NAME_BYTES).collect();

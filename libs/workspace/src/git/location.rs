@@ -2,9 +2,9 @@
 
 use crate::{RelPath, Result};
 
-/// How a repository and a workspace lie to each other.
+/// Where a repository is, relative to the workspace.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     /// The workspace's root from the repository's top, if the workspace is only a part of it.
     pub(crate) prefix: RelPath,
     /// The repository's top from the workspace's root, if it is nested.
@@ -12,7 +12,7 @@ pub(crate) struct Place {
     pub(crate) is_nested: bool,
 }
 
-impl Place {
+impl Location {
     /// The repository that the workspace is, or is part of.
     pub(crate) fn outermost(prefix: RelPath) -> Self {
         Self { prefix, within: RelPath::default(), is_nested: false }

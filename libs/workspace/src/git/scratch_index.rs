@@ -1,4 +1,4 @@
-//! Finds out what git on the host would commit, in an index and a working tree of its own.
+//! Finds out what the host's git would commit, by adding files to a temporary index.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,65 +8,56 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 
 use super::Repo;
-use super::repo::Git;
+use super::command::Git;
 use super::status::{self, Change, Entry};
-use crate::error::Doing;
+use crate::error::Context;
 use crate::{RelPath, Result};
 
-impl Repo {
-    /// The first change that git here would not have made to the commit `old` from the working files.
-    pub(super) fn first_added_otherwise<'c>(
-        &self,
-        old: &str,
-        changes: &[&'c Change],
-    ) -> Result<Option<&'c Change>> {
-        if changes.is_empty() {
-            return Ok(None);
-        }
-        Rehearsal::new(self)?.first_difference(old, changes)
-    }
-
-    /// The same where the working files are not what was committed. They are checked out of `new` instead.
-    pub(super) fn first_restored_otherwise<'c>(
-        &self,
-        old: &str,
-        new: &str,
-        changes: &[&'c Change],
-    ) -> Result<Option<&'c Change>> {
-        if changes.is_empty() {
-            return Ok(None);
-        }
-        let mut rehearsal = Rehearsal::new(self)?;
-        rehearsal.tree = rehearsal.scratch.path().join("tree");
-        fs::create_dir(&rehearsal.tree).doing("create", rehearsal.tree.display())?;
-        rehearsal.git(["read-tree", new]).bytes()?;
-        let attributes = rehearsal.git(["ls-files", "-z"]).bytes()?;
-        let attributes = Vec::from_iter(status::paths(&attributes).filter(|file| {
-            file.name() == b".gitattributes"
-                && changes.iter().any(|it| it.path.starts_with(&file.parent()))
-        }));
-        let paths = status::path_list(changes.iter().map(|change| &change.path).chain(&attributes));
-        rehearsal.git(["checkout-index", "--force", "-z", "--stdin"]).input(paths).bytes()?;
-        rehearsal.first_difference(old, changes)
-    }
-}
-
-struct Rehearsal<'a> {
+/// Holds the temporary index, and a checkout if one is needed.
+pub(super) struct ScratchIndex<'a> {
     repo: &'a Repo,
     scratch: TempDir,
     tree: PathBuf,
 }
 
-impl<'a> Rehearsal<'a> {
-    fn new(repo: &'a Repo) -> Result<Self> {
+impl<'a> ScratchIndex<'a> {
+    /// The first of `changes` that the host's git would not have made to the commit `old`, given the
+    /// same files. Those are the host's working files, or else a checkout of the commit `files_from`.
+    pub(super) fn first_mismatch<'c>(
+        repo: &'a Repo,
+        old: &str,
+        files_from: Option<&str>,
+        changes: &[&'c Change],
+    ) -> Result<Option<&'c Change>> {
+        if changes.is_empty() {
+            return Ok(None);
+        }
         let scratch =
-            tempfile::tempdir_in(&repo.git_dir).doing("write in", repo.git_dir.display())?;
-        Ok(Self { repo, scratch, tree: repo.top.clone() })
+            tempfile::tempdir_in(&repo.git_dir).context("write in", repo.git_dir.display())?;
+        let mut index = Self { repo, scratch, tree: repo.top.clone() };
+        if let Some(commit) = files_from {
+            index.check_out(commit, changes)?;
+        }
+        index.first_difference(old, changes)
+    }
+
+    /// Switches to a temporary working tree, with the changed files and their attributes from `commit`.
+    fn check_out(&mut self, commit: &str, changes: &[&Change]) -> Result<()> {
+        self.tree = self.scratch.path().join("tree");
+        fs::create_dir(&self.tree).context("create", self.tree.display())?;
+        self.git(["read-tree", commit]).bytes()?;
+        let files = self.git(["ls-files", "-z"]).bytes()?;
+        let attributes = Vec::from_iter(status::paths(&files).filter(|file| {
+            file.name() == b".gitattributes"
+                && changes.iter().any(|it| it.path.starts_with(&file.parent()))
+        }));
+        let paths = status::path_list(changes.iter().map(|change| &change.path).chain(&attributes));
+        self.git(["checkout-index", "--force", "-z", "--stdin"]).input(paths).bytes().map(drop)
     }
 
     fn git<const N: usize>(&self, args: [&str; N]) -> Git {
         let git = self.repo.git(["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false"]);
-        // It may be named from the real working tree.
+        // The attributes file may be given relative to the real working tree.
         let attributes = self
             .repo
             .config

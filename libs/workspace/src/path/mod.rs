@@ -1,13 +1,12 @@
 //! Paths that cannot name anything outside a tree.
 
+mod parse;
+
 use std::borrow::Borrow;
 use std::ffi::OsStr;
 use std::fmt::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-
-use crate::limits::MAX_PATH_BYTES;
-use crate::{Error, Result};
 
 /// A path from the root of a tree, in any bytes, with no `.`, `..` or empty name. The default is
 /// the root itself. A directory sorts before all that it holds.
@@ -15,42 +14,6 @@ use crate::{Error, Result};
 pub struct RelPath(Box<[u8]>);
 
 impl RelPath {
-    /// Drops `.` and extra slashes, and refuses what could lead outside.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let names = || bytes.split(|&byte| byte == b'/');
-        let is_filler = |name: &[u8]| matches!(name, b"" | b".");
-        let fault = if bytes.len() > MAX_PATH_BYTES {
-            "is too long"
-        } else if bytes.starts_with(b"/") {
-            "is absolute"
-        } else if bytes.contains(&0) {
-            "holds a NUL byte"
-        } else if names().any(|name| name == b"..") {
-            "holds `..`"
-        } else if !names().any(is_filler) {
-            return Ok(Self(bytes.into()));
-        } else {
-            let names: Vec<_> = names().filter(|name| !is_filler(name)).collect();
-            return Ok(Self(names.join(&b'/').into()));
-        };
-        let shown = Self(bytes[..bytes.len().min(200)].into());
-        Err(Error::Invalid(format!("refused the path `{shown}`, which {fault}")))
-    }
-
-    /// As [`parse`](Self::parse), but refuses the root.
-    pub fn parse_entry(bytes: &[u8]) -> Result<Self> {
-        let path = Self::parse(bytes)?;
-        if path.is_root() {
-            return Err(Error::Invalid("a path is empty; name something in the directory".into()));
-        }
-        Ok(path)
-    }
-
-    /// This path followed by `rest`.
-    pub fn join(&self, rest: &[u8]) -> Result<Self> {
-        if self.is_root() { Self::parse(rest) } else { Self::parse(&[&self.0, rest].join(&b'/')) }
-    }
-
     /// Its bytes, which are none for the root.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
@@ -83,7 +46,7 @@ impl RelPath {
     }
 
     /// The directories above it and then itself, outermost first.
-    pub(crate) fn lineage(&self) -> impl Iterator<Item = Self> {
+    pub(crate) fn ancestors_and_self(&self) -> impl Iterator<Item = Self> {
         self.ancestors().chain([self.as_bytes()]).map(|path| Self(path.into()))
     }
 
@@ -153,6 +116,7 @@ impl fmt::Debug for RelPath {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Error;
 
     #[test]
     fn paths_are_normalized_or_refused() {

@@ -1,4 +1,4 @@
-//! The files from which `sandbox.sh install` sets up a repository, all but its pack.
+//! The files from which `sandbox.sh install` sets up a repository, apart from its pack.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,12 +7,12 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use super::mask::{Checkout, Pin};
-use super::{Agreement, Repo};
-use crate::error::Doing;
+use super::{Repo, RepoBaseline};
+use crate::error::Context;
 use crate::{RESERVED_FOLDERS, RelPath, Result, STAGE_PREFIX, patterns};
 
-/// The settings by which git itself turns an edit into a commit, with their defaults. Masks keep a
-/// checkout clean without them, but an edit in the sandbox would then be committed otherwise.
+/// The settings that affect how git converts a file on commit, with their defaults. Masks alone keep
+/// a checkout clean, but without these an edit in the sandbox would be committed differently.
 const CONVERSIONS: [(&str, &str); 4] = [
     ("core.autocrlf", "false"),
     ("core.eol", "native"),
@@ -24,15 +24,15 @@ const CONVERSIONS: [(&str, &str); 4] = [
 const PROMISOR: &str = "left-on-the-host";
 
 /// Files by their names.
-pub(super) struct Parcel(BTreeMap<String, Vec<u8>>);
+pub(super) struct SetupFiles(BTreeMap<String, Vec<u8>>);
 
-impl Parcel {
+impl SetupFiles {
     /// All that describes the checkout.
-    pub(super) fn new(checkout: &Checkout, agreed: &Agreement) -> Result<Self> {
-        let (repo, masks) = (checkout.repo, &agreed.masks);
-        let absent = &checkout.absent() | &agreed.withheld;
+    pub(super) fn new(checkout: &Checkout, synced: &RepoBaseline) -> Result<Self> {
+        let (repo, masks) = (checkout.repo, &synced.masks);
+        let absent = &checkout.absent() | &synced.withheld;
         let [mut skipped, assumed] = repo.marked()?;
-        skipped.retain(|path| !path.lineage().any(|it| absent.contains(&it)));
+        skipped.retain(|path| !path.ancestors_and_self().any(|it| absent.contains(&it)));
         let pin = |path| {
             let pattern = patterns::quoted(&patterns::literal(path));
             format!("{pattern} filter=leasehold -text -ident !working-tree-encoding")
@@ -40,13 +40,13 @@ impl Parcel {
         let attributes = patterns::read(&repo.git_dir.join("info/attributes"));
         let files = [
             ("filter.sh", include_bytes!("filter.sh").to_vec()),
-            ("config", lines(settings(repo, agreed))),
+            ("config", lines(settings(repo, synced))),
             ("shallow", fs::read(repo.git_dir.join("shallow")).unwrap_or_default()),
             (
                 "exclude",
-                [lines(ignore_patterns(repo, &agreed.excludes)), literals(&masks.ignored)].concat(),
+                [lines(ignore_patterns(repo, &synced.excludes)), literals(&masks.ignored)].concat(),
             ),
-            ("outer-attributes", lines(repo.config.outer_attributes(&repo.place.prefix))),
+            ("outer-attributes", lines(repo.config.outer_attributes(&repo.location.prefix))),
             ("attributes", lines(attributes.into_iter().chain(masks.pinned.iter().map(pin)))),
             ("absent", literals(&absent)),
             ("skipped", literals(&skipped)),
@@ -76,15 +76,16 @@ impl Parcel {
         let entries = pins.iter().flat_map(|(path, pin)| pin.entry.index_info(path));
         self.0.insert("entries".into(), entries.collect());
         self.0.insert("refs".into(), lines(refs.iter().cloned()));
-        fs::create_dir(dir.join("pins")).doing("write in", dir.display())?;
+        fs::create_dir(dir.join("pins")).context("write in", dir.display())?;
         let write =
-            |(name, bytes)| fs::write(dir.join(name), bytes).doing("write in", dir.display());
+            |(name, bytes)| fs::write(dir.join(name), bytes).context("write in", dir.display());
         self.0.into_iter().try_for_each(write)
     }
 }
 
-/// Each as its key, a tab and its value. None names a program or a file.
-fn settings(repo: &Repo, agreed: &Agreement) -> Vec<String> {
+/// The git config for the sandbox, as lines of key, tab and value. No setting names a program or a
+/// file.
+fn settings(repo: &Repo, synced: &RepoBaseline) -> Vec<String> {
     let conversions =
         CONVERSIONS.map(|(key, default)| (key, repo.config.get(key).unwrap_or(default)));
     let hides_changes = |(key, _): &(&str, _)| {
@@ -97,26 +98,29 @@ fn settings(repo: &Repo, agreed: &Agreement) -> Vec<String> {
     if repo.top.join(".gitmodules").exists() {
         all.push(("submodule.active", "."));
     }
-    if repo.config.is_partial() || !agreed.withheld.is_empty() {
+    if repo.config.is_partial() || !synced.withheld.is_empty() {
         all.extend([("core.repositoryformatversion", "1"), ("extensions.partialclone", PROMISOR)]);
     }
     all.retain(|(key, value)| !key.contains(char::is_control) && !value.contains(char::is_control));
     all.into_iter().map(|(key, value)| format!("{key}\t{value}")).collect()
 }
 
-/// The rules that do not arrive as files, but for those about the inside of a sibling directory.
+/// The ignore rules that are not in pushed files, except those about the contents of sibling
+/// directories.
 fn ignore_patterns(repo: &Repo, excludes: &[String]) -> impl Iterator<Item = String> {
-    let dirs = Vec::from_iter(repo.place.prefix.lineage().chain([RelPath::default()]));
+    let dirs =
+        Vec::from_iter(repo.location.prefix.ancestors_and_self().chain([RelPath::default()]));
     let mut all = repo.ignore_patterns();
     all.retain(|pattern| {
         let is_direct = |it: &String| !it.trim_start_matches('!').trim_matches('/').contains('/');
-        !patterns::lower(pattern, &repo.place.prefix).is_empty()
-            || dirs.iter().any(|dir| patterns::lower(pattern, dir).iter().any(is_direct))
+        !patterns::to_subdir(pattern, &repo.location.prefix).is_empty()
+            || dirs.iter().any(|dir| patterns::to_subdir(pattern, dir).iter().any(is_direct))
     });
     let reserved = RESERVED_FOLDERS.iter().map(ToString::to_string);
     // What never comes back as a file should not be swept into a commit.
-    let excludes = excludes.iter().flat_map(|pattern| patterns::lower(pattern, &repo.place.within));
-    let excludes = excludes.map(|pattern| patterns::lift(&pattern, &repo.place.prefix));
+    let excludes =
+        excludes.iter().flat_map(|pattern| patterns::to_subdir(pattern, &repo.location.within));
+    let excludes = excludes.map(|pattern| patterns::to_root(&pattern, &repo.location.prefix));
     excludes.chain(all).chain(reserved).chain([format!("{STAGE_PREFIX}*")])
 }
 

@@ -1,4 +1,4 @@
-//! What the baseline remembers of one repository. Paths are from the repository's top.
+//! The part of the baseline that is about one repository. Paths are from the repository's top.
 
 use std::collections::BTreeSet;
 
@@ -14,21 +14,21 @@ pub(super) struct Position {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Agreement {
-    /// Where both sides last stood.
+pub(crate) struct RepoBaseline {
+    /// Where `HEAD` was on both sides after the last sync.
     pub(super) position: Position,
     /// The last push could not move the sandbox there, so the next one tries again.
-    pub(super) is_owed: bool,
+    pub(super) is_pending: bool,
     /// The caller's patterns when the history was sent.
     pub(super) excludes: Vec<String>,
     /// The paths whose content was left out of that history.
     pub(super) withheld: BTreeSet<RelPath>,
-    /// The withheld blobs that the sandbox reads as empty.
+    /// The withheld blobs that the sandbox's git replaces with the empty blob.
     pub(super) blanked: BTreeSet<String>,
     pub(super) masks: Masks,
     /// The blobs that were staged on the host at the last push.
     pub(super) staged: BTreeSet<String>,
-    /// Of what the last push told the sandbox's git, so that it is not told again.
+    /// The digest of the setup files that were last sent, so that the same ones are not sent again.
     pub(super) digest: Vec<u8>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Masks {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct StoredAgreement {
+pub(crate) struct StoredRepoBaseline {
     #[prost(string, tag = 1)]
     head: String,
     #[prost(string, tag = 2)]
@@ -68,18 +68,18 @@ pub(crate) struct StoredAgreement {
     #[prost(bytes = "vec", tag = 11)]
     digest: Vec<u8>,
     #[prost(bool, tag = 12)]
-    is_owed: bool,
+    is_pending: bool,
 }
 
-impl Agreement {
-    /// Both sides stand at `position`.
-    pub(super) fn arrive(&mut self, position: Position) {
-        (self.position, self.is_owed) = (position, false);
+impl RepoBaseline {
+    /// Records that `HEAD` is at `position` on both sides.
+    pub(super) fn set_position(&mut self, position: Position) {
+        (self.position, self.is_pending) = (position, false);
     }
 
-    pub(crate) fn store(&self, top: &RelPath) -> StoredAgreement {
+    pub(crate) fn store(&self, top: &RelPath) -> StoredRepoBaseline {
         let paths = |set: &BTreeSet<RelPath>| set.iter().map(|it| it.as_bytes().into()).collect();
-        StoredAgreement {
+        StoredRepoBaseline {
             head: self.position.head.clone(),
             branch: self.position.branch.clone(),
             top: top.as_bytes().into(),
@@ -91,17 +91,17 @@ impl Agreement {
             ignored: paths(&self.masks.ignored),
             staged: self.staged.iter().cloned().collect(),
             digest: self.digest.clone(),
-            is_owed: self.is_owed,
+            is_pending: self.is_pending,
         }
     }
 }
 
-impl StoredAgreement {
-    pub(crate) fn load(self) -> Option<(RelPath, Agreement)> {
+impl StoredRepoBaseline {
+    pub(crate) fn load(self) -> Option<(RelPath, RepoBaseline)> {
         let paths = |list: Vec<Vec<u8>>| -> Option<_> {
             list.iter().map(|path| RelPath::parse(path).ok()).collect()
         };
-        let agreement = Agreement {
+        let repo = RepoBaseline {
             position: Position { head: self.head, branch: self.branch },
             excludes: self.excludes,
             withheld: paths(self.withheld)?,
@@ -113,8 +113,8 @@ impl StoredAgreement {
             },
             staged: self.staged.into_iter().collect(),
             digest: self.digest,
-            is_owed: self.is_owed,
+            is_pending: self.is_pending,
         };
-        Some((RelPath::parse(&self.top).ok()?, agreement))
+        Some((RelPath::parse(&self.top).ok()?, repo))
     }
 }
