@@ -9,9 +9,10 @@ use leasehold_client::{Client, Output, command};
 
 use crate::report::Figure::Seconds;
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Figure, Report, p50, rounds, timed};
+use crate::report::{Figure, Report};
 use crate::rig::{Rig, acquire, release};
 use crate::swerex::{self, SweRex};
+use crate::timing::{p50, rounds, timed};
 
 const OUTPUT_BYTES: usize = 1 << 30;
 
@@ -45,11 +46,11 @@ async fn stream(
     }
 }
 
-pub(crate) async fn life(report: &mut Report) -> Result<()> {
+pub(crate) async fn lifecycle(report: &mut Report) -> Result<()> {
     let rig = Rig::start().await?;
     let _local = rig.local().await?;
-    // Each teardown goes on beside the next acquire, and so is paid for.
-    let life = async || {
+    // Each cleanup overlaps the next acquire, so its cost is included.
+    let lifecycle = async || {
         let lease = acquire(&rig.caller, "local").await?;
         run(&rig.caller, &lease.id, &["true"]).await?;
         release(&rig.caller, lease, false).await
@@ -60,7 +61,8 @@ pub(crate) async fn life(report: &mut Report) -> Result<()> {
         ensure!(status.success(), "`true` failed");
         Ok(())
     };
-    let [ours, bare] = rounds(async || Ok([p50(100, life).await?, p50(500, spawn).await?])).await?;
+    let [ours, bare] =
+        rounds(async || Ok([p50(100, lifecycle).await?, p50(500, spawn).await?])).await?;
     let (work, bare) = ("Local: acquire, run `true`, release; p50", ("a spawn", Seconds(bare)));
     report.compare(work, Seconds(ours), bare, AtMost(15.0));
     report.note_memory("local", &rig)
@@ -100,19 +102,19 @@ pub(crate) async fn output(report: &mut Report) -> Result<()> {
     let lease = acquire(&rig.caller, "local").await?;
     let argv = ["head", "-c", &OUTPUT_BYTES.to_string(), "/dev/zero"];
     let through_leasehold = async || {
-        let mut tally = Tally::default();
-        stream(&rig.caller, &lease.id, &argv, |bytes| tally.add(bytes)).await?;
-        tally.check()
+        let mut received = ByteCount::default();
+        stream(&rig.caller, &lease.id, &argv, |bytes| received.add(bytes)).await?;
+        received.check()
     };
     let through_a_pipe = async || {
         let mut child = Command::new(argv[0]).args(&argv[1..]).stdout(Stdio::piped()).spawn()?;
         let mut pipe = child.stdout.take().context("there is no pipe")?;
-        let (mut tally, mut buffer) = (Tally::default(), vec![0; 256 << 10]);
+        let (mut received, mut buffer) = (ByteCount::default(), vec![0; 256 << 10]);
         while let count @ 1.. = pipe.read(&mut buffer)? {
-            tally.add(&buffer[..count]);
+            received.add(&buffer[..count]);
         }
         child.wait()?;
-        tally.check()
+        received.check()
     };
     let [ours, pipe] = rounds(async || {
         Ok([timed(through_leasehold()).await?.1, timed(through_a_pipe()).await?.1])
@@ -125,12 +127,12 @@ pub(crate) async fn output(report: &mut Report) -> Result<()> {
 
 /// What has arrived of a stream of zeros.
 #[derive(Default)]
-struct Tally {
+struct ByteCount {
     bytes: usize,
     set_bits: u8,
 }
 
-impl Tally {
+impl ByteCount {
     fn add(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len();
         self.set_bits = bytes.iter().fold(self.set_bits, |bits, byte| bits | byte);

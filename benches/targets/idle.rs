@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::report::Figure::{Mib, Percent};
+use crate::report::Report;
 use crate::report::Target::AtMost;
-use crate::report::{Report, rounds};
 use crate::rig::{Rig, acquire, release};
+use crate::timing::rounds;
 
 const WINDOW: Duration = Duration::from_secs(10);
 

@@ -5,7 +5,6 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use leasehold_client::v1::EnvironmentSpec;
 use leasehold_sdk::{
     self as sdk, Capability, Create, Description, DestroyOutcome, Provider, Ref, Sandbox,
     SandboxState, Scope, Secrets, ServeArgs, Validation,
@@ -80,11 +79,6 @@ impl Rig {
     pub(crate) async fn instant(&self) -> Result<Process> {
         let worker = self.start_instant(Duration::ZERO)?;
         self.add_provider(INSTANT, &self.path("instant.sock")).await?;
-        self.add_environment(
-            INSTANT,
-            EnvironmentSpec { provider: INSTANT.into(), ..Default::default() },
-        )
-        .await?;
         Ok(worker)
     }
 

@@ -11,13 +11,14 @@ use tokio::task::JoinSet;
 
 use crate::instant::INSTANT;
 use crate::report::Figure::{PerSecond, Seconds};
+use crate::report::Report;
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Report, p50, rounds, timed, until};
 use crate::rig::{Rig, acquire, release};
+use crate::timing::{p50, rounds, timed, until};
 
 const CALLERS: usize = 64;
 const CYCLES: usize = 10_000;
-const OWED: usize = 20_000;
+const PENDING: usize = 20_000;
 const SLOW_DESTROY: Duration = Duration::from_millis(100);
 /// The default of `--account-concurrency`.
 const CONCURRENCY: f64 = 64.0;
@@ -45,8 +46,8 @@ where
     callers.join_all().await.into_iter().collect()
 }
 
-/// Reading the log first makes it catch up, so that none of its work is left outside the time.
-pub(crate) async fn settle_events(rig: &Rig) -> Result<()> {
+/// Makes the event log catch up, which a read does, so that this work is included in the time.
+pub(crate) async fn flush_events(rig: &Rig) -> Result<()> {
     let request = ListEventsRequest { page_size: 1, ..Default::default() };
     let mut database = rig.database().await?;
     while sqlx::query_scalar("SELECT EXISTS (SELECT FROM new_events)")
@@ -68,7 +69,7 @@ pub(crate) async fn cycle(report: &mut Report) -> Result<()> {
                 release(&client, acquire(&client, INSTANT).await?, true).await
             };
             in_parallel(&rig.caller, CYCLES, cycle).await?;
-            settle_events(&rig).await
+            flush_events(&rig).await
         };
         Ok([CYCLES as f64 / timed(cycles).await?.1, p])
     })
@@ -78,36 +79,37 @@ pub(crate) async fn cycle(report: &mut Report) -> Result<()> {
     report.note_memory("cycle", &rig)
 }
 
-/// Teardowns a second, from the first claim until the last is committed and logged.
+/// Cleanups a second, from the first claim until the last is committed and logged.
 async fn drain_once(rig: &Rig, destroy_takes: Duration) -> Result<f64> {
     let worker = rig.start_instant(Duration::ZERO)?;
     until("the worker is ready", async || Ok(acquire(&rig.caller, INSTANT).await.is_ok())).await?;
-    in_parallel(&rig.caller, OWED - 1, |client| async move {
+    in_parallel(&rig.caller, PENDING - 1, |client| async move {
         acquire(&client, INSTANT).await.map(drop)
     })
     .await?;
     drop(worker);
     let request = ReleaseHolderLeasesRequest { holder: "bench".into(), ..Default::default() };
     ensure!(
-        rig.caller.leases().release_holder_leases(request).await?.get_ref().lease_ids.len() == OWED
+        rig.caller.leases().release_holder_leases(request).await?.get_ref().lease_ids.len()
+            == PENDING
     );
-    settle_events(rig).await?;
+    flush_events(rig).await?;
 
     let mut database = rig.database().await?;
     let before: String = sqlx::query_scalar("SELECT now()::text").fetch_one(&mut database).await?;
     let _worker = rig.start_instant(destroy_takes)?;
     let is_done = "SELECT NOT EXISTS (SELECT FROM resources WHERE state = 'pending_cleanup')";
-    until("nothing is owed", async || {
+    until("no cleanup is pending", async || {
         Ok(sqlx::query_scalar(is_done).fetch_one(&mut database).await?)
     })
     .await?;
-    let ((), logging) = timed(settle_events(rig)).await?;
+    let ((), logging) = timed(flush_events(rig)).await?;
     let span = "SELECT count(*), extract(epoch FROM max(ended_at) - min(started_at))::float8
                 FROM cleanup_attempts WHERE started_at > $1::timestamptz AND error IS NULL";
     let (count, seconds): (i64, f64) =
         sqlx::query_as(span).bind(before).fetch_one(&mut database).await?;
-    ensure!(count == OWED as i64, "{count} teardowns were confirmed");
-    Ok(OWED as f64 / (seconds + logging))
+    ensure!(count == PENDING as i64, "{count} cleanups were confirmed");
+    Ok(PENDING as f64 / (seconds + logging))
 }
 
 pub(crate) async fn drain(report: &mut Report) -> Result<()> {

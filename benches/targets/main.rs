@@ -14,6 +14,7 @@ mod rsync;
 mod scale;
 mod swerex;
 mod sync;
+mod timing;
 
 use anyhow::Result;
 use futures::FutureExt;
@@ -28,7 +29,7 @@ const GROUPS: &[(&str, Group)] = &[
     ("drain", |report| ledger::drain(report).boxed_local()),
     ("slow-drain", |report| ledger::slow_drain(report).boxed_local()),
     ("pool", |report| ledger::pool(report).boxed_local()),
-    ("local", |report| commands::life(report).boxed_local()),
+    ("local", |report| commands::lifecycle(report).boxed_local()),
     ("exec", |report| commands::exec(report).boxed_local()),
     ("output", |report| commands::output(report).boxed_local()),
     ("sync", |report| sync::measure(report).boxed_local()),

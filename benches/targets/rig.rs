@@ -13,7 +13,7 @@ use leasehold_postgres::Postgres;
 use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
 
-use crate::report::until;
+use crate::timing::until;
 
 /// A child that is killed when this is dropped.
 pub(crate) struct Process(Child);
@@ -114,13 +114,14 @@ impl Rig {
         Ok(PgConnection::connect(self.postgres.url()).await?)
     }
 
-    /// Registers the worker at `socket` as a provider, once it is ready.
+    /// Registers the worker at `socket` as a provider, with an environment of the same name.
     pub(crate) async fn add_provider(&self, name: &str, socket: &Path) -> Result<()> {
         until("the worker listens", async || Ok(socket.exists())).await?;
         let endpoints = vec![format!("unix://{}", socket.display())];
         let request = CreateProviderRequest { name: name.into(), endpoints, ..Default::default() };
         self.operator.providers().create_provider(request).await?;
-        Ok(())
+        self.add_environment(name, EnvironmentSpec { provider: name.into(), ..Default::default() })
+            .await
     }
 
     pub(crate) async fn add_environment(&self, name: &str, spec: EnvironmentSpec) -> Result<()> {
@@ -137,11 +138,6 @@ impl Rig {
         command.args(["worker", "local", "--listen", &format!("unix://{}", socket.display())]);
         let worker = Process::spawn(command.arg("--state-dir").arg(&state))?;
         self.add_provider("local", &socket).await?;
-        self.add_environment(
-            "local",
-            EnvironmentSpec { provider: "local".into(), ..Default::default() },
-        )
-        .await?;
         Ok(Local { worker, state })
     }
 }
@@ -172,7 +168,7 @@ pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
-/// As a careful caller asks: with a request id and a holder.
+/// Acquires as a production caller would: with a request id and a holder.
 pub(crate) async fn acquire(client: &Client, environment: &str) -> Result<Lease> {
     let request = AcquireLeaseRequest {
         environment: environment.into(),
@@ -184,7 +180,7 @@ pub(crate) async fn acquire(client: &Client, environment: &str) -> Result<Lease>
     lease.filter(|it| it.state() == LeaseState::Active).context("the lease is not active")
 }
 
-/// With `wait`, it returns once the teardown is confirmed and committed.
+/// With `wait`, it returns once the cleanup is confirmed and committed.
 pub(crate) async fn release(client: &Client, lease: Lease, wait: bool) -> Result<()> {
     let request = ReleaseLeaseRequest { lease_id: lease.id, wait, ..Default::default() };
     client.leases().release_lease(request).await?;

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::report::timed;
 use crate::rig::{Process, find_program, free_port, output, until_listening};
+use crate::timing::timed;
 
 pub(crate) const MISSING: &str = "rsync is missing: install it";
 

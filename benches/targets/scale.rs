@@ -6,9 +6,10 @@ use leasehold_client::v1::*;
 use crate::instant::INSTANT;
 use crate::ledger::in_parallel;
 use crate::report::Figure::Seconds;
+use crate::report::Report;
 use crate::report::Target::AtMost;
-use crate::report::{Report, p50, rounds};
 use crate::rig::{Rig, acquire, release};
+use crate::timing::{p50, rounds};
 
 const ACTIVE: usize = 100_000;
 const FINISHED: i32 = 1_000_000;
@@ -47,10 +48,10 @@ async fn fill(rig: &Rig) -> Result<()> {
         |client| async move { acquire(&client, INSTANT).await.map(drop) },
     )
     .await?;
-    // What the months in which such a history grows would have done.
-    crate::ledger::settle_events(rig).await?;
-    for chore in ["VACUUM ANALYZE", "CHECKPOINT"] {
-        sqlx::raw_sql(chore).execute(&mut database).await?;
+    // In real use, autovacuum and checkpoints would have run while this history grew.
+    crate::ledger::flush_events(rig).await?;
+    for statement in ["VACUUM ANALYZE", "CHECKPOINT"] {
+        sqlx::raw_sql(statement).execute(&mut database).await?;
     }
     Ok(())
 }

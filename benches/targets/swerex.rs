@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use crate::report::p50;
 use crate::rig::{Process, find_program, free_port, until_listening};
+use crate::timing::p50;
 
 pub(crate) const MISSING: &str = "SWE-ReX is missing: `pip install swe-rex aiohttp`, and put \
                                   `swerex-remote` in PATH or name it in SWEREX_REMOTE";

@@ -11,10 +11,11 @@ use rand::{Rng, SeedableRng};
 
 use crate::commands::run;
 use crate::report::Figure::Seconds;
+use crate::report::Report;
 use crate::report::Target::AtMost;
-use crate::report::{Report, rounds, timed};
 use crate::rig::{Rig, acquire, output, release};
 use crate::rsync::{self, Rsync};
+use crate::timing::{rounds, timed};
 
 const FILES: usize = 5_000;
 const FILE_BYTES: usize = 10_000;
@@ -103,7 +104,7 @@ impl Pair<'_> {
             let agree =
                 async || anyhow::Ok(shell(dir, DIGEST).await? == self.in_copy(DIGEST).await?);
             ensure!(step == Step::Push || !agree().await?, "{work}: the edit changed nothing");
-            // Neither side is to pay for writing the other's files to disk.
+            // Flush first, so that neither tool pays for writing the other's files to disk.
             rustix::fs::sync();
             *seconds = self.transfer(dir, step == Step::EditAndPull).await?;
             ensure!(agree().await?, "{work}: the trees differ afterwards");
