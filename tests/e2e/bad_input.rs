@@ -20,8 +20,7 @@ fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: Code, wo
 
 #[tokio::test]
 async fn a_bad_acquire_is_refused_and_leaves_nothing() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let (sim, invalid) = (|| request("sim"), Code::InvalidArgument);
     let many = (0..65).map(|n| (n.to_string(), String::new())).collect();
     let table = [
@@ -59,8 +58,7 @@ async fn a_bad_acquire_is_refused_and_leaves_nothing() {
 
 #[tokio::test]
 async fn bad_ids_pages_and_commands_are_refused() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let (mut leases, invalid) = (deployment.client.leases(), Code::InvalidArgument);
     for (id, code, words) in [
         ("", invalid, "required"),
@@ -142,10 +140,7 @@ async fn bad_ids_pages_and_commands_are_refused() {
         invalid,
         "start must be the first",
     );
-    deployment
-        .cli(&format!("exec {} -t -- true", lease.id))
-        .await
-        .fails_with(&["capability EXEC_PTY"]);
+    deployment.fails(&format!("exec {} -t -- true", lease.id), &["capability EXEC_PTY"]).await;
     deployment.release(&lease).await;
     assert_refused(
         run(Some(valid())).await,
@@ -156,8 +151,7 @@ async fn bad_ids_pages_and_commands_are_refused() {
 
 #[tokio::test]
 async fn a_bad_environment_is_refused_and_an_edit_changes_only_what_it_names() {
-    let deployment = Deployment::start().await;
-    let mut local = deployment.local().await;
+    let (deployment, mut local) = Deployment::with_local("").await;
     let deep = format!("{}1{}", "{\"a\":".repeat(20), "}".repeat(20));
     for (name, text) in [
         ("typo.yaml", "\u{feff}imgae: x\r\n"),
@@ -179,13 +173,10 @@ async fn a_bad_environment_is_refused_and_an_edit_changes_only_what_it_names() {
         ("local --provider local", &["exists", "ALREADY_EXISTS"]),
     ];
     for (arguments, parts) in table {
-        deployment.cli(&format!("env create {arguments}")).await.fails_with(parts);
+        deployment.fails(&format!("env create {arguments}"), parts).await;
     }
-    deployment
-        .cli("env update local --reset colour")
-        .await
-        .fails_with(&["colour", "the fields are"]);
-    deployment.cli("provider add other --endpoint nowhere").await.fails_with(&["HOST:PORT"]);
+    deployment.fails("env update local --reset colour", &["colour", "the fields are"]).await;
+    deployment.fails("provider add other --endpoint nowhere", &["HOST:PORT"]).await;
     assert!(deployment.ok("env probe local").await.contains("EXEC"));
 
     // Only what the worker must check needs the worker.
@@ -195,7 +186,7 @@ async fn a_bad_environment_is_refused_and_an_edit_changes_only_what_it_names() {
     assert_eq!((&edited["revision"], &edited["spec"]["defaultTtl"]), (&3.into(), &"60s".into()));
     assert!(edited["spec"]["maxSandboxes"].is_null());
     assert_eq!(deployment.cli("env probe local").await.code, Some(1));
-    deployment.cli("env update local --provider local").await.fails_with(&["provider local"]);
+    deployment.fails("env update local --provider local", &["provider local"]).await;
 }
 
 #[tokio::test]
@@ -237,18 +228,14 @@ async fn a_server_that_cannot_start_or_be_reached_says_why() {
 
 #[tokio::test]
 async fn an_empty_file_does_not_wipe_a_config() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let config =
         async || deployment.json("env get sim").await["environment"]["spec"]["config"].to_string();
     std::fs::write(deployment.path("config.toml"), "size = 2").unwrap();
     deployment.ok("env update sim --config config.toml").await;
     for text in ["", "\u{feff}\r\n", "# size = 2\n"] {
         std::fs::write(deployment.path("config.toml"), text).unwrap();
-        deployment
-            .cli("env update sim --config config.toml")
-            .await
-            .fails_with(&["empty", "--reset config"]);
+        deployment.fails("env update sim --config config.toml", &["empty", "--reset config"]).await;
     }
     assert_eq!(config().await, r#"{"size":2}"#);
     deployment.ok("env update sim --reset config").await;

@@ -1,4 +1,4 @@
-//! Teardowns that fail, hang or land late, and what people can do about them.
+//! Cleanups that fail, hang or land late, and what people can do about them.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,11 +10,11 @@ use tonic::Code;
 
 use crate::harness::{Behavior, Deployment, Gate, Op, request, time, until};
 
-/// With these, a teardown that has failed is not tried again unless someone asks.
+/// With these, a cleanup that has failed is not tried again unless someone asks.
 pub(crate) const LONG_COOLDOWN: &str = "--cooldown 5m --max-cooldown 5m";
 
-/// A released lease whose teardown has failed once.
-pub(crate) async fn failed_teardown(
+/// A released lease whose cleanup has failed once.
+pub(crate) async fn failed_cleanup(
     deployment: &Deployment,
     sim: &crate::harness::Backend,
     acquire: &str,
@@ -22,16 +22,15 @@ pub(crate) async fn failed_teardown(
     let lease = deployment.acquire(acquire).await;
     sim.once(Op::Destroy, Behavior::Fail(Refusal::Transient));
     deployment
-        .cli(&format!("lease release {} --wait", lease.id))
-        .await
-        .fails_with(&["still owed", "scripted failure"]);
+        .fails(&format!("lease release {} --wait", lease.id), &["still owed", "scripted failure"])
+        .await;
     lease
 }
 
 #[tokio::test]
 async fn no_error_or_timeout_of_a_destroy_counts_as_gone() {
-    let deployment = Deployment::with(&format!("{LONG_COOLDOWN} --call-timeout 2s")).await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) =
+        Deployment::with_sim(&format!("{LONG_COOLDOWN} --call-timeout 2s")).await;
     let never = Gate::default();
     let table = [
         (Behavior::Fail(Refusal::Credentials), "PROVIDER_CREDENTIALS"),
@@ -46,9 +45,8 @@ async fn no_error_or_timeout_of_a_destroy_counts_as_gone() {
         let lease = deployment.acquire("sim").await;
         sim.once(Op::Destroy, behavior);
         deployment
-            .cli(&format!("lease release {} --wait", lease.id))
-            .await
-            .fails_with(&["still owed", error]);
+            .fails(&format!("lease release {} --wait", lease.id), &["still owed", error])
+            .await;
         let row = deployment.row(&lease.sandbox_id).await;
         assert_eq!(
             (row.state(), row.attempts, row.waiting_for()),
@@ -64,24 +62,20 @@ async fn no_error_or_timeout_of_a_destroy_counts_as_gone() {
 
 #[tokio::test]
 async fn a_worker_that_is_down_or_hung_costs_no_attempt_however_long() {
-    let deployment = Deployment::with("--attempt-cap 3").await;
-    let mut sim = deployment.simulated("sim").await;
+    let (deployment, mut sim) = Deployment::with_sim("--attempt-cap 3").await;
     let clock = deployment.simulated("clock").await;
     for is_hung in [false, true] {
         let lease = deployment.acquire("sim").await;
         if is_hung {
             sim.worker.process.signal(Signal::STOP);
-            until("the core notices", async || {
-                deployment.ok("provider list").await.contains("no worker")
-            })
-            .await;
+            deployment.until_prints("provider list", "no worker").await;
         } else {
             // The core still believes it to be ready, so the first attempt must be given back.
             sim.worker.process.kill();
         }
         deployment.release(&lease).await;
 
-        // Meanwhile, another teardown sits out every cooldown up to the cap, and more.
+        // Meanwhile, another cleanup sits out every cooldown up to the cap, and more.
         clock.always(Op::Destroy, Behavior::Fail(Refusal::Transient));
         let ticking = deployment.acquire("clock").await;
         deployment.release(&ticking).await;
@@ -108,23 +102,20 @@ async fn a_worker_that_is_down_or_hung_costs_no_attempt_however_long() {
 #[tokio::test]
 async fn a_worker_with_no_health_service_counts_as_ready_and_one_with_no_destroy_gets_no_environment()
  {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     deployment.register("bare", &deployment.backend_address("sim")).await;
     deployment.ok("run --env bare -- true").await;
     sim.until_empty().await;
 
     sim.always(Op::Destroy, Behavior::FailUntyped(Code::Unimplemented));
     deployment
-        .cli("env create other --provider bare")
-        .await
-        .fails_with(&["TEARDOWN_UNSUPPORTED", "would leak"]);
+        .fails("env create other --provider bare", &["TEARDOWN_UNSUPPORTED", "would leak"])
+        .await;
 }
 
 #[tokio::test]
 async fn a_create_that_lands_after_its_destroy_is_destroyed() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let gate = sim.gate(Op::Create, Behavior::HoldBefore);
     let lease = deployment.acquire("sim --no-wait").await;
     sim.until_calls(Op::Create, 1).await;
@@ -138,15 +129,14 @@ async fn a_create_that_lands_after_its_destroy_is_destroyed() {
     gate.open();
     sim.until_empty().await;
     assert_eq!(
-        sim.world().deeds.iter().map(|deed| deed.op).collect::<Vec<_>>(),
+        sim.world().changes.iter().map(|change| change.op).collect::<Vec<_>>(),
         [Op::Create, Op::Destroy]
     );
 }
 
 #[tokio::test]
 async fn a_first_create_that_lands_after_the_second_was_released_is_destroyed() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let first = sim.gate(Op::Create, Behavior::LandLate);
     let lease = deployment.acquire("sim").await;
     deployment.ok(&format!("lease release {} --wait", lease.id)).await;
@@ -157,7 +147,7 @@ async fn a_first_create_that_lands_after_the_second_was_released_is_destroyed() 
 
     first.open();
     sim.until_empty().await;
-    assert_eq!(sim.world().deeds.len(), 4);
+    assert_eq!(sim.world().changes.len(), 4);
 }
 
 #[tokio::test]
@@ -188,9 +178,8 @@ async fn an_unconfirmed_row_ends_only_after_the_settle_window_and_holds_up_nothi
 }
 
 #[tokio::test]
-async fn past_the_attempt_cap_a_teardown_is_stuck_and_visible_and_still_tried() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+async fn past_the_attempt_cap_a_cleanup_is_stuck_and_visible_and_still_tried() {
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim").await;
     sim.always(Op::Destroy, Behavior::Fail(Refusal::Credentials));
     deployment.release(&lease).await;
@@ -215,9 +204,8 @@ async fn past_the_attempt_cap_a_teardown_is_stuck_and_visible_and_still_tried() 
 }
 
 #[tokio::test]
-async fn a_teardown_that_is_owed_too_long_is_stuck_without_any_attempt() {
-    let deployment = Deployment::with("--stuck-after 200ms").await;
-    let mut sim = deployment.simulated("sim").await;
+async fn a_cleanup_that_is_pending_too_long_is_stuck_without_any_attempt() {
+    let (deployment, mut sim) = Deployment::with_sim("--stuck-after 200ms").await;
     let lease = deployment.acquire("sim").await;
     sim.worker.process.kill();
     deployment.release(&lease).await;
@@ -227,8 +215,8 @@ async fn a_teardown_that_is_owed_too_long_is_stuck_without_any_attempt() {
 
 #[tokio::test]
 async fn a_destroy_that_never_finishes_is_polled_under_one_attempt_and_keeps_its_quota() {
-    let deployment = Deployment::with(&format!("{LONG_COOLDOWN} --attempt-timeout 3s")).await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) =
+        Deployment::with_sim(&format!("{LONG_COOLDOWN} --attempt-timeout 3s")).await;
     deployment.ok("env update sim --max-sandboxes 1").await;
     let lease = deployment.acquire("sim").await;
     sim.always(Op::Destroy, Behavior::Stall);
@@ -241,7 +229,7 @@ async fn a_destroy_that_never_finishes_is_polled_under_one_attempt_and_keeps_its
     let row = deployment.row(&lease.sandbox_id).await;
     assert!(row.last_error.starts_with("PROVIDER_TIMEOUT") && sim.calls(Op::Destroy) > 1);
     assert_eq!((row.state(), row.attempts), (ResourceState::PendingCleanup, 1));
-    deployment.cli("lease acquire sim").await.fails_with(&["QUOTA_EXCEEDED", "1 of its 1"]);
+    deployment.fails("lease acquire sim", &["QUOTA_EXCEEDED", "1 of its 1"]).await;
     assert!(
         deployment
             .cli(&format!("cleanup retry {}", row.resource_id))
@@ -252,7 +240,7 @@ async fn a_destroy_that_never_finishes_is_polled_under_one_attempt_and_keeps_its
 }
 
 #[tokio::test]
-async fn hung_and_stuck_teardowns_delay_no_other_provider_or_account_and_no_create() {
+async fn hung_and_stuck_cleanups_delay_no_other_provider_or_account_and_no_create() {
     let deployment = Deployment::with("--attempt-cap 2 --call-timeout 1h").await;
     let hung = deployment
         .simulated_with("hung", |world| world.keys = [("k2".into(), "second".into())].into())
@@ -312,7 +300,7 @@ async fn an_explicit_retry_makes_one_counted_attempt_at_each_row_in_its_scope_an
     deployment.ok("env create a2 --provider a").await;
     let mut leases = Vec::new();
     for (backend, acquire) in [(&a, "a --holder x"), (&a, "a"), (&a, "a2 --holder x"), (&b, "b")] {
-        leases.push(failed_teardown(&deployment, backend, acquire).await);
+        leases.push(failed_cleanup(&deployment, backend, acquire).await);
     }
     for backend in [&a, &b] {
         backend.always(Op::Destroy, Behavior::Fail(Refusal::Transient));
@@ -353,8 +341,7 @@ async fn an_explicit_retry_makes_one_counted_attempt_at_each_row_in_its_scope_an
 
 #[tokio::test]
 async fn an_explicit_retry_never_takes_over_a_live_claim() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim").await;
     let gate = sim.gate(Op::Destroy, Behavior::HoldBefore);
     deployment.release(&lease).await;
@@ -368,19 +355,17 @@ async fn an_explicit_retry_never_takes_over_a_live_claim() {
 }
 
 #[tokio::test]
-async fn an_abandoned_teardown_has_its_reason_on_record_and_returns_only_by_name() {
-    let deployment = Deployment::with(LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
+async fn an_abandoned_cleanup_has_its_reason_on_record_and_returns_only_by_name() {
+    let (deployment, sim) = Deployment::with_sim(LONG_COOLDOWN).await;
     let live = deployment.acquire("sim").await;
     deployment
-        .cli(&format!("cleanup abandon {} --reason x", live.sandbox_id))
-        .await
-        .fails_with(&["is LEASED", "WRONG_STATE"]);
-    let id = failed_teardown(&deployment, &sim, "sim").await.sandbox_id;
-    deployment
-        .cli(&format!("cleanup abandon {id} --reason ' '"))
-        .await
-        .fails_with(&["reason is required"]);
+        .fails(
+            &format!("cleanup abandon {} --reason x", live.sandbox_id),
+            &["is LEASED", "WRONG_STATE"],
+        )
+        .await;
+    let id = failed_cleanup(&deployment, &sim, "sim").await.sandbox_id;
+    deployment.fails(&format!("cleanup abandon {id} --reason ' '"), &["reason is required"]).await;
 
     deployment.ok(&format!("cleanup abandon {id} --reason 'the account was closed'")).await;
     assert_eq!(deployment.events("sandbox_abandoned").await[0].reason, "the account was closed");
@@ -395,12 +380,12 @@ async fn an_abandoned_teardown_has_its_reason_on_record_and_returns_only_by_name
 #[tokio::test]
 async fn a_retry_at_a_provider_that_was_removed_runs_and_fails() {
     let deployment = Deployment::with(&format!("{LONG_COOLDOWN} --lifetime 2s")).await;
-    let sim = deployment.simulated_with("sim", |world| world.lacking(Capability::List)).await;
-    let id = failed_teardown(&deployment, &sim, "sim").await.sandbox_id;
-    deployment.cli("provider remove sim").await.fails_with(&["the environment sim", "IN_USE"]);
+    let sim = deployment.simulated_with("sim", |world| world.disable(Capability::List)).await;
+    let id = failed_cleanup(&deployment, &sim, "sim").await.sandbox_id;
+    deployment.fails("provider remove sim", &["the environment sim", "IN_USE"]).await;
     deployment.ok(&format!("cleanup abandon {id} --reason gone")).await;
     deployment.ok("env delete sim").await;
-    deployment.cli("provider remove sim").await.fails_with(&["the inventory", "IN_USE"]);
+    deployment.fails("provider remove sim", &["the inventory", "IN_USE"]).await;
     until("the account has left the round", async || {
         deployment.cli("sandbox reconcile").await;
         deployment.cli("provider remove sim").await.code == Some(0)

@@ -38,8 +38,7 @@ async fn copy_of(deployment: &Deployment) -> String {
 
 #[tokio::test]
 async fn writes_work_again_once_the_address_leads_from_a_standby_to_the_primary() {
-    let mut deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (mut deployment, _sim) = Deployment::with_sim("").await;
     let (primary, standby) =
         (socket_of(&deployment.postgres), Postgres::throwaway().await.unwrap());
     restore(&deployment, standby.url()).await;
@@ -57,7 +56,7 @@ async fn writes_work_again_once_the_address_leads_from_a_standby_to_the_primary(
     deployment.crash_core().await;
     let lease = deployment.acquire("sim").await;
 
-    link.lead_to(socket_of(&standby));
+    link.redirect(socket_of(&standby));
     link.cut();
     let renew = format!("lease renew {}", lease.id);
     for line in [&renew, "lease acquire sim"] {
@@ -66,7 +65,7 @@ async fn writes_work_again_once_the_address_leads_from_a_standby_to_the_primary(
         })
         .await;
     }
-    link.lead_to(primary);
+    link.redirect(primary);
     for line in [&renew, "lease acquire sim"] {
         until("it works in a row", async || {
             futures::future::join_all((0..5).map(|_| deployment.cli(line)))
@@ -79,9 +78,8 @@ async fn writes_work_again_once_the_address_leads_from_a_standby_to_the_primary(
 }
 
 #[tokio::test]
-async fn renewals_expiry_and_teardowns_go_on_after_every_connection_has_gone_silent_for_good() {
-    let mut deployment = Deployment::with("--database-connections 4").await;
-    let sim = deployment.simulated("sim").await;
+async fn renewals_expiry_and_cleanups_go_on_after_every_connection_has_gone_silent_for_good() {
+    let (mut deployment, sim) = Deployment::with_sim("--database-connections 4").await;
     let far = socket_of(&deployment.postgres);
     let link = Link::new(&deployment.dir.path().join(far.file_name().unwrap()), far, Duration::MAX);
     let url = format!("{}&host={}", deployment.postgres.url(), deployment.dir.path().display());
@@ -127,8 +125,7 @@ async fn a_quota_holds_whatever_isolation_the_database_defaults_to() {
 
 #[tokio::test]
 async fn a_copy_touches_nothing_and_once_declared_is_a_deployment_of_its_own() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim").await;
     let template = deployment.ok(&format!("template capture {}", lease.id)).await;
     deployment.ok(&format!("template use {template}")).await;
@@ -137,7 +134,7 @@ async fn a_copy_touches_nothing_and_once_declared_is_a_deployment_of_its_own() {
         deployment.sandboxes(&[ResourceState::Idle]).await.len() == 1
     })
     .await;
-    deployment.cli("sandbox declare-copy").await.fails_with(&["WRONG_STATE"]);
+    deployment.fails("sandbox declare-copy", &["WRONG_STATE"]).await;
 
     let (copy, originals) = (copy_of(&deployment).await, sim.ids());
     let overdue = "UPDATE leases SET expires_at = now() - interval '1 day'; UPDATE resources SET expires_at = now() WHERE state = 'idle'";
@@ -167,15 +164,14 @@ async fn a_copy_touches_nothing_and_once_declared_is_a_deployment_of_its_own() {
     assert_eq!(staging("sandbox orphans --json").await.ok(), "{}");
     assert_eq!((sim.ids(), sim.calls(Op::Destroy)), ([originals, vec![own.clone()]].concat(), 0));
     assert_ne!(
-        sim.thing(&own).unwrap().deployment,
-        sim.thing(&lease.sandbox_id).unwrap().deployment
+        sim.resource(&own).unwrap().deployment,
+        sim.resource(&lease.sandbox_id).unwrap().deployment
     );
 }
 
 #[tokio::test]
 async fn a_restore_into_a_new_database_carries_on_at_an_operators_word() {
-    let mut deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim("").await;
     let (kept, released) = (deployment.acquire("sim").await, deployment.acquire("sim").await);
     let restored = copy_of(&deployment).await;
     deployment.cores[0].command.env("DATABASE_URL", restored);
@@ -184,14 +180,13 @@ async fn a_restore_into_a_new_database_carries_on_at_an_operators_word() {
     assert_eq!(deployment.row(&released.sandbox_id).await.attempts, 0);
 
     deployment.ok("sandbox reconcile --after-restore").await;
-    until("the teardown goes ahead", async || sim.ids() == [&*kept.sandbox_id]).await;
-    deployment.cli("sandbox declare-copy").await.fails_with(&["WRONG_STATE"]);
+    until("the cleanup goes ahead", async || sim.ids() == [&*kept.sandbox_id]).await;
+    deployment.fails("sandbox declare-copy", &["WRONG_STATE"]).await;
 }
 
 #[tokio::test]
 async fn one_tenants_lists_take_few_connections_and_hold_up_no_other_tenant() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let noisy = deployment.client_of("noisy", "admin").await;
     let mut database = deployment.database().await;
     sqlx::raw_sql("BEGIN; LOCK TABLE secrets").execute(&mut database).await.unwrap();

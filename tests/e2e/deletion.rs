@@ -5,29 +5,27 @@ use leasehold_proto::provider::v1::ErrorReason as Refusal;
 use sqlx::Executor;
 use tonic_types::StatusExt;
 
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
 use crate::harness::{Behavior, Deployment, Op, until};
 
 #[tokio::test]
 async fn a_consented_delete_cuts_a_long_cooldown_short_and_touches_nothing_else() {
-    let deployment = Deployment::with(LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim(LONG_COOLDOWN).await;
     deployment.ok("env create other --provider sim").await;
-    let owed = failed_teardown(&deployment, &sim, "sim").await.sandbox_id;
-    let others = failed_teardown(&deployment, &sim, "other").await.sandbox_id;
+    let pending = failed_cleanup(&deployment, &sim, "sim").await.sandbox_id;
+    let others = failed_cleanup(&deployment, &sim, "other").await.sandbox_id;
     let in_flight = deployment.acquire("sim").await;
     let gate = sim.gate(Op::Destroy, Behavior::HoldBefore);
     deployment.release(&in_flight).await;
     sim.until_calls(Op::Destroy, 4).await;
 
     deployment
-        .cli("env delete sim")
-        .await
-        .fails_with(&["nothing was touched", "PENDING_SANDBOX_CLEANUP (2)"]);
+        .fails("env delete sim", &["nothing was touched", "PENDING_SANDBOX_CLEANUP (2)"])
+        .await;
     assert_eq!(sim.calls(Op::Destroy), 4);
 
     tokio::join!(deployment.ok("env delete sim --destroy-sandboxes --deadline 2m"), async {
-        deployment.until_row(&owed, ResourceState::Destroyed).await;
+        deployment.until_row(&pending, ResourceState::Destroyed).await;
         gate.open();
     });
     assert_eq!((sim.ids(), sim.calls(Op::Destroy)), (vec![others.clone()], 5));
@@ -35,17 +33,16 @@ async fn a_consented_delete_cuts_a_long_cooldown_short_and_touches_nothing_else(
     let retried = deployment.events("cleanup_retried").await;
     assert_eq!(
         retried.iter().map(|it| (&*it.resource_id, &*it.reason)).collect::<Vec<_>>(),
-        [(&*owed, "environment_deleted")]
+        [(&*pending, "environment_deleted")]
     );
-    deployment.cli("env get sim").await.fails_with(&["NOT_FOUND"]);
+    deployment.fails("env get sim", &["NOT_FOUND"]).await;
     deployment.ok("env create sim --provider sim").await;
 }
 
 #[tokio::test]
 async fn any_blocker_without_its_consent_refuses_the_delete_and_nothing_is_touched() {
-    let deployment = Deployment::with(LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
-    let owed = failed_teardown(&deployment, &sim, "sim").await;
+    let (deployment, sim) = Deployment::with_sim(LONG_COOLDOWN).await;
+    let pending = failed_cleanup(&deployment, &sim, "sim").await;
     let (leased, kept) =
         (deployment.acquire("sim").await, deployment.acquire("sim --reuse-key k").await);
     let template = deployment.ok(&format!("template capture {}", leased.id)).await;
@@ -63,7 +60,7 @@ async fn any_blocker_without_its_consent_refuses_the_delete_and_nothing_is_touch
         .iter()
         .map(|it| it["ids"][0].as_str().unwrap_or(""))
         .collect();
-    assert_eq!(listed, ["", &leased.id, &kept.sandbox_id, &owed.sandbox_id, &template]);
+    assert_eq!(listed, ["", &leased.id, &kept.sandbox_id, &pending.sandbox_id, &template]);
     assert_eq!(impact["warmPoolSandboxes"], "2");
 
     let request = DeleteEnvironmentRequest { name: "sim".into(), ..Default::default() };
@@ -72,7 +69,7 @@ async fn any_blocker_without_its_consent_refuses_the_delete_and_nothing_is_touch
     assert_eq!(refusal.get_details_precondition_failure().unwrap().violations.len(), 5);
 
     let all = "--revoke-leases --destroy-sandboxes --destroy-templates";
-    deployment.cli(&format!("env delete sim {all}")).await.fails_with(&["[PROTECTED]"]);
+    deployment.fails(&format!("env delete sim {all}"), &["[PROTECTED]"]).await;
     deployment.ok("env update sim --protected=false").await;
     let before = (deployment.ok("events --limit 1").await, sim.world().calls.len());
     for (missing, reason) in [
@@ -80,10 +77,7 @@ async fn any_blocker_without_its_consent_refuses_the_delete_and_nothing_is_touch
         ("--destroy-sandboxes", "[REUSABLE_SANDBOXES]"),
         ("--destroy-templates", "[TEMPLATES]"),
     ] {
-        deployment
-            .cli(&format!("env delete sim {}", all.replace(missing, "")))
-            .await
-            .fails_with(&[reason]);
+        deployment.fails(&format!("env delete sim {}", all.replace(missing, "")), &[reason]).await;
     }
     assert_eq!((deployment.ok("events --limit 1").await, sim.world().calls.len()), before);
 
@@ -94,21 +88,18 @@ async fn any_blocker_without_its_consent_refuses_the_delete_and_nothing_is_touch
 
 #[tokio::test]
 async fn a_delete_that_cannot_finish_says_so_in_time_and_finishes_by_itself() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     deployment.acquire("sim").await;
     sim.always(Op::Destroy, Behavior::Fail(Refusal::Credentials));
     let delete = "env delete sim --revoke-leases --destroy-sandboxes --deadline 5s";
-    deployment.cli(delete).await.fails_with(&[
-        "is DELETING",
-        "scripted failure",
-        "[PENDING_SANDBOX_CLEANUP]",
-    ]);
+    deployment
+        .fails(delete, &["is DELETING", "scripted failure", "[PENDING_SANDBOX_CLEANUP]"])
+        .await;
     sim.always(Op::Destroy, Behavior::Stall);
     let again = deployment.cli("env delete sim --deadline 5s").await;
     again.fails_with(&["is DELETING", "[PENDING_SANDBOX_CLEANUP]"]);
     for refused in ["lease acquire sim", "env update sim --warm-pool 1"] {
-        deployment.cli(refused).await.fails_with(&["ENVIRONMENT_DELETING"]);
+        deployment.fails(refused, &["ENVIRONMENT_DELETING"]).await;
     }
 
     sim.always(Op::Destroy, Behavior::Normal);
@@ -119,8 +110,7 @@ async fn a_delete_that_cannot_finish_says_so_in_time_and_finishes_by_itself() {
 
 #[tokio::test]
 async fn an_acquire_cannot_commit_between_a_deletes_check_and_its_change() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let mut database = deployment.database().await;
     let (acquire, delete) = ("lease acquire sim", "env delete sim");
     for (first, second) in [(acquire, delete), (delete, acquire)] {

@@ -71,18 +71,13 @@ async fn a_detached_command_gets_its_setting_untouched_and_faults_are_typed() {
     );
 
     deployment
-        .cli(&format!("exec {lease} --detach -- no-such-program"))
-        .await
-        .fails_with(&["PROGRAM_NOT_FOUND"]);
-    deployment
-        .cli(&format!("exec {lease} --detach --id ../x -- true"))
-        .await
-        .fails_with(&["exec_id"]);
+        .fails(&format!("exec {lease} --detach -- no-such-program"), &["PROGRAM_NOT_FOUND"])
+        .await;
+    deployment.fails(&format!("exec {lease} --detach --id ../x -- true"), &["exec_id"]).await;
     for command in ["attach", "signal"] {
         deployment
-            .cli(&format!("{command} {lease} nope"))
-            .await
-            .fails_with(&["no command nope", "NOT_FOUND"]);
+            .fails(&format!("{command} {lease} nope"), &["no command nope", "NOT_FOUND"])
+            .await;
     }
 }
 
@@ -117,10 +112,7 @@ async fn output_is_bounded_and_what_was_dropped_is_reported_as_a_gap() {
             TOTAL - 3
         ))
         .await;
-    until("it has ended", async || {
-        deployment.ok(&format!("execs {lease}")).await.contains("FINISHED")
-    })
-    .await;
+    deployment.until_prints(&format!("execs {lease}"), "FINISHED").await;
 
     let request = AttachExecRequest {
         lease_id: lease.clone(),
@@ -139,8 +131,7 @@ async fn output_is_bounded_and_what_was_dropped_is_reported_as_a_gap() {
 
 #[tokio::test]
 async fn output_is_exact_even_where_exec_is_not_binary_safe() {
-    let deployment = Deployment::start().await;
-    let local = deployment.local().await;
+    let (deployment, local) = Deployment::with_local("").await;
     let text_only =
         deployment.proxy("text", &local.worker.address, &[Capability::ExecBinarySafe]).await;
     deployment.register("text", &text_only.address).await;
@@ -229,6 +220,6 @@ async fn output_that_could_not_be_stored_is_never_passed_off_as_whole() {
     let (deployment, _local, lease) = leased().await;
     let script = "echo a; until chmod 444 $LEASEHOLD_EXEC/stdout.0; do :; done; head -c 7000000 /dev/zero && touch finished";
     deployment.ok(&format!("exec {lease} --detach --id job -- sh -c '{script}'")).await;
-    deployment.cli(&format!("attach {lease} job")).await.fails_with(&["EXEC_LOST"]);
+    deployment.fails(&format!("attach {lease} job"), &["EXEC_LOST"]).await;
     deployment.ok(&format!("exec {lease} -- test -e finished")).await;
 }

@@ -3,13 +3,12 @@
 use leasehold_client::v1::*;
 use sqlx::Executor;
 
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
 use crate::harness::{Deployment, Process, until};
 
 #[tokio::test]
 async fn a_leases_life_is_on_record_with_who_and_why() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let (lease, _other) = (deployment.acquire("sim").await, deployment.acquire("sim").await);
     deployment.ok(&format!("lease release {} --wait", lease.id)).await;
 
@@ -63,10 +62,7 @@ async fn a_follower_gets_an_event_that_commits_after_a_later_one() {
     );
     until("it is printed", async || resumed.log().contains("written_first")).await;
     assert_eq!(resumed.log().lines().count(), 1);
-    deployment
-        .cli("events --follow --after 999999")
-        .await
-        .fails_with(&["after_cursor", "restored"]);
+    deployment.fails("events --follow --after 999999", &["after_cursor", "restored"]).await;
 }
 
 #[tokio::test]
@@ -97,7 +93,7 @@ async fn followers_on_two_replicas_get_every_event_once_and_in_one_order() {
         subjects
     }));
     let (_, seen) =
-        tokio::time::timeout(crate::harness::PATIENCE, async { tokio::join!(write, read) })
+        tokio::time::timeout(crate::harness::WAIT_TIMEOUT, async { tokio::join!(write, read) })
             .await
             .unwrap();
     assert_eq!(seen[0], seen[1]);
@@ -106,11 +102,10 @@ async fn followers_on_two_replicas_get_every_event_once_and_in_one_order() {
 
 #[tokio::test]
 async fn what_is_finished_is_pruned_and_nothing_else() {
-    let mut deployment = Deployment::with(LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim(LONG_COOLDOWN).await;
     let live = deployment.acquire("sim").await;
-    let owed = failed_teardown(&deployment, &sim, "sim").await;
-    let abandoned = failed_teardown(&deployment, &sim, "sim").await;
+    let pending = failed_cleanup(&deployment, &sim, "sim").await;
+    let abandoned = failed_cleanup(&deployment, &sim, "sim").await;
     deployment.ok(&format!("cleanup abandon {} --reason gone", abandoned.sandbox_id)).await;
     deployment.ok("env create brief --provider sim").await;
     let (remembered, finished) =
@@ -129,12 +124,9 @@ async fn what_is_finished_is_pruned_and_nothing_else() {
         sqlx::query_scalar::<_, i64>(left).fetch_one(&mut database).await.unwrap() == 1
     })
     .await;
-    deployment.cli(&format!("lease get {}", finished.id)).await.fails_with(&["NOT_FOUND"]);
-    deployment
-        .cli(&format!("sandbox get {}", finished.sandbox_id))
-        .await
-        .fails_with(&["NOT_FOUND"]);
+    deployment.fails(&format!("lease get {}", finished.id), &["NOT_FOUND"]).await;
+    deployment.fails(&format!("sandbox get {}", finished.sandbox_id), &["NOT_FOUND"]).await;
     let left: Vec<_> = deployment.sandboxes(&[]).await.into_iter().map(|it| it.id).collect();
-    assert_eq!(left, [abandoned.sandbox_id, owed.sandbox_id, live.sandbox_id]);
-    deployment.cli("lease acquire sim --request-id r1").await.fails_with(&["LEASE_ENDED"]);
+    assert_eq!(left, [abandoned.sandbox_id, pending.sandbox_id, live.sandbox_id]);
+    deployment.fails("lease acquire sim --request-id r1", &["LEASE_ENDED"]).await;
 }

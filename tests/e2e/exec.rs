@@ -12,8 +12,7 @@ use tokio::net::{TcpListener, UnixStream};
 use crate::harness::{Behavior, Deployment, Local, Op, Outcome, Process, reason, until};
 
 pub(crate) async fn leased() -> (Deployment, Local, String) {
-    let deployment = Deployment::start().await;
-    let local = deployment.local().await;
+    let (deployment, local) = Deployment::with_local("").await;
     let lease = deployment.acquire("local").await.id;
     (deployment, local, lease)
 }
@@ -39,17 +38,18 @@ async fn finish(mut output: ExecOutput) -> leasehold_client::Result<ExecResult> 
 #[tokio::test]
 async fn a_slow_reader_gets_every_byte_and_then_the_result() {
     let (deployment, _local, lease) = leased().await;
-    let mut seq = tokio::process::Command::from(
-        deployment.command(&format!("exec {lease} -- seq 1 2000000")),
-    );
-    let mut child = seq.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+    let line = format!("exec {lease} -- sh -c 'seq 1 2000000; echo done >&2; exit 3'");
+    let mut cli = tokio::process::Command::from(deployment.command(&line));
+    let mut child =
+        cli.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
     let (mut stdout, mut read) = (child.stdout.take().unwrap(), Vec::new());
     while (&mut stdout).take(50_000).read_to_end(&mut read).await.unwrap() > 0 {
         tokio::time::sleep(std::time::Duration::from_millis(2)).await;
     }
     let expected: String = (1..=2_000_000).map(|n| format!("{n}\n")).collect();
     assert!(read == expected.as_bytes(), "{} bytes of {}", read.len(), expected.len());
-    assert!(child.wait().await.unwrap().success());
+    let rest = child.wait_with_output().await.unwrap();
+    assert_eq!((rest.status.code(), &*rest.stderr), (Some(3), &b"done\n"[..]));
 }
 
 #[tokio::test]
@@ -175,9 +175,8 @@ async fn a_cwd_is_honoured_and_a_missing_program_or_cwd_is_a_typed_error() {
     assert_eq!(missing.code, Some(127));
     missing.fails_with(&["no-such-program", "PROGRAM_NOT_FOUND"]);
     deployment
-        .cli(&format!("exec {lease} --cwd nowhere -- pwd"))
-        .await
-        .fails_with(&["nowhere", "INVALID_ARGUMENT"]);
+        .fails(&format!("exec {lease} --cwd nowhere -- pwd"), &["nowhere", "INVALID_ARGUMENT"])
+        .await;
 }
 
 #[tokio::test]
@@ -272,7 +271,7 @@ async fn ctrl_c_reaches_the_command() {
 async fn the_end_of_a_lease_cuts_its_streams_on_every_replica() {
     let (mut deployment, _local, _) = leased().await;
     let other_replica = deployment.add_core().await;
-    // Kept running, so that it is not the teardown that ends the command.
+    // Kept running, so that it is not the cleanup that ends the command.
     let lease = deployment.acquire("local --reuse-key k").await.id;
     let (_input, output) =
         other_replica.exec(&lease, command(["sleep", "300"]), None).await.unwrap();
@@ -280,9 +279,8 @@ async fn the_end_of_a_lease_cuts_its_streams_on_every_replica() {
     assert_eq!(reason(finish(output).await), ErrorReason::LeaseEnded);
 
     deployment
-        .cli(&format!("exec {lease} -- true"))
-        .await
-        .fails_with(&["has ended (RELEASED)", "acquire a new one"]);
+        .fails(&format!("exec {lease} -- true"), &["has ended (RELEASED)", "acquire a new one"])
+        .await;
     let next = deployment.acquire("local --reuse-key k").await.id;
     until("the command is gone", async || sleepers(&deployment, &next).await == 0).await;
 }

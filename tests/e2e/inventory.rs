@@ -5,7 +5,7 @@ use std::process::Command;
 use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::{ErrorReason as Refusal, SandboxState, TemplateState};
 
-use crate::harness::backend::{Shape, Thing};
+use crate::harness::backend::{Resource, State};
 use crate::harness::{Behavior, Deployment, Op, Outcome, until};
 
 async fn reconcile(deployment: &Deployment) -> InventoryReport {
@@ -21,14 +21,13 @@ async fn reconcile(deployment: &Deployment) -> InventoryReport {
     reports[0].clone()
 }
 
-fn stranger(like: &Thing) -> Thing {
-    Thing { id: uuid::Uuid::new_v4().to_string(), ..like.clone() }
+fn stranger(like: &Resource) -> Resource {
+    Resource { id: uuid::Uuid::new_v4().to_string(), ..like.clone() }
 }
 
 #[tokio::test]
 async fn a_listing_alone_changes_nothing() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let deleted = deployment.acquire("sim").await;
     reconcile(&deployment).await;
     deployment.ok(&format!("lease release {} --wait", deleted.id)).await;
@@ -51,13 +50,12 @@ async fn a_listing_alone_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_sandbox_that_is_seen_again_is_owed_again() {
-    let deployment = Deployment::with("--inventory-interval 100ms").await;
-    let sim = deployment.simulated("sim").await;
+async fn a_sandbox_that_is_seen_again_goes_to_cleanup_again() {
+    let (deployment, sim) = Deployment::with_sim("--inventory-interval 100ms").await;
     let lease = deployment.acquire("sim").await;
-    let thing = sim.thing(&lease.sandbox_id).unwrap();
+    let resource = sim.resource(&lease.sandbox_id).unwrap();
     deployment.ok(&format!("lease release {} --wait", lease.id)).await;
-    sim.world().add(thing);
+    sim.world().add(resource);
     sim.until_empty().await;
     until("its row ends again", async || deployment.events("sandbox_destroyed").await.len() == 2)
         .await;
@@ -69,17 +67,18 @@ async fn of_three_pages_only_the_orphans_go_and_only_on_an_operators_word() {
     let sim = deployment.simulated_with("sim", |world| world.page_size = 2).await;
     let (mut orphans, mut innocent) = (Vec::new(), Vec::new());
     for _page in 0..3 {
-        let leased = sim.thing(&deployment.acquire("sim").await.sandbox_id).unwrap();
-        let foreign = Thing { deployment: uuid::Uuid::new_v4().to_string(), ..stranger(&leased) };
+        let leased = sim.resource(&deployment.acquire("sim").await.sandbox_id).unwrap();
+        let foreign =
+            Resource { deployment: uuid::Uuid::new_v4().to_string(), ..stranger(&leased) };
         let orphan = stranger(&leased);
         innocent.extend([leased.id, foreign.id.clone()]);
         orphans.push(orphan.id.clone());
         sim.world().add(foreign);
         sim.world().add(orphan);
     }
-    let template = Thing {
-        shape: Shape::Template(TemplateState::Ready),
-        ..stranger(&sim.thing(&innocent[0]).unwrap())
+    let template = Resource {
+        state: State::Template(TemplateState::Ready),
+        ..stranger(&sim.resource(&innocent[0]).unwrap())
     };
     orphans.push(template.id.clone());
     sim.world().add(template);
@@ -112,17 +111,16 @@ async fn of_three_pages_only_the_orphans_go_and_only_on_an_operators_word() {
 
 #[tokio::test]
 async fn with_a_grace_period_orphans_go_by_themselves() {
-    let deployment = Deployment::with("--inventory-interval 100ms --orphan-grace 300ms").await;
-    let sim = deployment.simulated("sim").await;
-    let leased = sim.thing(&deployment.acquire("sim").await.sandbox_id).unwrap();
+    let (deployment, sim) =
+        Deployment::with_sim("--inventory-interval 100ms --orphan-grace 300ms").await;
+    let leased = sim.resource(&deployment.acquire("sim").await.sandbox_id).unwrap();
     sim.world().add(stranger(&leased));
     until("the orphan is gone", async || sim.ids() == [&*leased.id]).await;
 }
 
 #[tokio::test]
 async fn a_sandbox_that_vanished_or_died_ends_its_lease_as_lost() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let mut leases = Vec::new();
     for _ in 0..3 {
         leases.push(deployment.acquire("sim").await);
@@ -147,8 +145,7 @@ async fn a_sandbox_that_vanished_or_died_ends_its_lease_as_lost() {
 
 #[tokio::test]
 async fn a_create_that_lands_during_an_inventory_keeps_its_lease() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let create = sim.gate(Op::Create, Behavior::HoldBefore);
     let lease = deployment.acquire("sim --no-wait").await;
     let listing = sim.gate(Op::List, Behavior::HoldAfter);
@@ -165,24 +162,23 @@ async fn a_create_that_lands_during_an_inventory_keeps_its_lease() {
 
 #[tokio::test]
 async fn evidence_about_a_row_that_has_changed_since_is_not_acted_on() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let first = deployment.acquire("sim --reuse-key k").await;
-    let thing = sim.thing(&first.sandbox_id).unwrap();
-    let things = std::mem::take(&mut sim.world().things);
+    let resource = sim.resource(&first.sandbox_id).unwrap();
+    let resources = std::mem::take(&mut sim.world().resources);
     let not_found = sim.gate(Op::Get, Behavior::HoldAfter);
     let (report, second) = tokio::join!(reconcile(&deployment), async {
         until("\"not found\" is on its way", async || {
             sim.calls(Op::Get) == 1 && sim.world().in_flight == 0
         })
         .await;
-        sim.world().things = things;
+        sim.world().resources = resources;
         deployment.ok(&format!("lease release {} --keep=running", first.id)).await;
         let second = deployment.acquire("sim --reuse-key k").await;
         not_found.open();
         second
     });
-    assert_eq!((report.lost, &second.sandbox_id), (0, &thing.id));
+    assert_eq!((report.lost, &second.sandbox_id), (0, &resource.id));
     assert_eq!(deployment.lease(&second.id).await.state(), LeaseState::Active);
 }
 
@@ -202,9 +198,8 @@ pub(crate) async fn back_up(deployment: &Deployment) -> impl AsyncFnOnce(&mut De
 }
 
 #[tokio::test]
-async fn after_a_restore_one_command_retires_the_pools_and_finds_what_the_ledger_forgot() {
-    let mut deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+async fn after_a_restore_one_command_cleans_up_the_pools_and_finds_what_the_ledger_forgot() {
+    let (mut deployment, _sim) = Deployment::with_sim("").await;
     deployment.ok("env create pooled --provider sim --warm-pool 1").await;
     let (survivor, released) = (deployment.acquire("sim").await, deployment.acquire("sim").await);
     until("the pool is full", async || {
@@ -231,17 +226,16 @@ async fn after_a_restore_one_command_retires_the_pools_and_finds_what_the_ledger
 
 #[tokio::test]
 async fn a_closed_account_can_be_given_up_so_that_its_provider_can_be_removed() {
-    let deployment = Deployment::with(crate::cleanup::LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim(crate::cleanup::LONG_COOLDOWN).await;
     sim.once(Op::Create, Behavior::Fail(Refusal::Transient));
     let unconfirmed = deployment.acquire("sim").await;
     deployment.ok("env delete sim --revoke-leases").await;
     sim.always(Op::List, Behavior::Fail(Refusal::Credentials));
 
     let give_up = "sandbox abandon-account sim main --reason closed";
-    deployment.cli(give_up).await.fails_with(&["IN_USE"]);
+    deployment.fails(give_up, &["IN_USE"]).await;
     deployment.ok(&format!("cleanup abandon {} --reason closed", unconfirmed.sandbox_id)).await;
-    deployment.cli("provider remove sim").await.fails_with(&["abandon-account"]);
+    deployment.fails("provider remove sim", &["abandon-account"]).await;
     deployment.ok(give_up).await;
     assert_eq!(deployment.events("account_abandoned").await[0].reason, "main: closed");
 

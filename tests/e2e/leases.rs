@@ -12,8 +12,7 @@ use crate::harness::{Behavior, Deployment, Op, reason, request, time, until};
 
 #[tokio::test]
 async fn the_row_is_committed_before_the_provider_hears_of_it() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let gate = sim.gate(Op::Create, Behavior::HoldBefore);
     let lease = deployment.acquire("sim --no-wait --holder me --label team=a").await;
     sim.until_calls(Op::Create, 1).await;
@@ -21,9 +20,8 @@ async fn the_row_is_committed_before_the_provider_hears_of_it() {
     let heard_of = sim.world().calls[0].id.clone();
     assert_eq!(deployment.row(&heard_of).await.state(), ResourceState::Creating);
     deployment
-        .cli(&format!("exec {} -- true", lease.id))
-        .await
-        .fails_with(&["LEASE_NOT_ACTIVE", "WaitLease"]);
+        .fails(&format!("exec {} -- true", lease.id), &["LEASE_NOT_ACTIVE", "WaitLease"])
+        .await;
 
     gate.open();
     deployment.ok(&format!("lease wait {}", lease.id)).await;
@@ -42,8 +40,7 @@ async fn the_row_is_committed_before_the_provider_hears_of_it() {
 
 #[tokio::test]
 async fn five_lost_replies_to_a_create_make_one_sandbox() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     (0..5).for_each(|_| sim.once(Op::Create, Behavior::LoseReply));
     let lease = deployment.acquire("sim").await;
     assert_eq!((sim.calls(Op::Create), sim.ids()), (6, vec![lease.sandbox_id.clone()]));
@@ -55,17 +52,16 @@ async fn five_lost_replies_to_a_create_make_one_sandbox() {
 async fn a_create_is_never_repeated_to_a_provider_that_is_not_idempotent() {
     let deployment = Deployment::start().await;
     let sim =
-        deployment.simulated_with("sim", |world| world.lacking(Capability::IdempotentCreate)).await;
+        deployment.simulated_with("sim", |world| world.disable(Capability::IdempotentCreate)).await;
     sim.once(Op::Create, Behavior::LoseReply);
-    deployment.cli("lease acquire sim").await.fails_with(&["PROVIDER_UNAVAILABLE"]);
+    deployment.fails("lease acquire sim", &["PROVIDER_UNAVAILABLE"]).await;
     sim.until_empty().await;
     assert_eq!(sim.calls(Op::Create), 1);
 }
 
 #[tokio::test]
-async fn a_failed_acquire_gives_the_providers_reason_and_is_owed_a_teardown() {
-    let deployment = Deployment::with("--acquire-attempts 3").await;
-    let sim = deployment.simulated("sim").await;
+async fn a_failed_acquire_gives_the_providers_reason_and_goes_to_cleanup() {
+    let (deployment, sim) = Deployment::with_sim("--acquire-attempts 3").await;
     let table = [
         (Refusal::Quota, ErrorReason::ProviderQuota, 1),
         (Refusal::BadConfig, ErrorReason::InvalidConfig, 1),
@@ -91,19 +87,15 @@ async fn a_failed_acquire_gives_the_providers_reason_and_is_owed_a_teardown() {
 
 #[tokio::test]
 async fn an_acquire_that_takes_too_long_fails() {
-    let deployment = Deployment::with("--acquire-timeout 500ms --acquire-attempts 1000").await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) =
+        Deployment::with_sim("--acquire-timeout 500ms --acquire-attempts 1000").await;
     sim.always(Op::Create, Behavior::Fail(Refusal::Transient));
-    deployment
-        .cli("lease acquire sim")
-        .await
-        .fails_with(&["not ready in time", "PROVIDER_TIMEOUT"]);
+    deployment.fails("lease acquire sim", &["not ready in time", "PROVIDER_TIMEOUT"]).await;
 }
 
 #[tokio::test]
 async fn a_request_id_gives_one_lease_on_any_replica_even_while_the_first_is_in_flight() {
-    let mut deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim("").await;
     // So that a twin which is taken for a new request is refused.
     deployment.ok("env update sim --max-sandboxes 1").await;
     let clients = [deployment.client.clone(), deployment.add_core().await];
@@ -143,19 +135,16 @@ async fn a_request_id_gives_one_lease_on_any_replica_even_while_the_first_is_in_
 
 #[tokio::test]
 async fn a_repeat_is_answered_while_the_worker_is_frozen() {
-    let deployment = Deployment::start().await;
-    let mut sim = deployment.simulated("sim").await;
+    let (deployment, mut sim) = Deployment::with_sim("").await;
     let first = deployment.acquire("sim --request-id r1").await;
     sim.worker.process.signal(Signal::STOP);
-    until("the core notices", async || deployment.ok("provider list").await.contains("no worker"))
-        .await;
+    deployment.until_prints("provider list", "no worker").await;
     assert_eq!(deployment.acquire("sim --request-id r1").await.id, first.id);
 }
 
 #[tokio::test]
 async fn an_acquire_goes_by_what_another_replica_has_just_changed() {
-    let mut deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (mut deployment, _sim) = Deployment::with_sim("").await;
     let other = deployment.add_core().await;
     let acquire = async |seconds| {
         let ttl = Some(prost_types::Duration { seconds, nanos: 0 });
@@ -179,16 +168,11 @@ async fn an_acquire_goes_by_what_another_replica_has_just_changed() {
 }
 
 #[tokio::test]
-async fn a_refusal_before_the_commit_owes_nothing_and_leaves_the_request_id_unused() {
-    let deployment = Deployment::start().await;
-    let mut sim = deployment.simulated("sim").await;
+async fn a_refusal_before_the_commit_needs_no_cleanup_and_leaves_the_request_id_unused() {
+    let (deployment, mut sim) = Deployment::with_sim("").await;
     sim.worker.process.kill();
-    until("the core notices", async || deployment.ok("provider list").await.contains("no worker"))
-        .await;
-    deployment
-        .cli("lease acquire sim --request-id r1")
-        .await
-        .fails_with(&["WORKER_NOT_READY", "start one"]);
+    deployment.until_prints("provider list", "no worker").await;
+    deployment.fails("lease acquire sim --request-id r1", &["WORKER_NOT_READY", "start one"]).await;
     assert_eq!(deployment.sandboxes(&[]).await, []);
 
     sim.worker.revive().await;
@@ -198,22 +182,19 @@ async fn a_refusal_before_the_commit_owes_nothing_and_leaves_the_request_id_unus
 
 #[tokio::test]
 async fn a_caller_who_goes_away_does_not_cancel_the_lease() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let gate = sim.gate(Op::Create, Behavior::HoldBefore);
     let mut leases = deployment.client.leases();
     tokio::select! {
         answer = leases.acquire_lease(request("sim")) => panic!("{answer:?}"),
         () = sim.until_calls(Op::Create, 1) => gate.open(),
     }
-    until("the lease is active", async || deployment.ok("lease list").await.contains("ACTIVE"))
-        .await;
+    deployment.until_prints("lease list", "ACTIVE").await;
 }
 
 #[tokio::test]
 async fn a_renewal_at_the_deadline_holds_or_is_refused_whole_and_a_restart_changes_neither() {
-    let mut deployment = Deployment::with("--outage-threshold 1h").await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim("--outage-threshold 1h").await;
     let (renewed, expired) = (deployment.acquire("sim").await, deployment.acquire("sim").await);
     let mut database = deployment.database().await;
     let fall_due = |lease: &Lease| {
@@ -232,10 +213,7 @@ async fn a_renewal_at_the_deadline_holds_or_is_refused_whole_and_a_restart_chang
     // The expiry first.
     fall_due(&expired).execute(&mut database).await.unwrap();
     assert_eq!(deployment.until_ended(&expired).await.end_reason(), EndReason::Expired);
-    deployment
-        .cli(&format!("lease renew {}", expired.id))
-        .await
-        .fails_with(&["EXPIRED", "LEASE_ENDED"]);
+    deployment.fails(&format!("lease renew {}", expired.id), &["EXPIRED", "LEASE_ENDED"]).await;
 
     deployment.crash_core().await;
     let after = deployment.lease(&renewed.id).await;
@@ -255,8 +233,7 @@ async fn a_renewal_at_the_deadline_holds_or_is_refused_whole_and_a_restart_chang
 
 #[tokio::test]
 async fn of_many_renewals_around_the_deadline_each_holds_or_is_refused() {
-    let deployment = Deployment::with("--outage-threshold 1h").await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("--outage-threshold 1h").await;
     // The first renews long before its deadline, and the last only after its end.
     let race = async |n: u64| {
         let mut leases = deployment.client.leases();
@@ -306,16 +283,12 @@ async fn no_renewal_passes_the_margin_before_the_hard_deadline() {
     assert_eq!(life, Duration::from_secs(900));
     deployment.ok(&format!("lease renew {} --ttl 1h", lease.id)).await;
     assert_eq!(deployment.lease(&lease.id).await.expire_time, lease.max_expire_time);
-    deployment
-        .cli("lease acquire sim --min-lifetime 1h")
-        .await
-        .fails_with(&["min_lifetime", "15m"]);
+    deployment.fails("lease acquire sim --min-lifetime 1h", &["min_lifetime", "15m"]).await;
 }
 
 #[tokio::test]
 async fn a_guard_renews_its_lease_and_releases_it_when_dropped() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let short =
         AcquireLeaseRequest { ttl: Duration::from_secs(4).try_into().ok(), ..request("sim") };
     let guard = deployment.client.acquire(short.clone()).await.unwrap();
@@ -333,8 +306,7 @@ async fn a_guard_renews_its_lease_and_releases_it_when_dropped() {
 
 #[tokio::test]
 async fn a_holders_leases_are_released_together_and_nobody_elses() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     deployment.ok("env create sim --provider sim --tenant other").await;
     let mine =
         [deployment.acquire("sim --holder me").await, deployment.acquire("sim --holder me").await];
@@ -350,8 +322,7 @@ async fn a_holders_leases_are_released_together_and_nobody_elses() {
 
 #[tokio::test]
 async fn lists_filter_and_page_newest_first() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let mut ids = Vec::new();
     for n in 0..5 {
         ids.insert(
@@ -386,8 +357,7 @@ async fn lists_filter_and_page_newest_first() {
 
 #[tokio::test]
 async fn a_guard_that_takes_over_late_in_a_ttl_renews_in_time() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim --ttl 1h").await;
     let _guard = deployment
         .client

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use sqlx::PgConnection;
 use tonic::{Code, Status, Streaming};
 
-use crate::harness::{Behavior, Deployment, Gate, Op, PATIENCE, reason, request, until};
+use crate::harness::{Behavior, Deployment, Gate, Op, WAIT_TIMEOUT, reason, request, until};
 
 /// The limit that a call met.
 #[track_caller]
@@ -53,8 +53,7 @@ async fn streams_are_limited_for_each_tenant_and_in_all_and_an_ended_one_makes_r
 #[tokio::test]
 async fn renewals_expiry_and_cleanup_go_on_while_every_other_call_is_shed() {
     let flags = "--max-tenant-requests 6 --max-tenant-streams 1 --database-connections 4";
-    let deployment = Deployment::with(flags).await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim(flags).await;
     let client = deployment.client_of("default", "admin").await;
     let (renewed, expiring) = (deployment.acquire("sim").await, deployment.acquire("sim").await);
 
@@ -142,8 +141,7 @@ async fn a_quick_call_has_a_deadline_although_its_caller_set_none_and_a_stream_h
 
 #[tokio::test]
 async fn a_message_has_a_limit_and_a_page_of_large_items_stays_under_it() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let huge = AcquireLeaseRequest { holder: "x".repeat(4 << 20), ..request("sim") };
     assert_eq!(
         deployment.client.leases().acquire_lease(huge).await.unwrap_err().code(),
@@ -164,8 +162,7 @@ async fn a_message_has_a_limit_and_a_page_of_large_items_stays_under_it() {
 
 #[tokio::test]
 async fn on_sigterm_a_replica_takes_nothing_new_and_finishes_what_it_has() {
-    let mut deployment = Deployment::with("--drain-timeout 1h").await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim("--drain-timeout 1h").await;
     let gate = sim.gate(Op::Create, Behavior::HoldBefore);
     let mut leases = deployment.client.leases();
     let acquiring = tokio::spawn(async move { leases.acquire_lease(request("sim")).await });
@@ -187,8 +184,7 @@ async fn on_sigterm_a_replica_takes_nothing_new_and_finishes_what_it_has() {
 
 #[tokio::test]
 async fn what_outlasts_the_drain_is_told_why_and_a_detached_command_goes_on() {
-    let mut deployment = Deployment::with("--drain-timeout 100ms").await;
-    let _local = deployment.local().await;
+    let (mut deployment, _local) = Deployment::with_local("--drain-timeout 100ms").await;
     let lease = deployment.acquire("local").await;
     let script = "echo early; until test -e go; do sleep 0.05; done; echo late";
     let start = StartExecRequest {
@@ -206,7 +202,7 @@ async fn what_outlasts_the_drain_is_told_why_and_a_detached_command_goes_on() {
     output.message().await.unwrap();
 
     deployment.cores[0].signal(Signal::TERM);
-    let end = tokio::time::timeout(PATIENCE, output.message()).await.unwrap();
+    let end = tokio::time::timeout(WAIT_TIMEOUT, output.message()).await.unwrap();
     assert_eq!(reason(end), ErrorReason::ShuttingDown);
     assert!(deployment.cores[0].exit().await.success());
     deployment.revive_core(0).await;

@@ -3,7 +3,7 @@
 use leasehold_client::v1::{EventFilter, ListEventsRequest};
 use serde_json::Value;
 
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
 use crate::harness::{Deployment, until};
 
 /// A flag, and the field that it filters by with the value that it wants.
@@ -73,7 +73,7 @@ async fn every_filter_and_pair_of_filters_pages_through_just_what_matches() {
             deployment.ok(&format!("lease release {id} --wait {}", ["", "--keep"][n % 5])).await;
         }
     }
-    let owed = failed_teardown(&deployment, &sim, "sim").await;
+    let pending = failed_cleanup(&deployment, &sim, "sim").await;
 
     let scope = [("--tenant b", "/tenant", "b"), ("--env other", "/environment", "other")];
     let of_leases = [
@@ -91,11 +91,11 @@ async fn every_filter_and_pair_of_filters_pages_through_just_what_matches() {
     ];
     check(&deployment, "sandbox list", "sandboxes", &[&scope[..], &of_sandboxes].concat()).await;
     let (lease, sandbox) =
-        (format!("--lease {}", owed.id), format!("--sandbox {}", owed.sandbox_id));
+        (format!("--lease {}", pending.id), format!("--sandbox {}", pending.sandbox_id));
     let of_events = [
         ("--type lease_ended", "/type", "lease_ended"),
-        (&*lease, "/leaseId", &*owed.id),
-        (&*sandbox, "/resourceId", &*owed.sandbox_id),
+        (&*lease, "/leaseId", &*pending.id),
+        (&*sandbox, "/resourceId", &*pending.sandbox_id),
     ];
     check(&deployment, "events", "events", &[&scope[..], &of_events].concat()).await;
     check(

@@ -6,7 +6,7 @@ use std::process::Command;
 use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::ErrorReason as Refusal;
 
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
 use crate::dev::Home;
 use crate::harness::{Behavior, Deployment, Op, Outcome, until};
 
@@ -95,14 +95,14 @@ async fn the_runbook_works_with_grpcurl_alone() {
         Deployment::with(&format!("{LONG_COOLDOWN} --attempt-cap 1 --stuck-cooldown 30m")).await;
     let sim = deployment.simulated("cloud").await;
     deployment.ok("env create builds --provider cloud").await;
-    let mut owed = Vec::new();
+    let mut pending = Vec::new();
     for _ in 0..3 {
-        owed.push(failed_teardown(&deployment, &sim, "builds").await.sandbox_id);
+        pending.push(failed_cleanup(&deployment, &sim, "builds").await.sandbox_id);
     }
-    let report = runbook(&deployment, "What is stuck", &owed[0]).await;
+    let report = runbook(&deployment, "What is stuck", &pending[0]).await;
     for part in [
         "\"stuck\": \"3\"",
-        &owed[2],
+        &pending[2],
         "WAITING_FOR_COOLDOWN",
         "scripted failure",
         "\"number\": 1",
@@ -111,17 +111,17 @@ async fn the_runbook_works_with_grpcurl_alone() {
         assert!(report.contains(part), "no {part} in {report}");
     }
 
-    runbook(&deployment, "Abandon", &owed[0]).await;
-    assert_eq!(deployment.row(&owed[0]).await.state(), ResourceState::Abandoned);
+    runbook(&deployment, "Abandon", &pending[0]).await;
+    assert_eq!(deployment.row(&pending[0]).await.state(), ResourceState::Abandoned);
     sim.once(Op::Destroy, Behavior::Fail(Refusal::Transient));
-    let retried = runbook(&deployment, "Retry", &owed[1]).await;
+    let retried = runbook(&deployment, "Retry", &pending[1]).await;
     assert_eq!(
         (retried.matches("OUTCOME_FAILED").count(), retried.matches("OUTCOME_GONE").count()),
         (1, 2)
     );
-    sim.vanish(&owed[0]);
+    sim.vanish(&pending[0]);
 
-    failed_teardown(&deployment, &sim, "builds").await;
+    failed_cleanup(&deployment, &sim, "builds").await;
     deployment.acquire("builds").await;
     deployment.ok("env update builds --protected").await;
     assert_eq!(runbook(&deployment, "Delete", "").await.matches("BLOCKER_KIND").count(), 3);
@@ -146,7 +146,7 @@ async fn the_runbook_works_with_grpcurl_alone() {
             .contains(&forgotten.sandbox_id)
     );
     until("both are gone", async || {
-        [&used, &forgotten].iter().all(|it| sim.thing(&it.sandbox_id).is_none())
+        [&used, &forgotten].iter().all(|it| sim.resource(&it.sandbox_id).is_none())
     })
     .await;
 }

@@ -10,8 +10,8 @@ use crate::harness::{Deployment, time, until};
 
 #[tokio::test]
 async fn nothing_expires_while_the_only_replica_drains() {
-    let mut deployment = Deployment::with("--outage-threshold 1s --drain-timeout 8s").await;
-    let _local = deployment.local().await;
+    let (mut deployment, _local) =
+        Deployment::with_local("--outage-threshold 1s --drain-timeout 8s").await;
     let busy = deployment.acquire("local").await;
     let _holds_up_the_drain =
         deployment.client.exec(&busy.id, command(["sleep", "300"]), None).await.unwrap();
@@ -33,8 +33,7 @@ const AN_HOUR_PASSES: &str = "
 
 #[tokio::test]
 async fn an_outage_touches_no_lease_before_it_is_due_and_spares_only_those_that_were_live() {
-    let mut deployment = Deployment::with("--outage-threshold 30m").await;
-    let _sim = deployment.simulated("sim").await;
+    let (mut deployment, _sim) = Deployment::with_sim("--outage-threshold 30m").await;
     let [lapsed, live, far] = [
         deployment.acquire("sim --ttl 10m").await,
         deployment.acquire("sim --ttl 10m").await,
@@ -68,8 +67,7 @@ async fn an_outage_touches_no_lease_before_it_is_due_and_spares_only_those_that_
 async fn a_backlog_of_leases_after_an_outage_is_not_a_second_outage() {
     let count =
         std::env::var("LEASEHOLD_TEST_LEASES").map_or(5_000, |it| it.parse::<i32>().unwrap());
-    let mut deployment = Deployment::with("--outage-threshold 20s").await;
-    let _sim = deployment.simulated("sim").await;
+    let (mut deployment, _sim) = Deployment::with_sim("--outage-threshold 20s").await;
     let model = deployment.acquire("sim --ttl 10m").await;
     deployment.cores[0].kill();
     let mut database = deployment.database().await;

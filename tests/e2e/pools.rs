@@ -38,8 +38,7 @@ async fn stampede(
 
 #[tokio::test]
 async fn a_hundred_acquires_through_two_replicas_share_ten_warm_sandboxes_and_none_twice() {
-    let mut deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim("").await;
     let clients = [deployment.client.clone(), deployment.add_core().await];
     deployment.ok("env update sim --warm-pool 10").await;
     let warm = until_pooled(&deployment, 10).await;
@@ -64,8 +63,7 @@ async fn a_hundred_acquires_through_two_replicas_share_ten_warm_sandboxes_and_no
 
 #[tokio::test]
 async fn a_pool_follows_its_size_and_config_and_takes_no_used_sandbox_back() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     deployment.ok("env update sim --warm-pool 3").await;
     let first = until_pooled(&deployment, 3).await;
     deployment.ok("env update sim --warm-pool 2").await;
@@ -80,7 +78,7 @@ async fn a_pool_follows_its_size_and_config_and_takes_no_used_sandbox_back() {
 
     let lease = deployment.acquire("sim").await;
     deployment.ok(&format!("lease release {} --wait", lease.id)).await;
-    assert!(lease.origin() == Origin::Pool && sim.thing(&lease.sandbox_id).is_none());
+    assert!(lease.origin() == Origin::Pool && sim.resource(&lease.sandbox_id).is_none());
     assert_eq!(
         deployment.acquire("sim --reuse-key k --min-lifetime 6d23h55m").await.origin(),
         Origin::Created,
@@ -90,8 +88,7 @@ async fn a_pool_follows_its_size_and_config_and_takes_no_used_sandbox_back() {
 
 #[tokio::test]
 async fn a_pool_backs_off_while_creates_fail_and_fills_when_they_work() {
-    let deployment = Deployment::with("--cooldown 200ms --max-cooldown 800ms").await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("--cooldown 200ms --max-cooldown 800ms").await;
     sim.always(Op::Create, Behavior::Fail(Refusal::Quota));
     deployment.ok("env update sim --warm-pool 4").await;
     sim.until_calls(Op::Create, 4 + 3).await;
@@ -114,9 +111,8 @@ async fn a_pool_backs_off_while_creates_fail_and_fills_when_they_work() {
 }
 
 #[tokio::test]
-async fn quotas_are_exact_under_concurrency_and_count_what_is_owed() {
-    let mut deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+async fn quotas_are_exact_under_concurrency_and_count_pending_cleanups() {
+    let (mut deployment, sim) = Deployment::with_sim("").await;
     let clients = [deployment.client.clone(), deployment.add_core().await];
     deployment.ok("env create small --provider sim --max-sandboxes 5").await;
     let granted = async |environments: &[&str]| {
@@ -137,9 +133,8 @@ async fn quotas_are_exact_under_concurrency_and_count_what_is_owed() {
     sim.always(Op::Destroy, Behavior::HoldBefore(gate.clone()));
     deployment.release(&leases[0]).await;
     deployment
-        .cli("lease acquire sim")
-        .await
-        .fails_with(&["the tenant default has 12 of its 12", "cleanup list"]);
+        .fails("lease acquire sim", &["the tenant default has 12 of its 12", "cleanup list"])
+        .await;
     gate.open();
     deployment.until_row(&leases[0].sandbox_id, ResourceState::Destroyed).await;
 

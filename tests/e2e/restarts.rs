@@ -92,8 +92,7 @@ async fn it_settles_wherever_the_worker_is_killed() {
 
 #[tokio::test]
 async fn it_settles_if_the_core_is_killed_between_a_commit_and_the_call_that_follows() {
-    let mut deployment = Deployment::with(SHORT_CLAIMS).await;
-    let mut sim = deployment.simulated("sim").await;
+    let (mut deployment, mut sim) = Deployment::with_sim(SHORT_CLAIMS).await;
     let released = deployment.acquire("sim").await;
     let gate = sim.gate(Op::Create, Behavior::HoldUnread);
     let acquiring = deployment.acquire("sim --no-wait").await;
@@ -110,8 +109,7 @@ async fn it_settles_if_the_core_is_killed_between_a_commit_and_the_call_that_fol
 
 #[tokio::test]
 async fn a_replica_that_wakes_past_its_claim_has_its_create_refused_and_its_writes_ignored() {
-    let mut deployment = Deployment::with(SHORT_CLAIMS).await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim(SHORT_CLAIMS).await;
     let unread = sim.gate(Op::Create, Behavior::HoldUnread);
     let late = deployment.acquire("sim --no-wait").await;
     sim.until_calls(Op::Create, 1).await;
@@ -150,8 +148,7 @@ async fn a_replica_that_wakes_past_its_claim_has_its_create_refused_and_its_writ
 
 #[tokio::test]
 async fn a_live_replica_keeps_its_claim_and_a_stopping_one_hands_it_back() {
-    let mut deployment = Deployment::with("--claim-ttl 1h").await;
-    let sim = deployment.simulated("sim").await;
+    let (mut deployment, sim) = Deployment::with_sim("--claim-ttl 1h").await;
     let lease = deployment.acquire("sim").await;
     let _never = sim.gate(Op::Destroy, Behavior::HoldBefore);
     deployment.release(&lease).await;
@@ -166,8 +163,7 @@ async fn a_live_replica_keeps_its_claim_and_a_stopping_one_hands_it_back() {
 
 #[tokio::test]
 async fn a_claim_is_renewed_for_as_long_as_its_call_takes() {
-    let deployment = Deployment::with("--claim-ttl 3s").await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("--claim-ttl 3s").await;
     sim.once(Op::Create, Behavior::Slowly(Duration::from_secs(5), Box::default()));
     deployment.acquire("sim").await;
     assert_eq!(sim.calls(Op::Create), 1);
@@ -175,16 +171,12 @@ async fn a_claim_is_renewed_for_as_long_as_its_call_takes() {
 
 #[tokio::test]
 async fn after_postgres_was_down_for_longer_than_every_ttl_holders_can_renew() {
-    let deployment = Deployment::with("--outage-threshold 1s").await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("--outage-threshold 1s").await;
     let (renewed, forgotten) =
         (deployment.acquire("sim --ttl 5s").await, deployment.acquire("sim --ttl 5s").await);
     deployment.postgres.crash().await.unwrap();
 
-    deployment
-        .cli("lease acquire sim")
-        .await
-        .fails_with(&["DATABASE_UNAVAILABLE", "check that it runs"]);
+    deployment.fails("lease acquire sim", &["DATABASE_UNAVAILABLE", "check that it runs"]).await;
     assert_eq!(sim.calls(Op::Create), 2, "nothing is created without the ledger");
     until("both are long due", async || {
         SystemTime::now() > time(forgotten.expire_time) + Duration::from_secs(1)
@@ -236,8 +228,7 @@ async fn replicas_that_start_together_migrate_once_and_a_newer_schema_is_refused
 
 #[tokio::test]
 async fn a_replica_works_on_when_a_newer_one_adds_columns() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let live = async || {
         let lease = deployment.acquire("sim").await;
         deployment.ok(&format!("lease renew {}", lease.id)).await;

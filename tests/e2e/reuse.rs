@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::{Capability, ErrorReason as Refusal, SandboxState};
 
-use crate::harness::backend::Shape;
+use crate::harness::backend::State;
 use crate::harness::{Behavior, Deployment, Op, time, until};
 
 /// The id of a sandbox that is kept, stopped, under this key of `sim`.
@@ -17,8 +17,7 @@ async fn kept(deployment: &Deployment, key: &str) -> String {
 
 #[tokio::test]
 async fn a_kept_sandbox_comes_back_with_its_files_and_if_kept_running_its_processes() {
-    let deployment = Deployment::start().await;
-    let mut local = deployment.local().await;
+    let (deployment, mut local) = Deployment::with_local("").await;
     for (mode, survivors) in [("stopped", 0), ("running", 1)] {
         deployment
             .ok(&format!(
@@ -37,13 +36,12 @@ async fn a_kept_sandbox_comes_back_with_its_files_and_if_kept_running_its_proces
         assert_eq!(deployment.ok(&format!("exec {} -- cat file", lease.id)).await, "work");
         assert_eq!(crate::exec::sleepers(&deployment, &lease.id).await, survivors);
     }
-    deployment.cli("run --reuse-key other -- cat file").await.fails_with(&["No such file"]);
+    deployment.fails("run --reuse-key other -- cat file", &["No such file"]).await;
 }
 
 #[tokio::test]
 async fn a_key_belongs_to_one_environment_and_one_lease_at_a_time() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     deployment.ok("env create other --provider sim").await;
     let lines = ["lease acquire sim --reuse-key k"; 8];
     let outcomes = futures::future::join_all(lines.map(|line| deployment.cli(line))).await;
@@ -63,19 +61,14 @@ async fn keeping_needs_a_key_and_stopping_a_provider_that_can() {
         deployment.simulated_with("sim", |world| world.withheld = vec![Capability::Stop]).await;
     let (keyless, keyed) =
         (deployment.acquire("sim").await, deployment.acquire("sim --reuse-key k").await);
-    deployment
-        .cli(&format!("lease release {} --keep", keyless.id))
-        .await
-        .fails_with(&["reuse_key"]);
+    deployment.fails(&format!("lease release {} --keep", keyless.id), &["reuse_key"]).await;
     for line in [
         &format!("lease release {} --keep", keyed.id),
         "lease acquire sim --reuse-key j --on-expiry stopped",
     ] {
-        deployment.cli(line).await.fails_with(&[
-            "provider sim",
-            "capability STOP",
-            "CAPABILITY_UNSUPPORTED",
-        ]);
+        deployment
+            .fails(line, &["provider sim", "capability STOP", "CAPABILITY_UNSUPPORTED"])
+            .await;
     }
     assert_eq!(deployment.sandboxes(&[ResourceState::Leased]).await.len(), 2);
     deployment.ok(&format!("lease release {} --keep=running", keyed.id)).await;
@@ -83,8 +76,7 @@ async fn keeping_needs_a_key_and_stopping_a_provider_that_can() {
 
 #[tokio::test]
 async fn a_sandbox_is_kept_on_expiry_and_ends_after_its_keep_duration_or_by_its_key() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let expiring = deployment
         .ok("lease acquire sim --reuse-key expiring --on-expiry stopped --ttl 200ms")
         .await;
@@ -92,23 +84,20 @@ async fn a_sandbox_is_kept_on_expiry_and_ends_after_its_keep_duration_or_by_its_
     assert_eq!(expiring.on_expiry(), KeepMode::Stopped);
     let id = expiring.sandbox_id;
     deployment.until_row(&id, ResourceState::Idle).await;
-    assert_eq!(sim.thing(&id).unwrap().shape, Shape::Sandbox(SandboxState::Stopped));
+    assert_eq!(sim.resource(&id).unwrap().state, State::Sandbox(SandboxState::Stopped));
 
     deployment.ok("env update sim --keep-duration 300ms").await;
     let brief = kept(&deployment, "brief").await;
-    until("the brief one is gone", async || sim.thing(&brief).is_none()).await;
+    until("the brief one is gone", async || sim.resource(&brief).is_none()).await;
 
     assert!(deployment.ok("sandbox list --state idle --reuse-key expiring").await.contains(&id));
     deployment.ok("sandbox destroy --env sim --reuse-key expiring --wait").await;
     assert!(sim.ids().is_empty());
-    deployment
-        .cli("sandbox destroy --env sim --reuse-key expiring")
-        .await
-        .fails_with(&["NOT_FOUND"]);
+    deployment.fails("sandbox destroy --env sim --reuse-key expiring", &["NOT_FOUND"]).await;
 }
 
 #[tokio::test]
-async fn a_kept_sandbox_outlasts_every_change_to_its_environment_unless_that_retires_it() {
+async fn a_kept_sandbox_outlasts_every_change_to_its_environment_without_retire_kept() {
     let deployment = Deployment::start().await;
     let keys = ["k1", "k2"].map(|key| (key.into(), "main".into()));
     let sim = deployment.simulated_with("sim", |world| world.keys = keys.into()).await;
@@ -140,12 +129,11 @@ async fn a_kept_sandbox_outlasts_every_change_to_its_environment_unless_that_ret
 
 #[tokio::test]
 async fn a_release_can_keep_a_sandbox_under_a_new_key_that_is_free() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let taken = kept(&deployment, "taken").await;
     let lease = deployment.acquire("sim").await;
     let keep = |key| format!("lease release {} --keep --reuse-key {key} --wait", lease.id);
-    deployment.cli(&keep("taken")).await.fails_with(&["REUSE_KEY_BUSY", "lives on"]);
+    deployment.fails(&keep("taken"), &["REUSE_KEY_BUSY", "lives on"]).await;
     assert_eq!(deployment.lease(&lease.id).await.state(), LeaseState::Active);
 
     for _ in 0..2 {
@@ -157,16 +145,14 @@ async fn a_release_can_keep_a_sandbox_under_a_new_key_that_is_free() {
     let gone = deployment.acquire("sim").await;
     deployment.release(&gone).await;
     deployment
-        .cli(&format!("lease release {} --keep --reuse-key late", gone.id))
-        .await
-        .fails_with(&["not kept"]);
+        .fails(&format!("lease release {} --keep --reuse-key late", gone.id), &["not kept"])
+        .await;
 }
 
 #[tokio::test]
 async fn a_resume_starts_recovers_or_replaces_as_the_sandboxs_state_calls_for() {
     use SandboxState::*;
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let table = [
         (Some(Running), "", Origin::Resumed, ""),
         (Some(Stopped), "", Origin::Resumed, ""),
@@ -184,7 +170,7 @@ async fn a_resume_starts_recovers_or_replaces_as_the_sandboxs_state_calls_for() 
         assert_eq!((lease.origin(), &*lease.replace_reason), (origin, replace_reason), "{state:?}");
         assert_eq!(lease.recover_time.is_some(), state == Some(Recoverable));
         assert_eq!(lease.sandbox_id == id, origin == Origin::Resumed);
-        assert_eq!(sim.thing(&lease.sandbox_id).unwrap().shape, Shape::Sandbox(Running));
+        assert_eq!(sim.resource(&lease.sandbox_id).unwrap().state, State::Sandbox(Running));
         if origin == Origin::Replaced {
             deployment.until_row(&id, ResourceState::Destroyed).await;
         }
@@ -194,8 +180,7 @@ async fn a_resume_starts_recovers_or_replaces_as_the_sandboxs_state_calls_for() 
 
 #[tokio::test]
 async fn a_command_starts_or_recovers_its_sandbox_first_and_an_unrecoverable_one_ends_the_lease() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim --reuse-key k --on-expiry stopped").await;
     let run = async || deployment.client.run(&lease.id, leasehold_client::command(["true"])).await;
     run().await.unwrap();
@@ -222,15 +207,11 @@ async fn a_command_starts_or_recovers_its_sandbox_first_and_an_unrecoverable_one
 
 #[tokio::test]
 async fn an_outage_never_costs_the_kept_sandbox() {
-    let deployment = Deployment::with("--acquire-attempts 3").await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("--acquire-attempts 3").await;
     let id = kept(&deployment, "k").await;
     for refusal in [Refusal::Transient, Refusal::Quota, Refusal::Credentials] {
         sim.always(Op::Start, Behavior::Fail(refusal));
-        deployment
-            .cli("run --env sim --reuse-key k -- true")
-            .await
-            .fails_with(&["scripted failure"]);
+        deployment.fails("run --env sim --reuse-key k -- true", &["scripted failure"]).await;
         assert_eq!(deployment.row(&id).await.state(), ResourceState::Idle);
     }
     sim.always(Op::Start, Behavior::Normal);
@@ -250,7 +231,7 @@ async fn a_kept_sandbox_too_near_its_deadline_is_not_handed_out() {
     // A new sandbox can give exactly this long, and so this one no longer can.
     let lease = deployment.acquire("sim --reuse-key k --min-lifetime 900s").await;
     assert!(lease.origin() == Origin::Replaced && lease.replace_reason.contains("hard deadline"));
-    until("the old one is gone", async || sim.thing(&old).is_none()).await;
+    until("the old one is gone", async || sim.resource(&old).is_none()).await;
 }
 
 #[tokio::test]
@@ -264,7 +245,7 @@ async fn an_unanswered_stop_cannot_land_under_the_next_lease() {
     let released_at = SystemTime::now();
     deployment.ok(&format!("lease release {} --keep", first.id)).await;
     until("a second stop has succeeded", async || {
-        sim.world().deeds.iter().any(|deed| deed.op == Op::Stop)
+        sim.world().changes.iter().any(|change| change.op == Op::Stop)
     })
     .await;
 
@@ -282,7 +263,10 @@ async fn an_unanswered_stop_cannot_land_under_the_next_lease() {
     );
     late_stop.open();
     until("the first stop is over", async || sim.world().in_flight == 0).await;
-    assert_eq!(sim.thing(&first.sandbox_id).unwrap().shape, Shape::Sandbox(SandboxState::Running));
+    assert_eq!(
+        sim.resource(&first.sandbox_id).unwrap().state,
+        State::Sandbox(SandboxState::Running)
+    );
 }
 
 #[tokio::test]
@@ -302,14 +286,14 @@ async fn whatever_should_be_running_outlasts_the_providers_idle_timer() {
     until("the pool is full", async || sim.ids().len() == 4).await;
 
     // One that Leasehold does not know shows when the timer has run out.
-    let unknown = crate::harness::backend::Thing {
+    let unknown = crate::harness::backend::Resource {
         id: "unknown".into(),
         last_activity: SystemTime::now(),
-        ..sim.thing(&leased.sandbox_id).unwrap()
+        ..sim.resource(&leased.sandbox_id).unwrap()
     };
     let (ids, _) = (sim.ids(), sim.world().add(unknown));
     sim.world().calls.clear();
-    let runs = |id: &str| sim.thing(id).unwrap().shape == Shape::Sandbox(SandboxState::Running);
+    let runs = |id: &str| sim.resource(id).unwrap().state == State::Sandbox(SandboxState::Running);
     until("the idle timer has run out", async || !runs("unknown")).await;
     assert!(ids.iter().all(|id| runs(id) == (*id != stopped)));
     assert!(sim.world().calls.iter().all(|call| call.op == Op::KeepAlive && call.id != stopped));
@@ -339,10 +323,7 @@ async fn neither_an_abandoned_resume_nor_an_impossible_ttl_or_stop_costs_the_kep
         .await;
     sim.once(Op::Stop, Behavior::Fail(Refusal::Unsupported));
     let id = kept(&deployment, "k").await;
-    deployment
-        .cli("lease acquire sim --reuse-key k --ttl 2h")
-        .await
-        .fails_with(&["ttl is more than"]);
+    deployment.fails("lease acquire sim --reuse-key k --ttl 2h", &["ttl is more than"]).await;
 
     let gate = sim.gate(Op::Start, Behavior::HoldBefore);
     let request = AcquireLeaseRequest {
@@ -365,8 +346,7 @@ async fn neither_an_abandoned_resume_nor_an_impossible_ttl_or_stop_costs_the_kep
 
 #[tokio::test]
 async fn a_kept_sandbox_is_kept_again_if_its_next_lease_lapses_or_its_holder_is_released() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     let id = kept(&deployment, "k").await;
     deployment.until_ended(&deployment.acquire("sim --reuse-key k --ttl 200ms").await).await;
     assert_eq!(deployment.acquire("sim --reuse-key k --holder h").await.sandbox_id, id);
@@ -385,8 +365,7 @@ async fn a_kept_sandbox_is_kept_again_if_its_next_lease_lapses_or_its_holder_is_
 
 #[tokio::test]
 async fn a_sandbox_from_the_pool_lasts_a_week_with_a_reuse_key_and_a_day_without() {
-    let deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (deployment, _sim) = Deployment::with_sim("").await;
     deployment.ok("env update sim --warm-pool 2").await;
     until("the pool is full", async || {
         deployment.sandboxes(&[ResourceState::Idle]).await.len() == 2

@@ -1,4 +1,4 @@
-//! Secrets: where they go, where they never go, and which version a teardown uses.
+//! Secrets: where they go, where they never go, and which version a cleanup uses.
 
 use std::process::Command;
 
@@ -36,7 +36,7 @@ async fn keys_tried(deployment: &Deployment, sim: &Simulated, lease: &Lease) -> 
 }
 
 #[tokio::test]
-async fn a_teardown_uses_the_newest_value_and_then_the_one_that_made_the_sandbox() {
+async fn a_cleanup_uses_the_newest_value_and_then_the_one_that_made_the_sandbox() {
     let deployment = Deployment::with(LONG_COOLDOWN).await;
     let sim = keyed(&deployment, true).await;
     let first = deployment.acquire("keyed").await;
@@ -71,28 +71,27 @@ async fn if_the_worker_cannot_know_its_account_only_the_pinned_keys_not_found_co
 }
 
 #[tokio::test]
-async fn a_teardown_reaches_its_sandbox_whatever_became_of_the_environment() {
+async fn a_cleanup_reaches_its_sandbox_whatever_became_of_the_environment() {
     let deployment = Deployment::start().await;
     let (sim, elsewhere) =
         (keyed(&deployment, true).await, deployment.simulated("elsewhere").await);
     let old = deployment.acquire("keyed").await;
-    deployment.cli("secret delete cloud").await.fails_with(&["the environment keyed", "IN_USE"]);
+    deployment.fails("secret delete cloud", &["the environment keyed", "IN_USE"]).await;
     deployment.ok("env update keyed --provider elsewhere --reset secrets").await;
     deployment.ok("env delete sim").await;
     let new = deployment.acquire("keyed").await;
 
     for removal in ["secret delete cloud", "provider remove sim"] {
-        deployment.cli(removal).await.fails_with(&[&old.sandbox_id, "IN_USE"]);
+        deployment.fails(removal, &[&old.sandbox_id, "IN_USE"]).await;
     }
     assert_eq!(keys_tried(&deployment, &sim, &old).await, ["key-a1"]);
     assert_eq!((sim.ids(), elsewhere.ids()), (vec![], vec![new.sandbox_id]));
-    deployment.cli("secret delete cloud").await.fails_with(&["the inventory", "IN_USE"]);
+    deployment.fails("secret delete cloud", &["the inventory", "IN_USE"]).await;
 }
 
 #[tokio::test]
 async fn secret_env_is_resolved_for_each_command_and_never_reaches_a_create_or_a_template() {
-    let deployment = Deployment::start().await;
-    let local = deployment.local().await;
+    let (deployment, local) = Deployment::with_local("").await;
     let lease = deployment.acquire("local").await.id;
     for (name, value) in [("one", "first-value\n"), ("two", "second value")] {
         deployment.set_secret(name, value).await;
@@ -106,9 +105,8 @@ async fn secret_env_is_resolved_for_each_command_and_never_reaches_a_create_or_a
     deployment.set_secret("one", "rotated-value").await;
     assert_eq!(echo("").await, "rotated-value/rotated-value");
     deployment
-        .cli(&format!("exec {lease} --secret-env A=three -- true"))
-        .await
-        .fails_with(&["no secret three"]);
+        .fails(&format!("exec {lease} --secret-env A=three -- true"), &["no secret three"])
+        .await;
 
     deployment.ok(&format!("exec {lease} --detach -- sleep 300")).await;
     deployment.ok(&format!("template capture {lease}")).await;
@@ -149,9 +147,8 @@ async fn a_secret_is_in_no_log_event_error_argument_list_or_row() {
     .await
     .ok();
     deployment
-        .cli("env update local --secret-env A=key-OF_Mistake")
-        .await
-        .fails_with(&["must be the name of a secret"]);
+        .fails("env update local --secret-env A=key-OF_Mistake", &["must be the name of a secret"])
+        .await;
 
     let lease = deployment.acquire("local").await.id;
     let mut callers = Vec::new();

@@ -1,4 +1,4 @@
-//! Commands that outlast their lease's TTL, a proxy's patience, or their key.
+//! Commands that outlast their lease's TTL, a proxy's idle timeout, or their key.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,8 +15,7 @@ use crate::harness::{Deployment, Link, Local, reason, time, until};
 
 #[tokio::test]
 async fn the_cli_renews_a_lease_for_as_long_as_it_works_on_it() {
-    let deployment = Deployment::start().await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("").await;
     std::fs::create_dir(deployment.path("project")).unwrap();
     let outlast = async |lines: &[&str]| {
         let lease = deployment.acquire("local --ttl 5s").await;
@@ -35,8 +34,7 @@ async fn the_cli_renews_a_lease_for_as_long_as_it_works_on_it() {
 
 #[tokio::test]
 async fn a_quiet_command_outlives_an_idle_limit_and_a_silent_link_is_noticed() {
-    let deployment = Deployment::with("--heartbeat-interval 1s").await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("--heartbeat-interval 1s").await;
     let lease = deployment.acquire("local").await.id;
     let link =
         Link::new(&deployment.path("link"), deployment.path("core-0"), Duration::from_secs(4));
@@ -113,8 +111,7 @@ fn figure(text: &str, after: &[&str]) -> u64 {
 #[tokio::test]
 async fn the_default_limits_fit_the_manifests_memory_which_comes_back_after_a_stall() {
     const TRIED: u64 = 24;
-    let deployment = Deployment::with("--max-data-streams 32").await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("--max-data-streams 32").await;
     let lease = deployment.acquire("local").await.id;
     let (core, allowed) = (&deployment.cores[0], deployment.ok("serve -h").await);
     let allowed = figure(&allowed, &["--max-data-streams", "[default:"]);

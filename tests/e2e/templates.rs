@@ -3,13 +3,12 @@
 use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::{Capability, ErrorReason as Refusal, TemplateState};
 
-use crate::harness::backend::Shape;
+use crate::harness::backend::State;
 use crate::harness::{Behavior, Deployment, Op, Outcome, until};
 
 #[tokio::test]
 async fn new_sandboxes_start_from_the_current_template_which_can_be_rolled_back() {
-    let deployment = Deployment::start().await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("").await;
     deployment.ok("env update local --warm-pool 1").await;
     let mut templates = Vec::new();
     for version in ["one", "two"] {
@@ -24,7 +23,7 @@ async fn new_sandboxes_start_from_the_current_template_which_can_be_rolled_back(
         );
         deployment.ok(&format!("lease release {lease} --wait")).await;
     }
-    deployment.cli("run -- sh -c '~/tool'").await.fails_with(&["not found"]);
+    deployment.fails("run -- sh -c '~/tool'", &["not found"]).await;
 
     for (template, version) in [(&templates[1], "two"), (&templates[0], "one")] {
         deployment.ok(&format!("template use {template}")).await;
@@ -47,15 +46,11 @@ async fn new_sandboxes_start_from_the_current_template_which_can_be_rolled_back(
         "{listing}"
     );
 
-    deployment
-        .cli(&format!("template delete {}", templates[0]))
-        .await
-        .fails_with(&["current", "IN_USE"]);
+    deployment.fails(&format!("template delete {}", templates[0]), &["current", "IN_USE"]).await;
     deployment.ok(&format!("template delete {} --wait", templates[1])).await;
     deployment
-        .cli(&format!("template use {}", templates[1]))
-        .await
-        .fails_with(&["is DESTROYED", "WRONG_STATE"]);
+        .fails(&format!("template use {}", templates[1]), &["is DESTROYED", "WRONG_STATE"])
+        .await;
     deployment.ok("env update local --reset template_id").await;
     assert_eq!(deployment.acquire("local").await.template_id, "");
 }
@@ -64,7 +59,7 @@ async fn new_sandboxes_start_from_the_current_template_which_can_be_rolled_back(
 async fn a_provider_that_cannot_capture_says_so_when_setup_starts() {
     let deployment = Deployment::start().await;
     let never =
-        deployment.simulated_with("never", |world| world.lacking(Capability::Templates)).await;
+        deployment.simulated_with("never", |world| world.disable(Capability::Templates)).await;
     let no_longer = deployment.simulated("no-longer").await;
     no_longer.world().withheld.push(Capability::Templates);
     for name in ["never", "no-longer"] {
@@ -76,20 +71,19 @@ async fn a_provider_that_cannot_capture_says_so_when_setup_starts() {
 
 #[tokio::test]
 async fn a_capture_that_fails_goes_through_cleanup_and_leaves_the_lease_alive() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim").await;
     let capture = format!("template capture {} --timeout 2s", lease.id);
 
     sim.once(Op::Capture, Behavior::Fail(Refusal::Unsupported));
-    deployment.cli(&capture).await.fails_with(&["CAPABILITY_UNSUPPORTED"]);
+    deployment.fails(&capture, &["CAPABILITY_UNSUPPORTED"]).await;
     sim.once(Op::Destroy, Behavior::Fail(Refusal::Transient));
     for (state, reason) in [
         (TemplateState::Failed, "PROVIDER_REFUSED"),
         (TemplateState::Capturing, "PROVIDER_TIMEOUT"),
     ] {
         sim.world().captures_as = state;
-        deployment.cli(&capture).await.fails_with(&["no template was made", reason]);
+        deployment.fails(&capture, &["no template was made", reason]).await;
     }
     until("all three are destroyed", async || {
         deployment.events("template_destroyed").await.len() == 3
@@ -101,41 +95,38 @@ async fn a_capture_that_fails_goes_through_cleanup_and_leaves_the_lease_alive() 
 
 #[tokio::test]
 async fn a_capture_whose_reply_is_lost_is_found_and_one_that_lands_late_is_destroyed() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim").await;
     sim.once(Op::Capture, Behavior::LoseReply);
     let found = deployment.ok(&format!("template capture {}", lease.id)).await;
-    assert!(sim.thing(&found).unwrap().made_from.starts_with("template-20"), "a label is made up");
+    assert!(
+        sim.resource(&found).unwrap().made_from.starts_with("template-20"),
+        "a label is made up"
+    );
 
     let late = sim.gate(Op::Capture, Behavior::LandLate);
-    deployment
-        .cli(&format!("template capture {}", lease.id))
-        .await
-        .fails_with(&["answer was lost"]);
-    until("it is watched", async || deployment.ok("cleanup list").await.contains("UNCONFIRMED"))
-        .await;
+    deployment.fails(&format!("template capture {}", lease.id), &["answer was lost"]).await;
+    deployment.until_prints("cleanup list", "UNCONFIRMED").await;
     late.open();
     until("it has landed and gone", async || {
-        sim.world().deeds.iter().any(|deed| deed.op == Op::Destroy)
+        sim.world().changes.iter().any(|change| change.op == Op::Destroy)
     })
     .await;
     assert_eq!((sim.ids(), sim.calls(Op::Capture)), (vec![lease.sandbox_id, found], 2));
 }
 
 #[tokio::test]
-async fn a_capture_holds_off_its_sandboxs_teardown_and_a_create_its_templates() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+async fn a_capture_holds_off_its_sandboxs_cleanup_and_a_create_its_templates() {
+    let (deployment, sim) = Deployment::with_sim("").await;
     let is_held_off = async |id: &str| {
         assert_eq!(deployment.row(id).await.waiting_for(), WaitingFor::Dependent);
-        // A teardown that became owed later overtakes it.
+        // A cleanup that became pending later overtakes it.
         deployment.ok("run --env other -- true").await;
         until("that one is gone", async || {
             deployment.ok("cleanup list").await.lines().count() == 2
         })
         .await;
-        assert!(sim.thing(id).is_some());
+        assert!(sim.resource(id).is_some());
     };
     deployment.ok("env create other --provider sim").await;
 
@@ -146,8 +137,8 @@ async fn a_capture_holds_off_its_sandboxs_teardown_and_a_create_its_templates() 
         until("the capture has begun", async || sim.ids().len() == 2).await;
         deployment.release(&source).await;
         is_held_off(&source.sandbox_id).await;
-        sim.world().things.values_mut().last().unwrap().shape =
-            Shape::Template(TemplateState::Ready);
+        sim.world().resources.values_mut().last().unwrap().state =
+            State::Template(TemplateState::Ready);
     });
     deployment.until_row(&source.sandbox_id, ResourceState::Destroyed).await;
 
@@ -161,5 +152,5 @@ async fn a_capture_holds_off_its_sandboxs_teardown_and_a_create_its_templates() 
     gate.open();
     deployment.ok(&format!("lease wait {}", lease.id)).await;
     deployment.until_row(&template, ResourceState::Destroyed).await;
-    assert_eq!(sim.thing(&lease.sandbox_id).unwrap().made_from, template);
+    assert_eq!(sim.resource(&lease.sandbox_id).unwrap().made_from, template);
 }

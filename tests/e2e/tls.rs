@@ -91,8 +91,8 @@ async fn with_a_client_authority_the_api_needs_a_certificate_and_still_a_key() {
     let anonymous = format!("status --addr {address} --ca-cert server-ca.pem");
     let named = |name| format!("{anonymous} --client-cert {name}.pem --client-key {name}.key");
     deployment.ok(&named("client")).await;
-    deployment.cli(&anonymous).await.fails_with(&["--client-cert"]);
-    deployment.cli(&named("rogue")).await.fails_with(&["--client-cert"]);
+    deployment.fails(&anonymous, &["--client-cert"]).await;
+    deployment.fails(&named("rogue"), &["--client-cert"]).await;
     let mut keyless = deployment.command(&named("client"));
     keyless.env("LEASEHOLD_TOKEN", "lh_wrong");
     Outcome::of(keyless, b"").await.fails_with(&["UNAUTHENTICATED"]);
@@ -132,7 +132,7 @@ async fn the_core_reaches_a_worker_by_mutual_tls_and_a_token() {
         ("--worker-ca-cert token", "not in PEM"),
         ("--worker-ca-cert client.key", "take the private key out"),
     ] {
-        deployment.cli(&format!("provider update far {flags}")).await.fails_with(&[complaint]);
+        deployment.fails(&format!("provider update far {flags}"), &[complaint]).await;
     }
     let key = fs::read_to_string(deployment.path("client.key")).unwrap();
     let row = "SELECT p::text || encode(sealed_client_key, 'escape') FROM providers p";
@@ -239,7 +239,7 @@ async fn plaintext_beyond_this_machine_needs_a_flag_at_either_end() {
 
     let (_core, address) = start(&deployment, "serve --listen 0.0.0.0:0 --allow-plaintext").await;
     let status = format!("status --addr {}", address.replace("0.0.0.0", ELSEWHERE));
-    deployment.cli(&status).await.fails_with(&["https://", "--allow-plaintext"]);
+    deployment.fails(&status, &["https://", "--allow-plaintext"]).await;
     deployment.ok(&format!("{status} --allow-plaintext")).await;
 
     let (_worker, address) =
@@ -247,10 +247,10 @@ async fn plaintext_beyond_this_machine_needs_a_flag_at_either_end() {
     fs::write(deployment.path("token"), "word").unwrap();
     let endpoint = address.replace("127.0.0.1", ELSEWHERE);
     let add = format!("provider add far --endpoint {endpoint} --worker-token-file token");
-    deployment.cli(&add).await.fails_with(&["https://", "--worker-allow-plaintext"]);
+    deployment.fails(&add, &["https://", "--worker-allow-plaintext"]).await;
     assert_eq!(
         deployment.json(&format!("{add} --worker-allow-plaintext")).await["provider"]["ready"],
         true
     );
-    deployment.cli("provider update far --reset allow-plaintext").await.fails_with(&["https://"]);
+    deployment.fails("provider update far --reset allow-plaintext", &["https://"]).await;
 }

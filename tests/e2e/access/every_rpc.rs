@@ -8,8 +8,8 @@ use serde_json::{Map, Value, json};
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::{Code, Status};
 
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
-use crate::harness::{Deployment, PATIENCE, dial};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
+use crate::harness::{Deployment, WAIT_TIMEOUT, dial};
 
 const ROLES: [&str; 3] = ["caller", "admin", "operator"];
 
@@ -88,7 +88,7 @@ async fn call(
     let mut grpc = tonic::client::Grpc::new(dial(&deployment.core_address(0)));
     grpc.ready().await.unwrap();
     let mut answers = grpc.streaming(request, path.parse().unwrap(), Raw).await?.into_inner();
-    let first = tokio::time::timeout(PATIENCE, answers.message()).await.unwrap()?;
+    let first = tokio::time::timeout(WAIT_TIMEOUT, answers.message()).await.unwrap()?;
     Ok(String::from_utf8_lossy(&first.unwrap()).into())
 }
 
@@ -144,11 +144,10 @@ fn fill(message: &MessageDescriptor, values: &Value) -> Value {
 
 #[tokio::test]
 async fn it_neither_shows_nor_changes_another_tenants_things() {
-    let deployment = Deployment::with(LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim(LONG_COOLDOWN).await;
     deployment.ok("env create theirs --provider sim").await;
     deployment.set_secret("theirs", "x").await;
-    let owed = failed_teardown(&deployment, &sim, "theirs").await;
+    let pending = failed_cleanup(&deployment, &sim, "theirs").await;
     let lease = deployment.acquire("theirs --holder theirs").await;
     let template = deployment.ok(&format!("template capture {}", lease.id)).await;
     let stranger = deployment.ok("key create --tenant other --role admin").await;
@@ -156,7 +155,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
     let before = state().await;
 
     let mut values = json!({
-        "lease_id": lease.id, "sandbox_id": lease.sandbox_id, "template_id": template, "resource_id": owed.sandbox_id,
+        "lease_id": lease.id, "sandbox_id": lease.sandbox_id, "template_id": template, "resource_id": pending.sandbox_id,
         "name": "theirs", "environment": "theirs", "holder": "theirs",
         "exec_id": "e", "path": "p", "signal": "SIGNAL_TERM", "command": {"argv": ["true"]},
         "spec": {"provider": "sim"}, "value": "y", "reason": "r", "include_ended": true,
@@ -181,7 +180,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
         match call(&deployment, Some(&stranger), method, request).await {
             Ok(_) if makes_its_own(method) => {}
             Ok(answer) if looks_for_many => {
-                for theirs in ["theirs", "default", &lease.id, &owed.sandbox_id, &template] {
+                for theirs in ["theirs", "default", &lease.id, &pending.sandbox_id, &template] {
                     assert!(!answer.contains(theirs), "{name} shows {theirs}");
                 }
             }

@@ -5,8 +5,8 @@ mod every_rpc;
 use leasehold_client::Client;
 use leasehold_client::v1::*;
 
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
-use crate::harness::{Deployment, Outcome, PATIENCE, dial, reason, request, until};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
+use crate::harness::{Deployment, Outcome, WAIT_TIMEOUT, dial, reason, request, until};
 
 #[tokio::test]
 async fn health_needs_no_key_and_follows_postgres() {
@@ -26,11 +26,10 @@ async fn health_needs_no_key_and_follows_postgres() {
 
 #[tokio::test]
 async fn another_tenants_things_are_not_found_and_a_role_reaches_no_further_than_it_should() {
-    let deployment = Deployment::with(LONG_COOLDOWN).await;
-    let sim = deployment.simulated("sim").await;
-    let (lease, owed) = (
+    let (deployment, sim) = Deployment::with_sim(LONG_COOLDOWN).await;
+    let (lease, pending) = (
         deployment.acquire("sim --holder h").await,
-        failed_teardown(&deployment, &sim, "sim").await,
+        failed_cleanup(&deployment, &sim, "sim").await,
     );
     let template = deployment.ok(&format!("template capture {}", lease.id)).await;
     deployment.set_secret("word", "x").await;
@@ -46,7 +45,7 @@ async fn another_tenants_things_are_not_found_and_a_role_reaches_no_further_than
             "lease get|lease renew|lease release|lease wait|execs|shell|template capture|cleanup retry --lease",
             &lease.id,
         ),
-        ("sandbox get|sandbox destroy|cleanup get|cleanup retry", &owed.sandbox_id),
+        ("sandbox get|sandbox destroy|cleanup get|cleanup retry", &pending.sandbox_id),
         ("template use|template delete", &template),
         ("env get|env probe|env impact|env delete|lease acquire", &"sim".into()),
         ("secret delete", &"word".into()),
@@ -93,7 +92,7 @@ async fn a_revoked_key_stops_working_on_every_replica_and_its_streams_are_cut() 
         while events.get_mut().message().await?.is_some() {}
         Ok::<_, tonic::Status>(())
     };
-    let stream_end = tokio::time::timeout(PATIENCE, stream_end).await.unwrap();
+    let stream_end = tokio::time::timeout(WAIT_TIMEOUT, stream_end).await.unwrap();
     assert_eq!(reason(stream_end), ErrorReason::Unauthenticated);
     until("the other replica refuses it", async || refusal().await == ErrorReason::Unauthenticated)
         .await;

@@ -58,23 +58,12 @@ impl Report {
     }
 }
 
-fn leftovers(local: &Local) -> Vec<String> {
-    let entries = |dir: &Path| std::fs::read_dir(dir).into_iter().flatten().flatten();
-    let kinds = ["state/sandboxes", "state/templates"].map(|it| local.dir.path().join(it));
-    kinds
-        .iter()
-        .flat_map(|kind| entries(kind))
-        .flat_map(|it| entries(&it.path()))
-        .map(|it| it.file_name().into_string().unwrap())
-        .collect()
-}
-
 #[tokio::test]
 async fn the_local_worker_passes_and_nothing_is_left() {
     let local = Local::start().await;
     let report = Report::of(local.dir.path(), &local.worker.address, "").await;
     report.assert_passed_but_for(&["keep-alive.", "access."]);
-    assert_eq!(leftovers(&local).len(), 0);
+    assert_eq!(local.dir.ids().len(), 0);
 }
 
 #[tokio::test]
@@ -133,7 +122,7 @@ async fn each_broken_provider_fails_at_the_right_line() {
             "{defect:?}: {:#?}",
             report.0
         );
-        assert_eq!(leftovers(&local).len(), 0, "{defect:?}");
+        assert_eq!(local.dir.ids().len(), 0, "{defect:?}");
     }
 }
 
@@ -153,7 +142,7 @@ async fn a_failure_says_what_was_expected_what_happened_and_what_is_left() {
     assert_eq!(lines[..2], expected);
     let mut words = lines[2].split(' ').skip_while(|word| *word != "Sandbox");
     assert!(lines[2].starts_with("FAILED cleanup.nothing-left"), "{lines:?}");
-    let [left] = &leftovers(&local)[..] else { panic!("{lines:?}") };
+    let [left] = &Vec::from_iter(local.dir.ids())[..] else { panic!("{lines:?}") };
     assert_eq!(words.nth(1), Some(&**left));
     outcome.fails_with(&["0 passed, 2 failed, 1 skipped"]);
 }
@@ -163,11 +152,11 @@ async fn an_interrupted_run_cleans_up_and_does_not_pass() {
     let local = Local::start().await;
     let suite = command(local.dir.path(), &local.worker.address, "--jobs 1");
     let mut suite = Process::spawn(suite, local.dir.path().join("report"));
-    until("a sandbox exists", async || !leftovers(&local).is_empty()).await;
+    until("a sandbox exists", async || !local.dir.ids().is_empty()).await;
     suite.signal(Signal::INT);
     assert_eq!(suite.exit().await.code(), Some(1));
     assert!(suite.log().contains("The run was interrupted."), "{}", suite.log());
-    assert_eq!(leftovers(&local).len(), 0);
+    assert_eq!(local.dir.ids().len(), 0);
 }
 
 #[tokio::test]

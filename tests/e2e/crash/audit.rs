@@ -1,78 +1,79 @@
-//! Holds what callers were promised against what the backends did. Leaks are found by `settle`.
+//! Checks what callers were promised against what the backends did. `wait_until_clean` finds leaks.
 
 use std::collections::HashMap;
 
 use leasehold_client::v1::{Lease, ListLeasesRequest};
 
-use super::load::{Load, Tenure};
+use super::caller::Grant;
+use super::load::Load;
 use super::rig::Rig;
-use crate::harness::backend::Deed;
+use crate::harness::backend::Change;
 use crate::harness::{Backend, Deployment, Op, time};
 
 pub(super) async fn violations(rig: &Rig, load: &Load) -> Vec<String> {
-    let deeds = rig.backends.iter().flat_map(|backend| backend.world().deeds.clone());
-    let deeds = (!rig.backends.is_empty()).then(|| deeds.collect());
-    judge(&History { tenures: load.promises(), deeds, leases: all_leases(&rig.deployment).await })
+    let changes = rig.backends.iter().flat_map(|backend| backend.world().changes.clone());
+    let changes = (!rig.backends.is_empty()).then(|| changes.collect());
+    check(&History { grants: load.promises(), changes, leases: all_leases(&rig.deployment).await })
 }
 
 #[derive(Clone)]
 pub(super) struct History {
-    pub(super) tenures: Vec<Tenure>,
+    pub(super) grants: Vec<Grant>,
     /// `None` if the provider is a real one, which keeps no record.
-    pub(super) deeds: Option<Vec<Deed>>,
+    pub(super) changes: Option<Vec<Change>>,
     /// What the ledger says in the end, by id.
     pub(super) leases: HashMap<String, Lease>,
 }
 
-pub(super) fn judge(History { tenures, deeds: all_deeds, leases }: &History) -> Vec<String> {
-    let mut deeds = HashMap::<_, Vec<_>>::new();
-    for deed in all_deeds.iter().flatten() {
-        deeds.entry(&deed.id).or_default().push(deed);
+pub(super) fn check(History { grants, changes: all_changes, leases }: &History) -> Vec<String> {
+    let mut changes = HashMap::<_, Vec<_>>::new();
+    for change in all_changes.iter().flatten() {
+        changes.entry(&change.id).or_default().push(change);
     }
-    let mut tenures: Vec<_> = tenures.iter().collect();
-    tenures.sort_by_key(|it| (&it.lease.sandbox_id, time(it.lease.create_time)));
+    let mut grants: Vec<_> = grants.iter().collect();
+    grants.sort_by_key(|it| (&it.lease.sandbox_id, time(it.lease.create_time)));
 
     let mut found = Vec::new();
-    for tenure in &tenures {
-        let deeds = deeds.get(&tenure.lease.sandbox_id).map_or(&[][..], Vec::as_slice);
-        let faults = broken_promises(
-            tenure,
-            all_deeds.as_ref().map(|_| deeds),
-            leases.get(&tenure.lease.id),
+    for grant in &grants {
+        let changes = changes.get(&grant.lease.sandbox_id).map_or(&[][..], Vec::as_slice);
+        let broken = broken_promises(
+            grant,
+            all_changes.as_ref().map(|_| changes),
+            leases.get(&grant.lease.id),
         );
-        found.extend(faults.map(|fault| {
-            format!("{fault}: the lease {} of {}", tenure.lease.id, tenure.lease.sandbox_id)
+        found.extend(broken.map(|violation| {
+            format!("{violation}: the lease {} of {}", grant.lease.id, grant.lease.sandbox_id)
         }));
     }
     for pair in
-        tenures.windows(2).filter(|pair| pair[0].lease.sandbox_id == pair[1].lease.sandbox_id)
+        grants.windows(2).filter(|pair| pair[0].lease.sandbox_id == pair[1].lease.sandbox_id)
     {
         found.extend(
-            bad_successions(pair[0], pair[1])
-                .map(|fault| format!("{fault}: {}", pair[0].lease.sandbox_id)),
+            reuse_violations(pair[0], pair[1])
+                .map(|violation| format!("{violation}: {}", pair[0].lease.sandbox_id)),
         );
     }
     found
 }
 
 fn broken_promises(
-    tenure: &Tenure,
-    deeds: Option<&[&Deed]>,
+    grant: &Grant,
+    changes: Option<&[&Change]>,
     record: Option<&Lease>,
 ) -> impl Iterator<Item = &'static str> {
-    let did = |op| deeds.into_iter().flatten().filter(move |it| it.op == op).map(|it| it.time);
+    let did = |op| changes.into_iter().flatten().filter(move |it| it.op == op).map(|it| it.time);
     let is_honoured = |record: &Lease| {
-        record.sandbox_id == tenure.lease.sandbox_id
-            && record.end_time.is_none_or(|end| time(Some(end)) + CLOCK_GRAIN >= tenure.until)
+        record.sandbox_id == grant.lease.sandbox_id
+            && record.end_time.is_none_or(|end| time(Some(end)) + CLOCK_RESOLUTION >= grant.until)
     };
     failing([
         (
-            deeds.is_some() && did(Op::Create).all(|time| time > tenure.from),
+            changes.is_some() && did(Op::Create).all(|time| time > grant.from),
             "active before its sandbox existed",
         ),
-        (did(Op::Destroy).any(|time| time < tenure.until), "destroyed under a live lease"),
+        (did(Op::Destroy).any(|time| time < grant.until), "destroyed under a live lease"),
         (
-            did(Op::Stop).any(|time| tenure.from < time && time < tenure.until),
+            did(Op::Stop).any(|time| grant.from < time && time < grant.until),
             "stopped under a live lease",
         ),
         (!record.is_some_and(is_honoured), "an acknowledged lease was lost"),
@@ -80,9 +81,9 @@ fn broken_promises(
 }
 
 /// Postgres keeps no nanoseconds.
-const CLOCK_GRAIN: std::time::Duration = std::time::Duration::from_micros(1);
+const CLOCK_RESOLUTION: std::time::Duration = std::time::Duration::from_micros(1);
 
-fn bad_successions(earlier: &Tenure, later: &Tenure) -> impl Iterator<Item = &'static str> {
+fn reuse_violations(earlier: &Grant, later: &Grant) -> impl Iterator<Item = &'static str> {
     failing([
         (later.from < earlier.until, "two holders at once"),
         (
@@ -95,7 +96,7 @@ fn bad_successions(earlier: &Tenure, later: &Tenure) -> impl Iterator<Item = &'s
 fn failing<const N: usize>(
     checks: [(bool, &'static str); N],
 ) -> impl Iterator<Item = &'static str> {
-    checks.into_iter().filter_map(|(has_failed, fault)| has_failed.then_some(fault))
+    checks.into_iter().filter_map(|(has_failed, violation)| has_failed.then_some(violation))
 }
 
 async fn all_leases(deployment: &Deployment) -> HashMap<String, Lease> {
@@ -117,7 +118,7 @@ pub(super) fn summary(backends: &[Backend]) -> String {
     let count = |op| {
         backends
             .iter()
-            .map(|it| it.world().deeds.iter().filter(|deed| deed.op == op).count())
+            .map(|it| it.world().changes.iter().filter(|change| change.op == op).count())
             .sum::<usize>()
     };
     let too_late: usize = backends.iter().map(|backend| backend.world().too_late).sum();

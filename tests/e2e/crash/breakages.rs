@@ -1,5 +1,5 @@
-//! The crash test can fail. Each of these breaks one rule behind the cores' backs, in the schema,
-//! and the test must say so.
+//! Shows that the crash test can fail: each test breaks one rule with a database trigger, and expects
+//! the violation to be reported.
 
 use super::{Plan, violations};
 

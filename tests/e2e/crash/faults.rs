@@ -1,4 +1,4 @@
-//! What goes wrong: to processes, to links, to Postgres, and to calls at the backends.
+//! Injects faults into processes, links, Postgres and the backends' calls.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,13 +10,12 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use rustix::process::{Pid, Signal};
 
-use super::SETTLE_WINDOW;
-use super::rig::Rig;
+use super::rig::{Rig, SETTLE_WINDOW};
 use crate::harness::backend::Call;
 use crate::harness::{Backend, Behavior, Gate, Op, until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Harm {
+enum Fault {
     Kill,
     Freeze,
     GracefulRestart,
@@ -27,29 +26,29 @@ enum Harm {
 }
 
 /// How many of each there are in 200.
-const HARMS: [(Harm, u32); 7] = [
-    (Harm::Kill, 100),
-    (Harm::Freeze, 24),
-    (Harm::GracefulRestart, 24),
-    (Harm::CutLink, 28),
-    (Harm::SilentLink, 20),
-    (Harm::PostgresRestart, 3),
-    (Harm::Failover, 1),
+const FAULTS: [(Fault, u32); 7] = [
+    (Fault::Kill, 100),
+    (Fault::Freeze, 24),
+    (Fault::GracefulRestart, 24),
+    (Fault::CutLink, 28),
+    (Fault::SilentLink, 20),
+    (Fault::PostgresRestart, 3),
+    (Fault::Failover, 1),
 ];
 
 pub(super) struct Faults {
     rng: StdRng,
     /// Opens when the faults end.
-    calm: Gate,
+    faults_over: Gate,
     /// These come first, so that even a short run has each kind.
-    unseen: Vec<Harm>,
+    not_yet_injected: Vec<Fault>,
     /// By the number of a process, until when it stays dead or frozen.
-    out_until: HashMap<usize, Instant>,
+    down_until: HashMap<usize, Instant>,
     /// By the number of a link, when the connections that it swallows are closed.
     silent_until: HashMap<usize, Instant>,
     /// By the number of a process, the last one that was asked to stop.
     stopping: HashMap<usize, Pid>,
-    done: BTreeMap<Harm, usize>,
+    done: BTreeMap<Fault, usize>,
 }
 
 fn millis(rng: &mut StdRng, range: std::ops::Range<u64>) -> Duration {
@@ -58,15 +57,16 @@ fn millis(rng: &mut StdRng, range: std::ops::Range<u64>) -> Duration {
 
 impl Faults {
     pub(super) fn begin(seed: u64, backends: &[Backend]) -> Self {
-        let (mut rng, calm) = (StdRng::seed_from_u64(seed), Gate::default());
+        let (mut rng, faults_over) = (StdRng::seed_from_u64(seed), Gate::default());
         for backend in backends {
-            let (mut rng, calm) = (StdRng::from_rng(&mut rng), calm.clone());
-            backend.world().chaos = Some(Box::new(move |call| misbehave(&mut rng, call, &calm)));
+            let (mut rng, faults_over) = (StdRng::from_rng(&mut rng), faults_over.clone());
+            backend.world().chaos =
+                Some(Box::new(move |call| misbehave(&mut rng, call, &faults_over)));
         }
-        let mut unseen = HARMS.map(|(harm, _)| harm).to_vec();
-        unseen.shuffle(&mut rng);
-        let (out_until, silent_until, stopping, done) = Default::default();
-        Self { rng, calm, unseen, out_until, silent_until, stopping, done }
+        let mut not_yet_injected = FAULTS.map(|(fault, _)| fault).to_vec();
+        not_yet_injected.shuffle(&mut rng);
+        let (down_until, silent_until, stopping, done) = Default::default();
+        Self { rng, faults_over, not_yet_injected, down_until, silent_until, stopping, done }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -77,10 +77,10 @@ impl Faults {
         self.rng.random_range(0..2 * on_average)
     }
 
-    /// Brings back the processes and links that have been out for long enough.
-    pub(super) fn mend_due(&mut self, rig: &mut Rig) {
+    /// Restores the processes and links that have been down for long enough.
+    pub(super) fn restore_due(&mut self, rig: &mut Rig) {
         for (number, process) in rig.processes().into_iter().enumerate() {
-            if !self.is_out(number) {
+            if !self.is_down(number) {
                 process.signal(Signal::CONT);
                 process.start();
             }
@@ -90,59 +90,60 @@ impl Faults {
         }
     }
 
-    fn is_out(&self, number: usize) -> bool {
-        self.out_until.get(&number).is_some_and(|end| *end > Instant::now())
+    fn is_down(&self, number: usize) -> bool {
+        self.down_until.get(&number).is_some_and(|end| *end > Instant::now())
     }
 
-    /// Does one harm, unless its victim is out already.
-    pub(super) async fn strike(&mut self, rig: &mut Rig) {
-        let drawn = HARMS.choose_weighted(&mut self.rng, |(_, weight)| *weight).unwrap().0;
-        let harm = self.unseen.last().copied().unwrap_or(drawn);
+    /// Injects one fault, unless its target is down already.
+    pub(super) async fn inject(&mut self, rig: &mut Rig) {
+        let drawn = FAULTS.choose_weighted(&mut self.rng, |(_, weight)| *weight).unwrap().0;
+        let fault = self.not_yet_injected.last().copied().unwrap_or(drawn);
         let link = self.rng.random_range(0..rig.links.len());
         let (cores, all) = (rig.deployment.cores.len(), rig.processes().len());
-        let victims = if self.rng.random() { 0..cores } else { cores..all };
-        let victim = self.rng.random_range(victims);
+        let targets = if self.rng.random() { 0..cores } else { cores..all };
+        let target = self.rng.random_range(targets);
         let mut after = |range| Instant::now() + millis(&mut self.rng, range);
         let (soon, later) = (after(0..100), after(200..2000));
-        match harm {
-            Harm::CutLink => rig.links[link].cut(),
-            Harm::SilentLink => {
+        match fault {
+            Fault::CutLink => rig.links[link].cut(),
+            Fault::SilentLink => {
                 rig.links[link].silence();
                 self.silent_until.entry(link).or_insert(later);
             }
-            Harm::PostgresRestart => {
+            Fault::PostgresRestart => {
                 let postgres = &rig.deployment.postgres;
                 if self.rng.random() { postgres.crash().await } else { postgres.stop().await }
                     .unwrap();
                 tokio::time::sleep(millis(&mut self.rng, 0..1000)).await;
                 postgres.restart().await.unwrap();
             }
-            Harm::Failover => rig.fail_over().await,
-            // One that is out already is left to come back: a frozen one must wake to do harm.
-            _ if self.is_out(victim) || !rig.processes()[victim].is_running() => return,
-            Harm::Freeze => {
-                rig.processes()[victim].signal(Signal::STOP);
-                self.out_until.insert(victim, later);
+            Fault::Failover => rig.fail_over().await,
+            // Leave a process that is down alone: a frozen one can do damage only if it wakes.
+            _ if self.is_down(target) || !rig.processes()[target].is_running() => return,
+            Fault::Freeze => {
+                rig.processes()[target].signal(Signal::STOP);
+                self.down_until.insert(target, later);
             }
-            Harm::GracefulRestart => {
-                self.stopping.insert(victim, rig.processes()[victim].pid());
-                rig.processes()[victim].signal(Signal::TERM);
+            Fault::GracefulRestart => {
+                self.stopping.insert(target, rig.processes()[target].pid());
+                rig.processes()[target].signal(Signal::TERM);
             }
-            Harm::Kill => {
-                rig.processes()[victim].kill();
-                self.out_until.insert(victim, soon);
+            Fault::Kill => {
+                rig.processes()[target].kill();
+                self.down_until.insert(target, soon);
             }
         }
-        self.unseen.pop();
-        *self.done.entry(harm).or_default() += 1;
+        self.not_yet_injected.pop();
+        *self.done.entry(fault).or_default() += 1;
     }
 
-    /// Mends everything, and says what there was.
+    /// Restores everything, and returns a summary of the faults.
     pub(super) async fn end(self, rig: &mut Rig) -> String {
         rig.backends.iter().for_each(|backend| backend.world().chaos = None);
-        self.calm.open();
+        self.faults_over.open();
         rig.links.iter().for_each(|link| link.cut());
-        // Only those that are on their way out, since a restart could hide what is stuck in another.
+        // Wait only for those that were asked to stop. Restarting another could hide that it is
+        // stuck.
         for (number, process) in rig.processes().into_iter().enumerate() {
             process.signal(Signal::CONT);
             if self
@@ -168,14 +169,14 @@ impl Faults {
     }
 }
 
-fn misbehave(rng: &mut StdRng, call: &Call, calm: &Gate) -> Behavior {
+fn misbehave(rng: &mut StdRng, call: &Call, faults_over: &Gate) -> Behavior {
     use Behavior::*;
     let mut hasher = DefaultHasher::new();
     call.id.hash(&mut hasher);
     let slowly = |rng: &mut StdRng, then| Slowly(millis(rng, 0..400), Box::new(then));
     match (call.op, rng.random_range(0..100)) {
         // Some sandboxes cannot be destroyed for as long as the faults last.
-        (Op::Destroy, _) if hasher.finish().is_multiple_of(400) => HoldBefore(calm.clone()),
+        (Op::Destroy, _) if hasher.finish().is_multiple_of(400) => HoldBefore(faults_over.clone()),
         (Op::Destroy, _) if hasher.finish() % 400 == 1 => Stall,
         (Op::Destroy, 90..93) | (Op::List, 70..) => Stall,
         (Op::Destroy, 93..96) => Fail(ErrorReason::Credentials),

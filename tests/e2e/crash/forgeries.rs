@@ -1,21 +1,21 @@
-//! The audit accepts a sound history, and names the fault in each forged one.
+//! The audit accepts a valid history, and names the violation in each forged one.
 
 use std::time::{Duration, SystemTime};
 
 use leasehold_client::v1::Lease;
 
-use super::audit::{History, judge};
-use super::load::Tenure;
+use super::audit::{History, check};
+use super::caller::Grant;
 use crate::harness::Op;
-use crate::harness::backend::Deed;
+use crate::harness::backend::Change;
 
 fn at(seconds: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
 }
 
 /// One sandbox is leased from 10 to 20, kept stopped, and leased again from 30 to 40.
-fn sound() -> History {
-    let tenure = |id: &str, from, until| Tenure {
+fn valid() -> History {
+    let grant = |id: &str, from, until| Grant {
         lease: Lease {
             id: id.into(),
             sandbox_id: "sandbox".into(),
@@ -27,49 +27,49 @@ fn sound() -> History {
         from: at(from),
         until: at(until),
     };
-    let tenures = vec![tenure("first", 10, 20), tenure("second", 30, 40)];
-    let deeds = [(Op::Create, 9), (Op::Stop, 21), (Op::Destroy, 41)].map(|(op, time)| Deed {
+    let grants = vec![grant("first", 10, 20), grant("second", 30, 40)];
+    let changes = [(Op::Create, 9), (Op::Stop, 21), (Op::Destroy, 41)].map(|(op, time)| Change {
         op,
         id: "sandbox".into(),
         time: at(time),
     });
-    let leases = tenures.iter().map(|it| (it.lease.id.clone(), it.lease.clone())).collect();
-    History { tenures, deeds: Some(deeds.into()), leases }
+    let leases = grants.iter().map(|it| (it.lease.id.clone(), it.lease.clone())).collect();
+    History { grants, changes: Some(changes.into()), leases }
 }
 
 #[track_caller]
-fn rejects(fault: &str, forge: impl FnOnce(&mut History)) {
-    let mut history = sound();
-    assert_eq!(judge(&history), [""; 0]);
+fn rejects(violation: &str, forge: impl FnOnce(&mut History)) {
+    let mut history = valid();
+    assert_eq!(check(&history), [""; 0]);
     forge(&mut history);
-    let found = judge(&history);
-    assert!(!found.is_empty() && found.iter().all(|it| it.starts_with(fault)), "{found:?}");
+    let found = check(&history);
+    assert!(!found.is_empty() && found.iter().all(|it| it.starts_with(violation)), "{found:?}");
 }
 
-fn move_deed(op: Op, to: u64) -> impl FnOnce(&mut History) {
-    move |it| it.deeds.iter_mut().flatten().find(|deed| deed.op == op).unwrap().time = at(to)
+fn move_change(op: Op, to: u64) -> impl FnOnce(&mut History) {
+    move |it| it.changes.iter_mut().flatten().find(|change| change.op == op).unwrap().time = at(to)
 }
 
 #[test]
 fn a_sandbox_that_is_not_there_for_its_lease() {
-    rejects("destroyed under a live lease", move_deed(Op::Destroy, 35));
-    rejects("destroyed under a live lease", move_deed(Op::Destroy, 25));
-    rejects("stopped under a live lease", move_deed(Op::Stop, 35));
-    rejects("active before its sandbox existed", move_deed(Op::Create, 11));
-    rejects("active before its sandbox existed", |it| it.deeds = Some(Vec::new()));
+    rejects("destroyed under a live lease", move_change(Op::Destroy, 35));
+    rejects("destroyed under a live lease", move_change(Op::Destroy, 25));
+    rejects("stopped under a live lease", move_change(Op::Stop, 35));
+    rejects("active before its sandbox existed", move_change(Op::Create, 11));
+    rejects("active before its sandbox existed", |it| it.changes = Some(Vec::new()));
 }
 
 #[test]
 fn a_sandbox_in_the_wrong_hands() {
     rejects("two holders at once", |it| {
-        it.tenures[1].from = at(19);
-        move_deed(Op::Stop, 41)(it);
+        it.grants[1].from = at(19);
+        move_change(Op::Stop, 41)(it);
     });
     let stranger = "a used sandbox reached another key or tenant";
-    rejects(stranger, |it| it.tenures[1].owner.0 = "blue");
-    rejects(stranger, |it| it.tenures[1].owner.1 = "another".into());
-    rejects(stranger, |it| it.tenures[1].owner.2 = "another".into());
-    rejects(stranger, |it| it.tenures.iter_mut().for_each(|it| it.owner.2.clear()));
+    rejects(stranger, |it| it.grants[1].owner.0 = "blue");
+    rejects(stranger, |it| it.grants[1].owner.1 = "another".into());
+    rejects(stranger, |it| it.grants[1].owner.2 = "another".into());
+    rejects(stranger, |it| it.grants.iter_mut().for_each(|it| it.owner.2.clear()));
 }
 
 #[test]

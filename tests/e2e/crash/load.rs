@@ -1,63 +1,41 @@
-//! The callers. They go through either core, give up on calls that hang, and write down what they
-//! were promised.
+//! The load of the crash test: callers that acquire, hold and release leases, and delete environments.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
+use leasehold_client::Client;
 use leasehold_client::v1::*;
-use leasehold_client::{Client, Error};
-use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
-use tonic::{Response, Status};
+use tonic::Response;
 
+use super::caller::{Caller, Grant, Records, call};
 use super::rig::Rig;
-use super::{POOL_SIZE, TENANTS};
-use crate::harness::{PATIENCE, time};
+use crate::harness::time;
 
+pub(super) const TENANTS: [&str; 2] = ["red", "blue"];
+pub(super) const POOL_SIZE: usize = 3;
 const CALLERS: usize = 40;
 /// Real sandboxes cost far more.
 const CALLERS_WHO_WORK: usize = 6;
 const DELETERS: usize = 2;
 const TTL: Duration = Duration::from_secs(3);
-const CALL_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// A time for which a caller was promised a sandbox.
-#[derive(Clone, Debug)]
-pub(super) struct Tenure {
-    pub(super) lease: Lease,
-    /// What the caller asked for: its tenant, environment and reuse key.
-    pub(super) owner: (&'static str, String, String),
-    /// When it was told that the lease is active.
-    pub(super) from: SystemTime,
-    /// The last expiry that it was told of, or when it first asked for the lease to end.
-    pub(super) until: SystemTime,
-}
 
 pub(super) struct Load {
     /// For each tenant, an admin's client of each core.
     clients: HashMap<&'static str, Vec<Client>>,
-    tenures: Mutex<Vec<Tenure>>,
-    /// When the delete of each environment was first asked for.
-    deletes: Mutex<HashMap<String, SystemTime>>,
     providers: Vec<&'static str>,
-    /// Whether the sandboxes are real, so that there is work to do in them.
     works: bool,
-    pub(super) jobs: AtomicUsize,
-    pub(super) syncs: AtomicUsize,
-    pub(super) complaints: Mutex<Vec<String>>,
-    captures: AtomicUsize,
+    records: Arc<Records>,
     is_stopped: AtomicBool,
 }
 
-pub(super) struct Caller {
-    pub(super) load: Arc<Load>,
-    tenant: &'static str,
-    rng: StdRng,
+fn caller_count(works: bool) -> usize {
+    if works { CALLERS_WHO_WORK } else { CALLERS }
 }
 
 impl Load {
@@ -65,7 +43,8 @@ impl Load {
         let (deployment, mut clients) = (&rig.deployment, HashMap::new());
         for tenant in TENANTS {
             let token = deployment.ok(&format!("key create --tenant {tenant} --role admin")).await;
-            let clients_of = rig.fronts.iter().map(|it| Client::new(it.clone(), &token).unwrap());
+            let clients_of =
+                rig.core_addresses.iter().map(|it| Client::new(it.clone(), &token).unwrap());
             clients.insert(tenant, clients_of.collect());
             for name in &rig.providers {
                 let flags = format!(
@@ -74,34 +53,23 @@ impl Load {
                 deployment.ok(&format!("env create {name} {flags}")).await;
             }
         }
-        let (tenures, deletes, jobs, syncs, complaints, captures, is_stopped) = Default::default();
-        let providers = rig.providers.clone();
-        Self {
-            clients,
-            tenures,
-            deletes,
-            providers,
-            works,
-            jobs,
-            syncs,
-            complaints,
-            captures,
-            is_stopped,
-        }
+        let (records, is_stopped) = Default::default();
+        Self { clients, providers: rig.providers.clone(), works, records, is_stopped }
     }
 
     pub(super) fn start(self: &Arc<Self>, seed: u64, tasks: &mut JoinSet<()>) {
         let mut seeds = StdRng::seed_from_u64(!seed);
-        let callers = self.callers();
+        let callers = caller_count(self.works);
         for number in 0..callers + DELETERS {
             let tenant = TENANTS[number % TENANTS.len()];
-            let mut caller =
-                Caller { load: self.clone(), tenant, rng: StdRng::from_rng(&mut seeds) };
+            let (load, clients) = (self.clone(), self.clients[tenant].clone());
+            let (records, rng) = (self.records.clone(), StdRng::from_rng(&mut seeds));
+            let mut caller = Caller { tenant, clients, works: self.works, records, rng };
             tasks.spawn(async move {
-                while !caller.load.is_stopped.load(Ordering::Relaxed) {
-                    let provider = *caller.load.providers.choose(&mut caller.rng).unwrap();
+                while !load.is_stopped.load(Ordering::Relaxed) {
+                    let provider = *load.providers.choose(&mut caller.rng).unwrap();
                     if number < callers {
-                        caller.live(provider, false).await
+                        caller.run_lease(provider, false).await
                     } else {
                         caller.use_and_delete(provider).await
                     }
@@ -110,115 +78,56 @@ impl Load {
         }
     }
 
-    fn callers(&self) -> usize {
-        if self.works { CALLERS_WHO_WORK } else { CALLERS }
-    }
-
     pub(super) fn stop(&self) {
         self.is_stopped.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn tenures(&self) -> usize {
-        self.tenures.lock().len()
+    pub(super) fn grants(&self) -> usize {
+        self.records.grants.lock().len()
     }
 
-    /// Asking for an environment's delete gives up its leases.
-    pub(super) fn promises(&self) -> Vec<Tenure> {
-        let (mut tenures, deletes) = (self.tenures.lock().clone(), self.deletes.lock());
-        for tenure in &mut tenures {
-            tenure.until =
-                tenure.until.min(deletes.get(&tenure.owner.1).copied().unwrap_or(tenure.until));
+    /// The grants, each cut short where its environment's delete was requested.
+    pub(super) fn promises(&self) -> Vec<Grant> {
+        let (mut grants, deletes) =
+            (self.records.grants.lock().clone(), self.records.deletes.lock());
+        for grant in &mut grants {
+            grant.until =
+                grant.until.min(deletes.get(&grant.owner.1).copied().unwrap_or(grant.until));
         }
-        tenures
+        grants
     }
 
     /// What callers found wrong in their sandboxes.
-    pub(super) fn complaints(&self) -> Vec<String> {
+    pub(super) fn violations(&self) -> Vec<String> {
         assert!(
-            !self.works || self.syncs.load(Ordering::Relaxed) > 0,
+            !self.works || self.records.syncs.load(Ordering::Relaxed) > 0,
             "no job ever got to its end"
         );
-        self.complaints.lock().clone()
+        self.records.violations.lock().clone()
     }
 
     pub(super) fn summary(&self) -> String {
         let mut origins = BTreeMap::<_, usize>::new();
-        self.tenures
-            .lock()
-            .iter()
-            .for_each(|it| *origins.entry(it.lease.origin()).or_default() += 1);
+        for grant in self.records.grants.lock().iter() {
+            *origins.entry(grant.lease.origin()).or_default() += 1;
+        }
         let (captures, deletes) =
-            (self.captures.load(Ordering::Relaxed), self.deletes.lock().len());
+            (self.records.captures.load(Ordering::Relaxed), self.records.deletes.lock().len());
         format!(
             "{} acknowledged leases {origins:?}, {captures} captures, {deletes} environment deletes, {} jobs, {} pushes and pulls",
-            self.tenures(),
-            self.jobs.load(Ordering::Relaxed),
-            self.syncs.load(Ordering::Relaxed)
+            self.grants(),
+            self.records.jobs.load(Ordering::Relaxed),
+            self.records.syncs.load(Ordering::Relaxed)
         )
     }
 }
 
-macro_rules! call {
-    ($caller:ident, $service:ident.$method:ident($request:ident)) => {{
-        let send = |client: Client| {
-            let request = $request.clone();
-            async move { client.$service().$method(request).await }
-        };
-        $caller.call(send).await
-    }};
-}
-pub(super) use call;
-
 impl Caller {
-    /// Makes a call through one core after another, until one gives an answer of its own.
-    pub(super) async fn call<T, F>(&mut self, send: impl Fn(Client) -> F) -> Result<T, Error>
-    where
-        F: Future<Output = Result<Response<T>, Status>>,
-    {
-        let (began, granted) = (SystemTime::now(), self.load.tenures());
-        loop {
-            let client = self.any_client();
-            // It grows, since on a busy machine a call that is always cancelled never commits.
-            let timeout = CALL_TIMEOUT + began.elapsed().unwrap_or_default() / 4;
-            let answer = tokio::time::timeout(timeout, send(client)).await;
-            let error = match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
-            {
-                Ok(answer) => return Ok(answer.into_inner()),
-                Err(status) => Error::from(status),
-            };
-            match error.reason() {
-                Some(ErrorReason::Internal) => panic!("{error}"),
-                None
-                | Some(
-                    ErrorReason::DatabaseUnavailable
-                    | ErrorReason::Conflict
-                    | ErrorReason::ShuttingDown,
-                ) => {}
-                Some(_) => return Err(error),
-            }
-            let call = std::any::type_name::<T>();
-            assert!(
-                began.elapsed().unwrap_or_default() < PATIENCE,
-                "no {call} for a minute, in which others had {} leases: {error}",
-                self.load.tenures() - granted
-            );
-            self.pause(10..40).await;
-        }
-    }
-
-    pub(super) fn any_client(&mut self) -> Client {
-        self.load.clients[self.tenant].choose(&mut self.rng).unwrap().clone()
-    }
-
-    async fn pause(&mut self, millis: std::ops::Range<u64>) {
-        tokio::time::sleep(Duration::from_millis(self.rng.random_range(millis))).await;
-    }
-
     /// One lease, from its acquire to whatever end.
-    async fn live(&mut self, environment: &str, may_capture: bool) {
+    async fn run_lease(&mut self, environment: &str, may_capture: bool) {
         let has_key = self.rng.random_bool(0.25);
         let reuse_key = if has_key {
-            format!("key-{}", self.rng.random_range(0..self.load.callers().div_ceil(4)))
+            format!("key-{}", self.rng.random_range(0..caller_count(self.works).div_ceil(4)))
         } else {
             String::new()
         };
@@ -241,19 +150,19 @@ impl Caller {
         let lease_id = lease.id.clone();
 
         // A lease that is still acquiring is released at once, in the middle of its create.
-        let mut tenure = (lease.state() == LeaseState::Active).then(|| Tenure {
+        let mut grant = (lease.state() == LeaseState::Active).then(|| Grant {
             owner: (self.tenant, environment.into(), reuse_key),
             from: SystemTime::now(),
             until: time(lease.expire_time),
             lease,
         });
-        if let Some(tenure) = &mut tenure {
-            self.hold(tenure, may_capture).await;
+        if let Some(grant) = &mut grant {
+            self.hold(grant, may_capture).await;
         }
         let walks_away = self.rng.random_bool(0.03);
-        self.load.tenures.lock().extend(tenure.map(|tenure| {
-            let until = if walks_away { tenure.until } else { tenure.until.min(SystemTime::now()) };
-            Tenure { until, ..tenure }
+        self.records.grants.lock().extend(grant.map(|grant| {
+            let until = if walks_away { grant.until } else { grant.until.min(SystemTime::now()) };
+            Grant { until, ..grant }
         }));
         if !walks_away {
             let request = ReleaseLeaseRequest { lease_id, keep: keep.into(), ..Default::default() };
@@ -262,13 +171,13 @@ impl Caller {
         }
     }
 
-    async fn hold(&mut self, tenure: &mut Tenure, may_capture: bool) {
-        if self.load.works {
-            self.work(tenure).await.ok();
+    async fn hold(&mut self, grant: &mut Grant, may_capture: bool) {
+        if self.works {
+            self.work(grant).await.ok();
         }
-        let lease_id = &tenure.lease.id;
+        let lease_id = &grant.lease.id;
         if may_capture && self.rng.random_bool(0.5) {
-            self.capture(&tenure.lease).await;
+            self.capture(&grant.lease).await;
         }
         // Some are held for longer than a process stays frozen.
         let renewals = if self.rng.random_bool(0.1) { self.rng.random_range(1..4) } else { 0 };
@@ -277,8 +186,8 @@ impl Caller {
             self.pause(300..900).await;
             let request = RenewLeaseRequest { lease_id: lease_id.clone(), ttl: None };
             match call!(self, leases.renew_lease(request)) {
-                Ok(renewed) => tenure.until = time(renewed.lease.unwrap().expire_time),
-                // The audit judges whether it was due.
+                Ok(renewed) => grant.until = time(renewed.lease.unwrap().expire_time),
+                // The audit checks whether the lease had really expired.
                 Err(_) => return,
             }
         }
@@ -291,7 +200,7 @@ impl Caller {
             ..Default::default()
         };
         let Ok(captured) = call!(self, templates.capture_template(request)) else { return };
-        self.load.captures.fetch_add(1, Ordering::Relaxed);
+        self.records.captures.fetch_add(1, Ordering::Relaxed);
         let spec = Some(EnvironmentSpec {
             template_id: captured.template.unwrap().id,
             ..Default::default()
@@ -304,7 +213,7 @@ impl Caller {
         call!(self, environments.update_environment(request)).ok();
     }
 
-    /// Makes an environment, and deletes it under the feet of those who use it.
+    /// Creates an environment, and deletes it while it is in use.
     async fn use_and_delete(&mut self, provider: &str) {
         let name = format!("brief-{:x}", self.rng.random::<u64>());
         let spec = Some(EnvironmentSpec {
@@ -318,20 +227,17 @@ impl Caller {
 
         let mut users = JoinSet::new();
         for _ in 0..2 {
-            let mut user = Self {
-                load: self.load.clone(),
-                tenant: self.tenant,
-                rng: StdRng::from_rng(&mut self.rng),
-            };
+            let (clients, records) = (self.clients.clone(), self.records.clone());
+            let mut user = Self { clients, records, rng: StdRng::from_rng(&mut self.rng), ..*self };
             let name = name.clone();
             users.spawn(async move {
                 for _ in 0..3 {
-                    user.live(&name, true).await;
+                    user.run_lease(&name, true).await;
                 }
             });
         }
         self.pause(0..1200).await;
-        self.load.deletes.lock().insert(name.clone(), SystemTime::now());
+        self.records.deletes.lock().insert(name.clone(), SystemTime::now());
         let request = DeleteEnvironmentRequest {
             name,
             revoke_leases: true,
@@ -343,7 +249,7 @@ impl Caller {
             let get = GetEnvironmentRequest { name: request.name.clone(), ..Default::default() };
             let request = request.clone();
             async move {
-                // A delete that waits for a hung teardown does not answer in time.
+                // A delete that waits for a hung cleanup does not answer in time.
                 let found = client.environments().get_environment(get).await?.into_inner();
                 match found.environment.unwrap().state() {
                     EnvironmentState::Deleting => Ok(Response::new(Default::default())),

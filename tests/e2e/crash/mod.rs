@@ -1,10 +1,11 @@
-//! The crash test: real cores, workers and Postgres under load and under fire, judged by a record
-//! that Leasehold has no hand in. docs/guarantees.md says what it shows.
+//! The crash test: real cores, workers and Postgres run under load while faults are injected. The
+//! result is checked against records that Leasehold does not write. See docs/guarantees.md.
 //!
 //! The seed fixes each stream of random choices, but not how the processes interleave.
 
 mod audit;
 mod breakages;
+mod caller;
 mod failover;
 mod faults;
 mod forgeries;
@@ -21,13 +22,9 @@ use leasehold_client::v1::ResourceState;
 use tokio::task::JoinSet;
 
 use self::faults::Faults;
-use self::load::Load;
+use self::load::{Load, POOL_SIZE, TENANTS};
 use self::rig::Rig;
-use crate::harness::{Backend, Local, PATIENCE};
-
-const SETTLE_WINDOW: Duration = Duration::from_millis(1500);
-const TENANTS: [&str; 2] = ["red", "blue"];
-const POOL_SIZE: usize = 3;
+use crate::harness::{Backend, Local, WAIT_TIMEOUT};
 
 struct Plan {
     seed: u64,
@@ -127,32 +124,32 @@ async fn violations(plan: Plan) -> Vec<String> {
     load.start(plan.seed, &mut callers);
     let began = Instant::now();
     let mut faults = Faults::begin(plan.seed, &rig.backends);
-    while faults.count() < plan.faults || load.tenures() < plan.leases {
+    while faults.count() < plan.faults || load.grants() < plan.leases {
         // Faults are paced by the work done, so that a slow machine sees as many for each lease.
         let pause = faults.leases_until_next(plan.leases / plan.faults);
-        let (next_strike, deadline) = (load.tenures() + pause, Instant::now() + PATIENCE);
-        while load.tenures() < next_strike {
-            assert!(Instant::now() < deadline, "hardly a lease has been granted for a minute");
-            faults.mend_due(&mut rig);
+        let (next_fault, deadline) = (load.grants() + pause, Instant::now() + WAIT_TIMEOUT);
+        while load.grants() < next_fault {
+            assert!(Instant::now() < deadline, "almost no lease has been granted for a minute");
+            faults.restore_due(&mut rig);
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        faults.strike(&mut rig).await;
+        faults.inject(&mut rig).await;
     }
     load.stop();
     let summary = faults.end(&mut rig).await;
-    let (under_fire, last_fault) = (began.elapsed(), Instant::now());
+    let (fault_time, last_fault) = (began.elapsed(), Instant::now());
 
     callers.join_all().await;
     let leased = load.promises().into_iter().map(|it| it.lease.sandbox_id).collect();
     let existing = || match &state {
-        Some(dir) => machine::traces(&dir.path().join("state"), &leased),
+        Some(dir) => machine::leftovers(dir, &leased),
         None => rig.backends.iter().flat_map(Backend::ids).collect(),
     };
-    let mut violations = settle(&rig, existing).await;
+    let mut violations = wait_until_clean(&rig, existing).await;
     let settled_in = last_fault.elapsed();
     violations.extend(audit::violations(&rig, &load).await);
-    violations.extend(load.complaints());
-    println!("{under_fire:.0?} of faults: {summary}\n{}", load.summary());
+    violations.extend(load.violations());
+    println!("{fault_time:.0?} of faults: {summary}\n{}", load.summary());
     if !plan.is_local {
         println!("{}", audit::summary(&rig.backends));
     }
@@ -162,8 +159,8 @@ async fn violations(plan: Plan) -> Vec<String> {
 
 /// Waits, with no help from an operator, until the warm pools are all that exists and all that is
 /// unfinished. Returns what is wrong if that does not come.
-async fn settle(rig: &Rig, existing: impl Fn() -> BTreeSet<String>) -> Vec<String> {
-    let deadline = Instant::now() + PATIENCE;
+async fn wait_until_clean(rig: &Rig, existing: impl Fn() -> BTreeSet<String>) -> Vec<String> {
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         let rows = rig.deployment.sandboxes(&[]).await;
         let (pooled, open): (Vec<_>, Vec<_>) =
@@ -171,23 +168,23 @@ async fn settle(rig: &Rig, existing: impl Fn() -> BTreeSet<String>) -> Vec<Strin
         let (pooled, existing): (BTreeSet<_>, _) =
             (pooled.iter().map(|it| it.id.clone()).collect(), existing());
 
-        let mut faults: Vec<_> =
+        let mut violations: Vec<_> =
             existing.difference(&pooled).map(|id| format!("leaked: {id}")).collect();
-        faults.extend(
+        violations.extend(
             pooled
                 .difference(&existing)
                 .map(|id| format!("in a pool, but not at its provider: {id}")),
         );
-        faults
+        violations
             .extend(open.iter().map(|it| format!("never finished: {} is {:?}", it.id, it.state())));
         if pooled.len() != POOL_SIZE * rig.providers.len() * TENANTS.len() {
-            faults.push(format!("the pools hold {}", pooled.len()));
+            violations.push(format!("the pools hold {}", pooled.len()));
         }
         if rig.backends.iter().any(|backend| backend.world().in_flight > 0) {
-            faults.push("calls are still on their way".into());
+            violations.push("calls are still on their way".into());
         }
-        if faults.is_empty() || Instant::now() > deadline {
-            return faults;
+        if violations.is_empty() || Instant::now() > deadline {
+            return violations;
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }

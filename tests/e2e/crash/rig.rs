@@ -6,13 +6,14 @@ use std::time::Duration;
 use leasehold_proto::provider::v1::Capability;
 use leasehold_transport::Address;
 
-use super::{SETTLE_WINDOW, failover};
+use super::failover;
 use crate::harness::{Backend, Deployment, Link, Process, Worker, socket_of};
 
 /// Every interval is shrunk so that claims lapse, windows close and leases expire all the time.
 const SETTINGS: &str = "--claim-ttl 700ms --call-timeout 1s --acquire-timeout 4s --attempt-timeout 300ms \
     --attempt-cap 4 --max-cooldown 300ms --stuck-cooldown 2s --outage-threshold 500ms --poll-interval 100ms \
     --database-connections 4 --drain-timeout 500ms";
+pub(super) const SETTLE_WINDOW: Duration = Duration::from_millis(1500);
 const CORES: usize = 2;
 
 pub(super) struct Rig {
@@ -20,10 +21,10 @@ pub(super) struct Rig {
     pub(super) backends: Vec<Backend>,
     pub(super) providers: Vec<&'static str>,
     /// Where callers find the cores.
-    pub(super) fronts: Vec<Address>,
-    /// The first are each core's to Postgres.
+    pub(super) core_addresses: Vec<Address>,
+    /// The first `CORES` of these lead from a core to Postgres.
     pub(super) links: Vec<Link>,
-    /// The first primary's, whose password every later one has.
+    /// The URL of the first primary. Promoted standbys have the same password.
     database_url: String,
     pub(super) deployment: Deployment,
 }
@@ -34,9 +35,9 @@ impl Rig {
         let mut deployment = Deployment::with(&format!("{SETTINGS} {inventory}")).await;
         deployment.add_core().await;
         let database_url = deployment.postgres.url().to_owned();
-        let (workers, backends, providers, fronts, links) = Default::default();
+        let (workers, backends, providers, core_addresses, links) = Default::default();
         let mut rig =
-            Self { workers, backends, providers, fronts, links, database_url, deployment };
+            Self { workers, backends, providers, core_addresses, links, database_url, deployment };
         for core in 0..CORES {
             let near = rig.link(&socket_of(&rig.deployment.postgres));
             let url = format!("{}&host={}", rig.database_url, near.parent().unwrap().display());
@@ -46,12 +47,12 @@ impl Rig {
         }
         for core in 0..CORES {
             let front = rig.linked(&rig.deployment.core_address(core));
-            rig.fronts.push(front);
+            rig.core_addresses.push(front);
         }
         rig
     }
 
-    /// A socket of the same name as `far`, which leads there.
+    /// Makes a link to `far`, and returns its socket, which has the same file name.
     fn link(&mut self, far: &Path) -> PathBuf {
         let dir = self.deployment.path(&format!("link-{}", self.links.len()));
         std::fs::create_dir(&dir).unwrap();
@@ -99,7 +100,7 @@ impl Rig {
 
     pub(super) async fn fail_over(&mut self) {
         let promoted = failover::fail_over(&self.deployment.postgres, &self.database_url).await;
-        self.links[..CORES].iter().for_each(|link| link.lead_to(socket_of(&promoted)));
+        self.links[..CORES].iter().for_each(|link| link.redirect(socket_of(&promoted)));
         self.deployment.postgres = promoted;
     }
 }

@@ -1,4 +1,5 @@
-//! What callers do in real sandboxes. It shows from the inside whose a sandbox is.
+//! What callers do in real sandboxes, to detect from the inside a lost write or another caller's
+//! files.
 
 use std::fs;
 use std::sync::atomic::Ordering;
@@ -7,26 +8,25 @@ use leasehold_client::v1::*;
 use leasehold_client::workspace::{Push, SyncOptions};
 use leasehold_client::{Client, Error};
 
-use super::load::{Caller, Tenure, call};
+use super::caller::{Caller, Grant, call};
 use crate::harness::scratch;
 
 impl Caller {
-    /// Signs the sandbox, leaves a process running in it, and reads the signature back.
+    /// Writes its owner's name to a file in the sandbox, leaves a process running, and reads the file
+    /// back.
     ///
     /// Any call may fail, since workers die and leases end. None may give a wrong answer.
-    pub(super) async fn work(&mut self, tenure: &Tenure) -> Result<(), Error> {
-        let Lease { id: lease_id, sandbox_id, template_id, .. } = &tenure.lease;
-        let signature = format!("{:?}", tenure.owner);
-        let command = |argv: &[&str]| {
-            Some(Command { argv: argv.iter().map(|&it| it.into()).collect(), ..Default::default() })
-        };
+    pub(super) async fn work(&mut self, grant: &Grant) -> Result<(), Error> {
+        let Lease { id: lease_id, sandbox_id, template_id, .. } = &grant.lease;
+        let signature = format!("{:?}", grant.owner);
+        let command = |argv: &[&str]| Some(leasehold_client::command(argv.iter().copied()));
 
         let read = ReadFileRequest { lease_id: lease_id.clone(), path: "signature".into() };
         if let Ok(found) = call!(self, files.read_file(read))
             && template_id.is_empty()
-            && (tenure.lease.origin() != Origin::Resumed || found.content != signature)
+            && (grant.lease.origin() != Origin::Resumed || found.content != signature)
         {
-            self.complain(format!("another's file was in it: {sandbox_id}"));
+            self.report(format!("another's file was in it: {sandbox_id}"));
         }
         let write = WriteFileRequest {
             lease_id: lease_id.clone(),
@@ -51,10 +51,10 @@ impl Caller {
         if ran.result.is_some_and(|it| matches!(it.exit_code, Some(0 | 1)))
             && ran.stdout != signature
         {
-            self.complain(format!("a write was lost: {sandbox_id} has {:?}", ran.stdout));
+            self.report(format!("a write was lost: {sandbox_id} has {:?}", ran.stdout));
         }
-        self.load.jobs.fetch_add(1, Ordering::Relaxed);
-        self.sync(&tenure.lease).await
+        self.records.jobs.fetch_add(1, Ordering::Relaxed);
+        self.sync(&grant.lease).await
     }
 
     /// Pushes a file, has a command copy it, and pulls the copy. Whatever is cut short is done again.
@@ -70,7 +70,7 @@ impl Caller {
         let push = |client: Client| async move {
             client.push(word, Push::new(project), options).await.is_ok()
         };
-        if !self.in_a_few_tries(push).await {
+        if !self.with_retries(push).await {
             return Ok(());
         }
         let run = RunRequest {
@@ -80,22 +80,22 @@ impl Caller {
         };
         match call!(self, execs.run(run))?.result.and_then(|it| it.exit_code) {
             Some(0) => {}
-            Some(1) => self.complain(format!("a pushed file never arrived: {}", lease.sandbox_id)),
+            Some(1) => self.report(format!("a pushed file never arrived: {}", lease.sandbox_id)),
             _ => return Ok(()),
         }
         let pull = |client: Client| async move {
             client.pull(word, project, options).await.is_ok_and(|it| it.is_complete())
         };
-        let is_pulled = self.in_a_few_tries(pull).await;
+        let is_pulled = self.with_retries(pull).await;
         let is_home = |name| fs::read_to_string(project.join(name)).is_ok_and(|it| it == *word);
         if !is_home(&sent) || (is_pulled && !is_home(&copy)) {
-            self.complain(format!("a pull lost a file: {}", lease.sandbox_id));
+            self.report(format!("a pull lost a file: {}", lease.sandbox_id));
         }
-        self.load.syncs.fetch_add(is_pulled.into(), Ordering::Relaxed);
+        self.records.syncs.fetch_add(is_pulled.into(), Ordering::Relaxed);
         Ok(())
     }
 
-    async fn in_a_few_tries<F: Future<Output = bool>>(
+    async fn with_retries<F: Future<Output = bool>>(
         &mut self,
         transfer: impl Fn(Client) -> F,
     ) -> bool {
@@ -107,7 +107,7 @@ impl Caller {
         false
     }
 
-    fn complain(&self, complaint: String) {
-        self.load.complaints.lock().push(complaint);
+    fn report(&self, violation: String) {
+        self.records.violations.lock().push(violation);
     }
 }

@@ -30,7 +30,7 @@ async fn assert_echoes_exactly(rig: &Rig) {
     let inputs = stdin.chain([Input::CloseStdin(CloseStdin {})]).collect();
     let start = rig.script(&sandbox, "tee copy; cat copy >&2; exit 3");
     let mut command = rig.spawn(start, inputs).await.unwrap();
-    assert_eq!(command.finish().await.unwrap(), ExitCode(3));
+    assert_eq!(command.finish().await.unwrap().status.unwrap(), ExitCode(3));
     assert!(command.stdout == bytes && command.stderr == bytes, "{command:?}");
 }
 
@@ -68,7 +68,7 @@ async fn input_whose_reply_is_lost_arrives_once() {
     let root = rig.fake.world().sandbox(&sandbox.id).root.clone();
     std::fs::write(root.join("home/daytona/workspace/go"), "").unwrap();
     assert_eq!(
-        (command.finish().await.unwrap(), &*command.stdout),
+        (command.finish().await.unwrap().status.unwrap(), &*command.stdout),
         (ExitCode(0), &b"1048576\n"[..])
     );
 }
@@ -125,7 +125,7 @@ async fn a_command_on_a_terminal_takes_signals() {
         let start = ExecStart { pty: TERMINAL, ..rig.script(&sandbox, "exec sleep 3600") };
         let mut command = rig.spawn(start, vec![Input::Signal(signal.into())]).await.unwrap();
         assert_eq!(
-            (command.finish().await.unwrap(), &*command.stdout),
+            (command.finish().await.unwrap().status.unwrap(), &*command.stdout),
             (Status::Signal(signal.into()), &b""[..])
         );
     }

@@ -94,10 +94,7 @@ async fn a_key_that_cannot_delete_and_a_dangerous_config_make_no_environment() {
     deployment.register("daytona", &rig.worker.address).await;
     deployment.set_secret("mine", OWN_KEY).await;
     let create = "env create other --provider daytona";
-    deployment
-        .cli(&format!("{create} --secret api_key=mine"))
-        .await
-        .fails_with(&["delete:sandboxes"]);
+    deployment.fails(&format!("{create} --secret api_key=mine"), &["delete:sandboxes"]).await;
     let with_config = deployment.command(&format!("{create} --config -"));
     Outcome::of(with_config, b"auto_delete_minutes: 0")
         .await

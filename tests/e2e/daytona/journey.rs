@@ -50,12 +50,8 @@ async fn from_setup_to_a_consented_delete_nothing_is_lost_and_nothing_is_left() 
 
     rig.fake.on("DELETE /api/sandbox/*", usize::MAX, Effect::Refuse(500, "Internal server error"));
     deployment.release(&third).await;
-    until("the teardown has failed", async || deployment.ok("cleanup list").await.contains("500"))
-        .await;
-    deployment
-        .cli("env delete daytona")
-        .await
-        .fails_with(&["PENDING_SANDBOX_CLEANUP", "TEMPLATES"]);
+    deployment.until_prints("cleanup list", "500").await;
+    deployment.fails("env delete daytona", &["PENDING_SANDBOX_CLEANUP", "TEMPLATES"]).await;
     assert_eq!(rig.fake.world().holds(), 2);
 
     rig.fake.world().forget_faults();

@@ -310,7 +310,7 @@ async fn a_destroy_without_a_handle_removes_every_match() {
 }
 
 #[tokio::test]
-async fn a_false_404_ends_neither_a_lease_nor_a_teardown() {
+async fn a_false_404_ends_neither_a_lease_nor_a_cleanup() {
     let rig = Rig::start().await;
     let sandbox = rig.create().await;
     rig.fake.on(READ, 1, FALSE_404);
@@ -345,7 +345,7 @@ async fn a_stale_listing_gives_no_state_and_proves_no_absence() {
 }
 
 #[tokio::test]
-async fn a_delete_that_fails_is_hidden_by_daytona_but_stays_owed_and_listed() {
+async fn a_delete_that_fails_is_hidden_by_daytona_but_stays_pending_and_listed() {
     let rig = Rig::start().await;
     let sandbox = rig.create().await;
     let mut ids = BTreeSet::from_iter((0..230).map(|_| rig.plant().id));

@@ -1,23 +1,21 @@
-//! A real worker before the fake, and short ways to call it.
+//! A real worker in front of the fake, and short ways to call it.
 
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use futures::{StreamExt, stream};
 use leasehold_proto::provider::v1::exec_request::Input;
-use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::worker_service_client::WorkerServiceClient;
 use leasehold_proto::provider::v1::*;
 use leasehold_transport::Address;
 use leasehold_transport::json::to_struct;
 use serde_json::{Value, json};
+use tonic::Status;
 use tonic::transport::Channel;
-use tonic::{Status, Streaming};
 use tonic_types::StatusExt;
-use uuid::Uuid;
 
 use super::fake::{Fake, KEY};
+use crate::harness::plugin::{Exec, new_id};
 use crate::harness::{Process, Worker, dial, leasehold, until};
 
 pub(super) struct Rig {
@@ -33,10 +31,6 @@ pub(super) fn worker_command(home: &Path) -> Command {
     command.args(["worker", "daytona"]).env_clear();
     command.env("LEASEHOLD_LOG", "debug,h2=info");
     command
-}
-
-pub(super) fn new_id() -> String {
-    Uuid::new_v4().to_string()
 }
 
 pub(super) fn named(sandbox: &Sandbox) -> Option<Ref> {
@@ -201,63 +195,12 @@ impl Rig {
         ExecStart { scope: self.scope(), sandbox: named(sandbox), argv, ..Default::default() }
     }
 
-    pub(super) async fn spawn(
-        &self,
-        start: ExecStart,
-        inputs: Vec<Input>,
-    ) -> Result<Running, Status> {
-        let inputs = stream::iter([Input::Start(start)].into_iter().chain(inputs));
-        let requests = inputs.map(|input| ExecRequest { input: Some(input) });
-        let mut responses = self.client().exec(requests).await?.into_inner();
-        let first = responses.message().await?.unwrap().output;
-        assert!(matches!(first, Some(Output::Started(_))), "{first:?}");
-        Ok(Running { responses, stdout: Vec::new(), stderr: Vec::new() })
+    pub(super) async fn spawn(&self, start: ExecStart, inputs: Vec<Input>) -> Result<Exec, Status> {
+        Exec::start(self.client(), start, futures::stream::iter(inputs)).await
     }
 
     /// The output of a script that must succeed.
     pub(super) async fn sh(&self, sandbox: &Sandbox, script: &str) -> String {
-        let mut command = self.spawn(self.script(sandbox, script), vec![]).await.unwrap();
-        let status = command.finish().await.unwrap();
-        assert_eq!(
-            status,
-            exec_result::Status::ExitCode(0),
-            "{}",
-            String::from_utf8_lossy(&command.stderr)
-        );
-        String::from_utf8(command.stdout).unwrap()
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Running {
-    responses: Streaming<ExecResponse>,
-    pub(super) stdout: Vec<u8>,
-    pub(super) stderr: Vec<u8>,
-}
-
-impl Running {
-    async fn read(&mut self) -> Result<Option<exec_result::Status>, Status> {
-        let message = tokio::time::timeout(crate::harness::PATIENCE, self.responses.message());
-        match message.await.expect("the command hangs")?.unwrap().output.unwrap() {
-            Output::Stdout(bytes) => self.stdout.extend(bytes),
-            Output::Stderr(bytes) => self.stderr.extend(bytes),
-            Output::Result(result) => return Ok(result.status),
-            Output::Started(_) => panic!("it started twice"),
-        }
-        Ok(None)
-    }
-
-    pub(super) async fn read_until(&mut self, text: &str) {
-        while !String::from_utf8_lossy(&self.stdout).contains(text) {
-            assert_eq!(self.read().await.unwrap(), None);
-        }
-    }
-
-    pub(super) async fn finish(&mut self) -> Result<exec_result::Status, Status> {
-        loop {
-            if let Some(status) = self.read().await? {
-                return Ok(status);
-            }
-        }
+        self.spawn(self.script(sandbox, script), vec![]).await.unwrap().ok(script).await
     }
 }

@@ -6,7 +6,8 @@ use serde_json::json;
 use tonic::Status;
 
 use super::fake::{Capture, Fake, ORGANIZATION};
-use super::rig::{Rig, fails, named, new_id};
+use super::rig::{Rig, fails, named};
+use crate::harness::plugin::new_id;
 use crate::harness::{Deployment, until};
 
 impl Rig {
@@ -108,9 +109,9 @@ async fn an_unsupported_capture_leaves_the_lease_alive_and_is_not_offered_again(
     let lease = deployment.ok("template setup daytona --no-shell").await;
     rig.fake.world().capture = Capture::NoRegistry;
     let capture = format!("template capture {lease}");
-    deployment.cli(&capture).await.fails_with(&["No internal registry", "CAPABILITY_UNSUPPORTED"]);
+    deployment.fails(&capture, &["No internal registry", "CAPABILITY_UNSUPPORTED"]).await;
     assert_eq!(deployment.ok(&format!("exec {lease} -- echo alive")).await, "alive");
     for line in [&capture, "template setup daytona --no-shell"] {
-        deployment.cli(line).await.fails_with(&["lacks the capability TEMPLATES"]);
+        deployment.fails(line, &["lacks the capability TEMPLATES"]).await;
     }
 }

@@ -1,7 +1,7 @@
 //! A simulated backend: its own record of what exists, and the faults that a test scripts for it.
 //!
-//! It knows nothing of Leasehold's tables, and sets no hard deadline, so nothing in it ever goes
-//! unless a destroy removes it. `backend_service` is its face.
+//! It knows nothing of Leasehold's tables and sets no hard deadline, so only a destroy removes
+//! anything. `backend_service` serves it over the plugin API.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -37,7 +37,7 @@ impl Gate {
     }
 }
 
-/// What becomes of one call. What it sets in motion goes on if the caller goes away.
+/// How the backend treats one call. The effect still happens if the caller disconnects.
 #[derive(Clone, Debug, Default)]
 pub(crate) enum Behavior {
     #[default]
@@ -46,7 +46,7 @@ pub(crate) enum Behavior {
     Fail(ErrorReason),
     /// Refused with a bare gRPC code, and to no effect.
     FailUntyped(tonic::Code),
-    /// Takes effect, and answers with an error that may pass.
+    /// Takes effect, and answers with a transient error.
     LoseReply,
     /// Waits at the gate, and then takes effect and answers.
     HoldBefore(Gate),
@@ -54,31 +54,31 @@ pub(crate) enum Behavior {
     HoldAfter(Gate),
     /// Waits at the gate before even `not_after` is checked, as in a frozen caller's socket.
     HoldUnread(Gate),
-    /// Answers at once with an error that may pass, and takes effect when the gate opens.
+    /// Answers at once with a transient error, and takes effect when the gate opens.
     LandLate(Gate),
     /// Waits at the gate, and then behaves as given.
     After(Gate, Box<Behavior>),
     /// Waits, and then behaves as given.
     Slowly(Duration, Box<Behavior>),
-    /// Answers at once with an error that may pass, and takes effect after this long.
+    /// Answers at once with a transient error, and takes effect after this long.
     LandAfter(Duration),
     /// A destroy says that it is in progress, and does nothing. A list gives the last one's items.
     Stall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Shape {
+pub(crate) enum State {
     Sandbox(SandboxState),
     Template(TemplateState),
 }
 
-/// Something that exists, and costs money.
+/// A sandbox or a template that exists at the backend.
 #[derive(Clone, Debug)]
-pub(crate) struct Thing {
+pub(crate) struct Resource {
     pub(crate) id: String,
     pub(crate) deployment: String,
     pub(crate) account: String,
-    pub(crate) shape: Shape,
+    pub(crate) state: State,
     pub(crate) reason: String,
     /// For a sandbox its template, and for a template its label.
     pub(crate) made_from: String,
@@ -92,9 +92,9 @@ pub(crate) struct Call {
     pub(crate) secrets: BTreeMap<String, String>,
 }
 
-/// Something that the backend did.
+/// A call that took effect.
 #[derive(Clone, Debug)]
-pub(crate) struct Deed {
+pub(crate) struct Change {
     pub(crate) op: Op,
     pub(crate) id: String,
     pub(crate) time: SystemTime,
@@ -104,13 +104,13 @@ type Chaos = Box<dyn FnMut(&Call) -> Behavior + Send>;
 
 pub(crate) struct World {
     /// By handle. A backend that is not idempotent can have two with one id.
-    pub(crate) things: BTreeMap<u64, Thing>,
+    pub(crate) resources: BTreeMap<u64, Resource>,
     pub(crate) calls: Vec<Call>,
-    /// A long run has no use for `calls`, and no room.
+    /// Off in long runs, where `calls` would grow too large.
     pub(crate) keeps_calls: bool,
     /// Creates, captures, stops and destroys that took effect.
-    pub(crate) deeds: Vec<Deed>,
-    /// How many calls have been set in motion and have yet to take effect.
+    pub(crate) changes: Vec<Change>,
+    /// How many calls have started and not yet taken effect.
     pub(crate) in_flight: usize,
     /// Calls that were refused for their `not_after`.
     pub(crate) too_late: usize,
@@ -129,12 +129,12 @@ pub(crate) struct World {
     pub(crate) captures_as: TemplateState,
     /// Whether a call that is held past the settle window still takes effect.
     pub(crate) breaks_its_window: bool,
-    /// Changes what a create or a get says of its sandbox.
+    /// Falsifies the sandbox in the response to a create or a get.
     pub(crate) misreport: fn(&mut Sandbox),
-    /// Decides for the calls that have no script.
+    /// Chooses the behavior of calls that have no script.
     pub(crate) chaos: Option<Chaos>,
 
-    pub(super) last_listing: BTreeMap<u64, Thing>,
+    pub(super) last_listing: BTreeMap<u64, Resource>,
     once: HashMap<Op, VecDeque<Behavior>>,
     always: HashMap<Op, Behavior>,
     last_handle: u64,
@@ -144,10 +144,10 @@ impl Default for World {
     fn default() -> Self {
         use Capability::*;
         Self {
-            things: BTreeMap::new(),
+            resources: BTreeMap::new(),
             calls: Vec::new(),
             keeps_calls: true,
-            deeds: Vec::new(),
+            changes: Vec::new(),
             in_flight: 0,
             too_late: 0,
             capabilities: vec![IdempotentCreate, List, Start, Stop, Exec, Templates],
@@ -171,13 +171,13 @@ impl Default for World {
 }
 
 impl World {
-    pub(crate) fn lacking(&mut self, capability: Capability) {
+    pub(crate) fn disable(&mut self, capability: Capability) {
         self.capabilities.retain(|&it| it != capability);
     }
 
-    pub(crate) fn add(&mut self, thing: Thing) -> u64 {
+    pub(crate) fn add(&mut self, resource: Resource) -> u64 {
         self.last_handle += 1;
-        self.things.insert(self.last_handle, thing);
+        self.resources.insert(self.last_handle, resource);
         self.last_handle
     }
 
@@ -192,11 +192,11 @@ impl World {
 
     pub(super) fn run_idle_timer(&mut self) {
         let Some(limit) = self.idle_timer else { return };
-        for thing in self.things.values_mut() {
-            if thing.shape == Shape::Sandbox(SandboxState::Running)
-                && thing.last_activity.elapsed().unwrap_or_default() > limit
+        for resource in self.resources.values_mut() {
+            if resource.state == State::Sandbox(SandboxState::Running)
+                && resource.last_activity.elapsed().unwrap_or_default() > limit
             {
-                thing.shape = Shape::Sandbox(SandboxState::Stopped);
+                resource.state = State::Sandbox(SandboxState::Stopped);
             }
         }
     }
@@ -241,28 +241,28 @@ impl Backend {
 
     /// The ids of all that exists, oldest first.
     pub(crate) fn ids(&self) -> Vec<String> {
-        self.world().things.values().map(|thing| thing.id.clone()).collect()
+        self.world().resources.values().map(|resource| resource.id.clone()).collect()
     }
 
-    pub(crate) fn thing(&self, id: &str) -> Option<Thing> {
-        self.world().things.values().find(|thing| thing.id == id).cloned()
+    pub(crate) fn resource(&self, id: &str) -> Option<Resource> {
+        self.world().resources.values().find(|resource| resource.id == id).cloned()
     }
 
     pub(crate) fn set_state(&self, id: &str, state: SandboxState, reason: &str) {
         let mut world = self.world();
-        let thing = world.things.values_mut().find(|thing| thing.id == id).unwrap();
-        (thing.shape, thing.reason) = (Shape::Sandbox(state), reason.into());
+        let resource = world.resources.values_mut().find(|resource| resource.id == id).unwrap();
+        (resource.state, resource.reason) = (State::Sandbox(state), reason.into());
     }
 
     /// Removes something behind Leasehold's back.
     pub(crate) fn vanish(&self, id: &str) {
-        self.world().things.retain(|_, thing| thing.id != id);
+        self.world().resources.retain(|_, resource| resource.id != id);
     }
 
     /// Waits until nothing exists, and nothing is on its way.
     pub(crate) async fn until_empty(&self) {
         let is_empty =
-            |world: MutexGuard<'_, World>| world.things.is_empty() && world.in_flight == 0;
+            |world: MutexGuard<'_, World>| world.resources.is_empty() && world.in_flight == 0;
         until("the backend is empty", async || is_empty(self.world())).await;
     }
 }

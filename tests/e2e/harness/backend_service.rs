@@ -1,6 +1,7 @@
 //! The simulated backend's side of the plugin API: each call's effect, and how a scripted
-//! [`Behavior`] bends it.
+//! [`Behavior`] changes it.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
@@ -13,7 +14,8 @@ use prost_types::Timestamp;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::backend::{Backend, Behavior, Call, Deed, Op, Shape, Thing, World};
+use super::backend::{Backend, Behavior, Call, Change, Op, Resource, State, World};
+use super::plugin::by_id;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -27,54 +29,49 @@ struct Target {
 }
 
 impl Target {
-    fn sees(&self, thing: &Thing) -> bool {
-        (&thing.deployment, &thing.account) == (&self.deployment, &self.account)
+    fn sees(&self, resource: &Resource) -> bool {
+        (&resource.deployment, &resource.account) == (&self.deployment, &self.account)
     }
 
-    fn names(&self, handle: u64, thing: &Thing) -> bool {
+    fn names(&self, handle: u64, resource: &Resource) -> bool {
         let Ref { id, handle: wanted } = &self.reference;
-        self.sees(thing) && thing.id == *id && (wanted.is_empty() || *wanted == handle.to_string())
+        self.sees(resource)
+            && resource.id == *id
+            && (wanted.is_empty() || *wanted == handle.to_string())
     }
 
-    fn find<'w>(&self, world: &'w mut World) -> Result<(u64, &'w mut Thing), Error> {
-        let found = world.things.iter_mut().find(|(handle, thing)| self.names(**handle, thing));
+    fn find<'w>(&self, world: &'w mut World) -> Result<(u64, &'w mut Resource), Error> {
+        let found =
+            world.resources.iter_mut().find(|(handle, resource)| self.names(**handle, resource));
         found
-            .map(|(handle, thing)| (*handle, thing))
+            .map(|(handle, resource)| (*handle, resource))
             .ok_or_else(|| Error::not_found("no such thing"))
     }
 
-    fn make(&self, world: &mut World, op: Op, shape: Shape, made_from: String) -> (u64, Thing) {
-        let (id, deployment, account) =
-            (self.reference.id.clone(), self.deployment.clone(), self.account.clone());
-        let thing = Thing {
-            id,
-            deployment,
-            account,
-            shape,
+    fn make(&self, world: &mut World, op: Op, state: State, made_from: String) -> (u64, Resource) {
+        let resource = Resource {
+            id: self.reference.id.clone(),
+            deployment: self.deployment.clone(),
+            account: self.account.clone(),
+            state,
             made_from,
             reason: String::new(),
             last_activity: SystemTime::now(),
         };
         self.record(world, op);
-        (world.add(thing.clone()), thing)
+        (world.add(resource.clone()), resource)
     }
 
     fn record(&self, world: &mut World, op: Op) {
-        world.deeds.push(Deed { op, id: self.reference.id.clone(), time: SystemTime::now() });
+        world.changes.push(Change { op, id: self.reference.id.clone(), time: SystemTime::now() });
     }
 }
 
-fn account_of(
-    world: &World,
-    secrets: &std::collections::BTreeMap<String, String>,
-) -> Result<String, Error> {
+fn account_of(world: &World, secrets: &BTreeMap<String, String>) -> Result<String, Error> {
     let Some(key) = secrets.get("key") else { return Ok("main".into()) };
-    // Careless, as backends are: Leasehold must not repeat the key.
-    world
-        .keys
-        .get(key)
-        .cloned()
-        .ok_or_else(|| Error::credentials(format!("401: the key {key} is not valid")))
+    // Real backends echo keys in errors too, and Leasehold must not repeat them.
+    let invalid = || Error::credentials(format!("401: the key {key} is not valid"));
+    world.keys.get(key).cloned().ok_or_else(invalid)
 }
 
 fn has_passed(limit: Option<Timestamp>, slack: Duration) -> bool {
@@ -169,13 +166,13 @@ impl Backend {
     }
 }
 
-fn sandbox((handle, thing): (u64, &Thing)) -> Option<Sandbox> {
-    let Shape::Sandbox(state) = thing.shape else { return None };
+fn sandbox((handle, resource): (u64, &Resource)) -> Option<Sandbox> {
+    let State::Sandbox(state) = resource.state else { return None };
     Some(Sandbox {
-        id: thing.id.clone(),
+        id: resource.id.clone(),
         handle: handle.to_string(),
         state: state.into(),
-        reason: thing.reason.clone(),
+        reason: resource.reason.clone(),
         work_dir: "/work".into(),
         shell: "/bin/sh".into(),
         ..Default::default()
@@ -187,23 +184,23 @@ fn reported(world: &World, mut sandbox: Option<Sandbox>) -> Option<Sandbox> {
     sandbox
 }
 
-fn template((handle, thing): (u64, &Thing)) -> Option<Template> {
-    let Shape::Template(state) = thing.shape else { return None };
+fn template((handle, resource): (u64, &Resource)) -> Option<Template> {
+    let State::Template(state) = resource.state else { return None };
     Some(Template {
-        id: thing.id.clone(),
+        id: resource.id.clone(),
         handle: handle.to_string(),
         state: state.into(),
-        reason: thing.reason.clone(),
+        reason: resource.reason.clone(),
     })
 }
 
 fn destroy(world: &mut World, target: &Target) -> i32 {
-    let before = world.things.len();
+    let before = world.resources.len();
     if target.is_stalled && target.find(world).is_ok() {
         return DestroyOutcome::InProgress.into();
     }
-    world.things.retain(|handle, thing| !target.names(*handle, thing));
-    if world.things.len() < before {
+    world.resources.retain(|handle, resource| !target.names(*handle, resource));
+    if world.resources.len() < before {
         target.record(world, Op::Destroy);
     }
     DestroyOutcome::Gone.into()
@@ -213,22 +210,19 @@ fn list<T>(
     world: &mut World,
     target: &Target,
     token: &str,
-    show: fn((u64, &Thing)) -> Option<T>,
+    show: fn((u64, &Resource)) -> Option<T>,
 ) -> (Vec<T>, String) {
     if !target.is_stalled {
-        world.last_listing = world.things.clone();
+        world.last_listing = world.resources.clone();
     }
     let rest = world
         .last_listing
         .range(token.parse().unwrap_or(0)..)
-        .filter(|(_, thing)| target.sees(thing));
-    let mut rest = rest.filter_map(|(handle, thing)| Some((*handle, show((*handle, thing))?)));
+        .filter(|(_, resource)| target.sees(resource));
+    let mut rest =
+        rest.filter_map(|(handle, resource)| Some((*handle, show((*handle, resource))?)));
     let page = rest.by_ref().take(world.page_size).map(|(_, shown)| shown).collect();
     (page, rest.next().map(|(handle, _)| handle.to_string()).unwrap_or_default())
-}
-
-fn by_id(id: String) -> Option<Ref> {
-    Some(Ref { id, handle: String::new() })
 }
 
 #[tonic::async_trait]
@@ -266,20 +260,22 @@ impl WorkerService for Backend {
 
     async fn create(&self, request: Request<CreateRequest>) -> Reply<CreateResponse> {
         let request = request.into_inner();
-        let call = (Op::Create, request.scope, by_id(request.sandbox_id), request.not_after);
+        let call = (Op::Create, request.scope, by_id(&request.sandbox_id), request.not_after);
         self.perform(call, |world, target| {
             if world.capabilities.contains(&Capability::IdempotentCreate)
-                && let Ok((handle, thing)) = target.find(world)
+                && let Ok((handle, resource)) = target.find(world)
             {
-                return Ok(CreateResponse { sandbox: sandbox((handle, thing)) });
+                return Ok(CreateResponse { sandbox: sandbox((handle, resource)) });
             }
             let template = request.template.map(|template| template.id).unwrap_or_default();
-            if !template.is_empty() && world.things.values().all(|thing| thing.id != template) {
+            if !template.is_empty()
+                && world.resources.values().all(|resource| resource.id != template)
+            {
                 return Err(Error::bad_config("no such template"));
             }
-            let (handle, thing) =
-                target.make(world, Op::Create, Shape::Sandbox(SandboxState::Running), template);
-            Ok(CreateResponse { sandbox: reported(world, sandbox((handle, &thing))) })
+            let (handle, resource) =
+                target.make(world, Op::Create, State::Sandbox(SandboxState::Running), template);
+            Ok(CreateResponse { sandbox: reported(world, sandbox((handle, &resource))) })
         })
         .await
     }
@@ -287,7 +283,7 @@ impl WorkerService for Backend {
     async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
         let GetRequest { scope, sandbox: reference } = request.into_inner();
         self.perform((Op::Get, scope, reference, None), |world, target| {
-            let found = target.find(world).map(|(handle, thing)| sandbox((handle, thing)))?;
+            let found = target.find(world).map(|(handle, resource)| sandbox((handle, resource)))?;
             Ok(GetResponse { sandbox: reported(world, found) })
         })
         .await
@@ -314,13 +310,13 @@ impl WorkerService for Backend {
     async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
         let request = request.into_inner();
         self.perform((Op::Start, request.scope, request.sandbox, None), |world, target| {
-            let (_, thing) = target.find(world)?;
-            if thing.shape == Shape::Sandbox(SandboxState::Unrecoverable) {
-                return Err(Error::unrecoverable(&thing.reason));
+            let (_, resource) = target.find(world)?;
+            if resource.state == State::Sandbox(SandboxState::Unrecoverable) {
+                return Err(Error::unrecoverable(&resource.reason));
             }
-            let recovered = thing.shape == Shape::Sandbox(SandboxState::Recoverable);
-            (thing.shape, thing.last_activity) =
-                (Shape::Sandbox(SandboxState::Running), SystemTime::now());
+            let recovered = resource.state == State::Sandbox(SandboxState::Recoverable);
+            (resource.state, resource.last_activity) =
+                (State::Sandbox(SandboxState::Running), SystemTime::now());
             Ok(StartResponse { recovered })
         })
         .await
@@ -328,14 +324,12 @@ impl WorkerService for Backend {
 
     async fn stop(&self, request: Request<StopRequest>) -> Reply<StopResponse> {
         let request = request.into_inner();
-        self.perform(
-            (Op::Stop, request.scope, request.sandbox, request.not_after),
-            |world, target| {
-                target.find(world)?.1.shape = Shape::Sandbox(SandboxState::Stopped);
-                target.record(world, Op::Stop);
-                Ok(StopResponse {})
-            },
-        )
+        let call = (Op::Stop, request.scope, request.sandbox, request.not_after);
+        self.perform(call, |world, target| {
+            target.find(world)?.1.state = State::Sandbox(SandboxState::Stopped);
+            target.record(world, Op::Stop);
+            Ok(StopResponse {})
+        })
         .await
     }
 
@@ -353,7 +347,7 @@ impl WorkerService for Backend {
         let first = request.into_inner().message().await?.and_then(|it| it.input);
         let Some(exec_request::Input::Start(start)) = first else { panic!("no start") };
         self.perform((Op::Exec, start.scope, start.sandbox, None), |world, target| {
-            if target.find(world)?.1.shape != Shape::Sandbox(SandboxState::Running) {
+            if target.find(world)?.1.state != State::Sandbox(SandboxState::Running) {
                 return Err(Error::not_running("it does not run"));
             }
             let result =
@@ -372,11 +366,11 @@ impl WorkerService for Backend {
         request: Request<CaptureTemplateRequest>,
     ) -> Reply<CaptureTemplateResponse> {
         let request = request.into_inner();
-        let call = (Op::Capture, request.scope, by_id(request.template_id), request.not_after);
+        let call = (Op::Capture, request.scope, by_id(&request.template_id), request.not_after);
         self.perform(call, |world, target| {
-            let (handle, thing) =
-                target.make(world, Op::Capture, Shape::Template(world.captures_as), request.label);
-            Ok(CaptureTemplateResponse { template: template((handle, &thing)) })
+            let (handle, resource) =
+                target.make(world, Op::Capture, State::Template(world.captures_as), request.label);
+            Ok(CaptureTemplateResponse { template: template((handle, &resource)) })
         })
         .await
     }
@@ -387,9 +381,9 @@ impl WorkerService for Backend {
     ) -> Reply<GetTemplateResponse> {
         let request = request.into_inner();
         self.perform((Op::Get, request.scope, request.template, None), |world, target| {
-            target
-                .find(world)
-                .map(|(handle, thing)| GetTemplateResponse { template: template((handle, thing)) })
+            target.find(world).map(|(handle, resource)| GetTemplateResponse {
+                template: template((handle, resource)),
+            })
         })
         .await
     }

@@ -13,13 +13,13 @@ use tempfile::TempDir;
 
 use super::{Outcome, Process, leasehold, scratch, until};
 
-/// The defaults' seconds and minutes, shrunk. A test's own flags win over these.
-const BRISK: [(&str, &str); 5] = [
+/// Timers far shorter than the defaults. A test's own flags win over these.
+const FAST_TIMERS: [(&str, &str); 5] = [
     ("LEASEHOLD_POLL_INTERVAL", "40ms"),
     ("LEASEHOLD_COOLDOWN", "20ms"),
     ("LEASEHOLD_MAX_COOLDOWN", "100ms"),
     ("LEASEHOLD_STUCK_COOLDOWN", "100ms"),
-    // So that what a test sees is the ledger's work, unless it asks for the inventory.
+    // Off unless a test asks, so that the inventory cannot hide a leak in the ledger's own cleanup.
     ("LEASEHOLD_INVENTORY_INTERVAL", "0s"),
 ];
 
@@ -78,7 +78,7 @@ impl Deployment {
         serve.args(["serve", "--listen", &self.core_address(number).to_string()]);
         serve
             .args(self.flags.split_whitespace())
-            .envs(BRISK)
+            .envs(FAST_TIMERS)
             .env("DATABASE_URL", self.postgres.url());
         serve.env("LEASEHOLD_ENCRYPTION_KEY", &self.encryption_key);
         serve
@@ -138,6 +138,19 @@ impl Deployment {
         let outcome = self.cli(line).await;
         assert_eq!(outcome.code, Some(0), "leasehold {line}: {}{}", outcome.stdout, outcome.stderr);
         outcome.stdout
+    }
+
+    /// Runs a command that must fail, with all these parts in its message.
+    pub(crate) async fn fails(&self, line: &str, parts: &[&str]) {
+        // Shown if the test fails, since the panic does not name the caller.
+        eprintln!("expecting a failure of: leasehold {line}");
+        self.cli(line).await.fails_with(parts);
+    }
+
+    /// Repeats a command until its output has `text`.
+    pub(crate) async fn until_prints(&self, line: &str, text: &str) {
+        until(&format!("`{line}` prints {text}"), async || self.ok(line).await.contains(text))
+            .await;
     }
 
     pub(crate) async fn json(&self, line: &str) -> serde_json::Value {

@@ -1,5 +1,5 @@
-//! Stands between two parts as a load balancer does: it can lead elsewhere, close what is idle, or
-//! swallow all bytes.
+//! A socket proxy that can fail as a load balancer does: it redirects, closes idle connections, or
+//! drops all bytes.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -46,7 +46,8 @@ impl Link {
         Self { route, _accepting: AbortOnDropHandle::new(accepting) }
     }
 
-    /// A socket of Postgres in a new directory, for servers that give up root and so cannot reach its own.
+    /// A link to Postgres that any user can open, for programs that drop root and cannot reach its
+    /// own socket.
     pub(crate) fn for_any_user(postgres: &Postgres) -> (TempDir, Self) {
         let (dir, far) = (super::scratch(), socket_of(postgres));
         let near = dir.path().join(far.file_name().unwrap());
@@ -58,7 +59,7 @@ impl Link {
     }
 
     /// Only new connections go there.
-    pub(crate) fn lead_to(&self, to: PathBuf) {
+    pub(crate) fn redirect(&self, to: PathBuf) {
         self.route.lock().unwrap().to = to;
     }
 
@@ -67,7 +68,7 @@ impl Link {
         std::mem::take(&mut self.route.lock().unwrap().cut).cancel();
     }
 
-    /// The connections that are open stay so, and carry nothing more.
+    /// Keeps the open connections open, but stops forwarding their bytes.
     pub(crate) fn silence(&self) {
         std::mem::take(&mut self.route.lock().unwrap().silence).cancel();
     }

@@ -9,9 +9,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
-use super::{PATIENCE, until};
+use super::{WAIT_TIMEOUT, until};
 
-/// A directory outside `/tmp`, which a sandbox's own would cover in any case.
+/// A temporary directory. It is not in `/tmp`, which a sandbox's own `/tmp` would hide.
 pub(crate) fn scratch() -> TempDir {
     tempfile::Builder::new().prefix("leasehold-test-").tempdir_in("/var/tmp").unwrap()
 }
@@ -51,7 +51,7 @@ impl Outcome {
         let mut child = command.kill_on_drop(true).spawn().unwrap();
         let mut input = child.stdin.take().unwrap();
         let feed = async move { input.write_all(stdin).await.ok() };
-        let finished = tokio::time::timeout(PATIENCE * 2, async {
+        let finished = tokio::time::timeout(WAIT_TIMEOUT * 2, async {
             tokio::join!(child.wait_with_output(), feed).0
         });
         let output = finished.await.unwrap_or_else(|_| panic!("{what} hangs")).unwrap();
@@ -150,14 +150,8 @@ impl Process {
         })
         .await;
         let log = self.log();
-        log.rsplit_once(phrase)
-            .unwrap()
-            .1
-            .trim_start()
-            .split([' ', '"', '\n'])
-            .next()
-            .unwrap()
-            .into()
+        let (_, rest) = log.rsplit_once(phrase).unwrap();
+        rest.trim_start().split([' ', '"', '\n']).next().unwrap().into()
     }
 
     /// The most memory that it has ever held, in MiB.

@@ -1,5 +1,6 @@
-//! Workers for a deployment: the real local one, and one before a simulated backend.
+//! Workers for a deployment: the real local one, and a proxy in front of a simulated backend.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use leasehold_proto::provider::v1::Capability;
@@ -34,12 +35,21 @@ pub(crate) struct Local {
     pub(crate) dir: LocalDir,
 }
 
-/// It has a local worker's `state`, whose sandboxes are destroyed when this is dropped.
+/// Holds a local worker's `state`. Dropping it destroys the sandboxes.
 pub(crate) struct LocalDir(TempDir);
 
 impl LocalDir {
     pub(crate) fn path(&self) -> &Path {
         self.0.path()
+    }
+
+    /// The ids of the sandboxes and templates that have a directory, in any deployment.
+    pub(crate) fn ids(&self) -> BTreeSet<String> {
+        let entries =
+            |dir| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|it| it.path());
+        let roots = ["state/sandboxes", "state/templates"].map(|it| self.path().join(it));
+        let dirs = roots.into_iter().flat_map(entries).flat_map(entries);
+        dirs.map(|it| it.file_name().unwrap().display().to_string()).collect()
     }
 }
 
@@ -82,6 +92,20 @@ impl std::ops::Deref for Simulated {
 }
 
 impl Deployment {
+    /// One core with these flags, and a simulated provider with the environment `sim`.
+    pub(crate) async fn with_sim(flags: &str) -> (Self, Simulated) {
+        let deployment = Self::with(flags).await;
+        let sim = deployment.simulated("sim").await;
+        (deployment, sim)
+    }
+
+    /// One core with these flags, and the real local worker with the environment `local`.
+    pub(crate) async fn with_local(flags: &str) -> (Self, Local) {
+        let deployment = Self::with(flags).await;
+        let local = deployment.local().await;
+        (deployment, local)
+    }
+
     /// Registers a provider, and an environment of the same name with an empty config.
     pub(crate) async fn register(&self, name: &str, worker: &Address) {
         self.ok(&format!("provider add {name} --endpoint {worker}")).await;
@@ -126,7 +150,7 @@ impl Deployment {
         backend.serve(&upstream).await;
         let worker = self.proxy(name, &upstream, &[]).await;
         self.register(name, &worker.address).await;
-        // Making the environment rehearsed a destroy.
+        // Creating the environment made a trial destroy call, which tests should not count.
         backend.world().calls.clear();
         Simulated { worker, backend }
     }

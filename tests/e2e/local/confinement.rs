@@ -32,7 +32,7 @@ async fn what_works_unconfined_is_refused_in_a_sandbox() {
         sleeper.reaches(1).await;
         assert_eq!(worker.sh(&id, &format!("cat {shown}/file")).await, "text");
 
-        let (own, pid) = (worker.dir.path().display(), worker.pid());
+        let (own, pid) = (worker.dir.path().display(), worker.process.pid().as_raw_nonzero());
         let duration = sleeper.to_string().replace("sleep 3", "[3]");
         for attempt in [
             format!("echo more >> {shown}/file"),
@@ -59,8 +59,7 @@ async fn what_works_unconfined_is_refused_in_a_sandbox() {
 
 #[tokio::test]
 async fn a_sandbox_has_a_user_of_its_own_and_none_of_roots_powers() {
-    let worker = Worker::start(&[]).await;
-    let id = worker.create().await;
+    let (worker, id) = sandbox().await;
     let status = worker.sh(&id, "cat /proc/self/status").await;
     for line in ["CapPrm:\t0000000000000000", "CapEff:\t0000000000000000", "NoNewPrivs:\t1"] {
         assert!(status.contains(line), "{status}");

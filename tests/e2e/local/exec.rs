@@ -1,6 +1,5 @@
 //! Commands: their streams, their results, and what becomes of their descendants.
 
-use std::fs;
 use std::time::Duration;
 
 use leasehold_proto::provider::v1::exec_request::Input;
@@ -8,28 +7,8 @@ use leasehold_proto::provider::v1::*;
 
 use super::worker::*;
 
-async fn sandbox() -> (Worker, String) {
-    let worker = Worker::start(&[]).await;
-    let id = worker.create().await;
-    (worker, id)
-}
-
 fn on_terminal(start: ExecStart) -> ExecStart {
     ExecStart { pty: Some(TerminalSize { rows: 24, columns: 80 }), ..start }
-}
-
-#[tokio::test]
-async fn a_slow_reader_gets_every_byte_and_then_the_result() {
-    let (worker, id) = sandbox().await;
-    let mut exec = worker.spawn(&id, "seq 1 2000000; echo done >&2; exit 3").await;
-    let result = loop {
-        tokio::time::sleep(Duration::from_millis(2)).await;
-        if let Some(result) = exec.read().await.unwrap() {
-            break result;
-        }
-    };
-    assert!(exec.text() == (1..=2_000_000).map(|n| format!("{n}\n")).collect::<String>());
-    assert_eq!((result.status, &*exec.stderr), (exited(3), &b"done\n"[..]));
 }
 
 #[tokio::test]
@@ -100,29 +79,6 @@ async fn a_child_that_holds_the_output_delays_no_result_and_can_write_on() {
 }
 
 #[tokio::test]
-async fn a_stalled_reader_holds_the_command_back_and_memory_stays_flat() {
-    let (worker, id) = sandbox().await;
-    let peak_kib = || -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", worker.pid())).unwrap();
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-    };
-    let before = peak_kib();
-    let mut exec = worker.spawn(&id, "head -c 1073741824 /dev/zero & echo $! > pid; wait").await;
-    let mut last = String::new();
-    until("the command can write no more", async || {
-        let now = worker.sh(&id, "sleep 0.2; grep -s wchar /proc/$(cat pid)/io; true").await;
-        !now.is_empty() && now == std::mem::replace(&mut last, now.clone())
-    })
-    .await;
-    let mut total = 0;
-    while exec.read().await.unwrap().is_none() {
-        total += std::mem::take(&mut exec.stdout).len();
-    }
-    assert_eq!(total, 1 << 30);
-    assert!(peak_kib() - before < 32 * 1024, "grew from {before} to {} KiB", peak_kib());
-}
-
-#[tokio::test]
 async fn all_that_is_written_to_a_terminal_comes_before_the_result() {
     let (worker, id) = sandbox().await;
     for _ in 0..5 {
@@ -180,13 +136,6 @@ async fn a_command_leads_a_session_with_default_signals_and_is_found_in_its_own_
         let standard = |line: &str| u64::from_str_radix(&line[8..], 16).unwrap() & 0x7fff_ffff;
         assert_eq!(Vec::from_iter(exec.text().lines().map(standard)), [0, 0], "{program}");
     }
-}
-
-#[tokio::test]
-async fn commands_run_side_by_side() {
-    let (worker, id) = sandbox().await;
-    let meet = "mktemp -p .; until [ $(ls | wc -l) = 8 ]; do sleep 0.05; done";
-    futures::future::join_all((0..8).map(|_| worker.sh(&id, meet))).await;
 }
 
 #[tokio::test]

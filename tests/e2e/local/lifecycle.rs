@@ -150,8 +150,7 @@ async fn stop_ends_processes_and_start_brings_the_files_back() {
 
 #[tokio::test]
 async fn a_sandbox_recovers_from_losing_its_processes_but_not_its_files() {
-    let worker = Worker::start(&[]).await;
-    let id = worker.create().await;
+    let (worker, id) = sandbox().await;
     for signal in [Signal::KILL, Signal::TERM] {
         worker.sh(&id, "echo kept > file").await;
         until("only the keeper is left", async || keepers(&id).len() == 1).await;

@@ -17,7 +17,8 @@ async fn validate(worker: &Worker, config: serde_json::Value) -> ValidateConfigR
 }
 
 async fn health(worker: &Worker) -> ServingStatus {
-    let answer = HealthClient::new(worker.channel()).check(HealthCheckRequest::default()).await;
+    let answer =
+        HealthClient::new(worker.channel.clone()).check(HealthCheckRequest::default()).await;
     answer.unwrap().get_ref().status()
 }
 
@@ -72,7 +73,7 @@ async fn a_token_guards_every_call_but_health_and_reflection() {
     let list = reflection::server_reflection_request::MessageRequest::ListServices(String::new());
     let list = reflection::ServerReflectionRequest { message_request: Some(list), host: "".into() };
     let mut client =
-        reflection::server_reflection_client::ServerReflectionClient::new(worker.channel());
+        reflection::server_reflection_client::ServerReflectionClient::new(worker.channel.clone());
     let mut answers = client.server_reflection_info(tokio_stream::once(list)).await.unwrap();
     let services = format!("{:?}", answers.get_mut().message().await.unwrap());
     assert!(services.contains("leasehold.provider.v1.WorkerService"), "{services}");

@@ -9,7 +9,7 @@ use leasehold_client::v1::*;
 use sqlx::{AssertSqlSafe, PgConnection};
 
 use self::log::Log;
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
 use crate::harness::{Behavior, Deployment, Op, Simulated, until};
 
 /// A little over the largest batch, which is that of events.
@@ -123,16 +123,16 @@ async fn live_and_die(deployment: &Deployment, sim: &Simulated, other: &Simulate
         deployment.ok("lease release --holder few").await;
         deployment.until_ended(&acquire("--ttl 1s").await).await;
 
-        let owed = failed_teardown(deployment, backend, environment).await;
-        ok(format!("cleanup get {}", owed.sandbox_id)).await;
-        ok(format!("cleanup abandon {} --reason why", owed.sandbox_id)).await;
-        ok(format!("cleanup retry {}", owed.sandbox_id)).await;
+        let pending = failed_cleanup(deployment, backend, environment).await;
+        ok(format!("cleanup get {}", pending.sandbox_id)).await;
+        ok(format!("cleanup abandon {} --reason why", pending.sandbox_id)).await;
+        ok(format!("cleanup retry {}", pending.sandbox_id)).await;
     }
     sim.always(Op::Create, Behavior::Fail(leasehold_proto::provider::v1::ErrorReason::BadConfig));
-    deployment.cli("lease acquire sim").await.fails_with(&["INVALID_CONFIG"]);
+    deployment.fails("lease acquire sim", &["INVALID_CONFIG"]).await;
 
     let lost = deployment.acquire("new").await;
-    other.world().things.retain(|_, it| it.id != lost.sandbox_id);
+    other.world().resources.retain(|_, it| it.id != lost.sandbox_id);
     deployment.ok("sandbox reconcile --provider other --after-restore").await;
     assert_eq!(deployment.until_ended(&lost).await.end_reason(), EndReason::Lost);
     deployment.acquire("new").await;
@@ -142,7 +142,7 @@ async fn live_and_die(deployment: &Deployment, sim: &Simulated, other: &Simulate
     deployment.ok("sandbox reconcile --provider other").await;
     deployment.ok("secret delete word").await;
     for provider in ["sim", "other"] {
-        deployment.cli(&format!("provider remove {provider}")).await.fails_with(&["IN_USE"]);
+        deployment.fails(&format!("provider remove {provider}"), &["IN_USE"]).await;
     }
 }
 
@@ -193,8 +193,8 @@ async fn count(deployment: &Deployment) {
     ] {
         deployment.ok(line).await;
     }
-    deployment.cli("lease acquire sim").await.fails_with(&["QUOTA_EXCEEDED"]);
-    deployment.cli("env delete sim").await.fails_with(&["ACTIVE_LEASES"]);
+    deployment.fails("lease acquire sim", &["QUOTA_EXCEEDED"]).await;
+    deployment.fails("env delete sim", &["ACTIVE_LEASES"]).await;
 }
 
 #[tokio::test]

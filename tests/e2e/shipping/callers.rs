@@ -32,8 +32,7 @@ async fn leases(deployment: &Deployment) -> Vec<Lease> {
 }
 
 async fn does_the_whole_job(version: Version, program: impl AsyncFn(&Path) -> Command) {
-    let mut deployment = Deployment::start().await;
-    let _local = deployment.local().await;
+    let (mut deployment, _local) = Deployment::with_local("").await;
     deployment.ok("env update local --default-ttl 15s").await;
     deployment.set_secret("github", SECRET).await;
     let key = deployment.ok("key create --tenant default --role caller").await;
@@ -106,9 +105,9 @@ async fn does_the_whole_job(version: Version, program: impl AsyncFn(&Path) -> Co
         return;
     }
     // Neither can bring back this link, so each keeps its sandbox.
-    let stranded = job(&address, "github", "ln -s /etc/precious link").await;
+    let unpulled = job(&address, "github", "ln -s /etc/precious link").await;
     let key = deployment.sandboxes(&[]).await.remove(0).reuse_key;
-    stranded.fails_with(&["kept", "until 2", &format!("acquire local --reuse-key {key}")]);
+    unpulled.fails_with(&["kept", "until 2", &format!("acquire local --reuse-key {key}")]);
     let link = deployment
         .ok(&format!("run --reuse-key {key} -- find . -name link -exec readlink {{}} +"))
         .await;

@@ -17,8 +17,7 @@ fn offline(line: &str) -> Command {
 
 #[tokio::test]
 async fn a_variable_stands_for_its_flag_and_the_flag_wins() {
-    let deployment = Deployment::start().await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("").await;
     let variables = [
         ("LEASEHOLD_LEASE_ACQUIRE_TTL", "7m"),
         ("LEASEHOLD_LEASE_ACQUIRE_HOLDER", "variable"),

@@ -11,14 +11,14 @@ use crate::harness::{Behavior, Deployment, Op, Outcome, Simulated, dial, until};
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/prometheus/alerts.yaml");
 
-struct Troubled {
+struct Unhealthy {
     deployment: Deployment,
     url: String,
     _workers: [Simulated; 2],
 }
 
-impl Troubled {
-    /// The provider `sim` has a lease from its pool, a stuck teardown and an orphan. `away` is down.
+impl Unhealthy {
+    /// The provider `sim` has a lease from its pool, a stuck cleanup and an orphan. `away` is down.
     async fn start() -> Self {
         let flags = "--metrics-listen 127.0.0.1:0 --gauge-interval 50ms --attempt-cap 2 --max-tenant-streams 3";
         let mut deployment = Deployment::with(flags).await;
@@ -34,22 +34,22 @@ impl Troubled {
         })
         .await;
         deployment.acquire("pooled").await;
-        let owed = deployment.acquire("sim").await;
-        let mut orphan = sim.thing(&owed.sandbox_id).unwrap();
+        let pending = deployment.acquire("sim").await;
+        let mut orphan = sim.resource(&pending.sandbox_id).unwrap();
         orphan.id = uuid::Uuid::new_v4().to_string();
         sim.world().add(orphan);
         deployment.ok("sandbox reconcile --provider sim").await;
         sim.always(Op::Destroy, Behavior::Fail(Refusal::Credentials));
-        deployment.release(&owed).await;
+        deployment.release(&pending).await;
 
         let admin = deployment.client_of("crowd", "admin").await;
         let follow =
             |_| async { admin.events().follow_events(FollowEventsRequest::default()).await };
         futures::future::join_all((0..4).map(follow)).await;
 
-        let troubled = Self { deployment, url, _workers: [sim, away] };
-        troubled.until_line(r#"leasehold_teardown_stuck{provider="sim"} 1"#).await;
-        troubled
+        let unhealthy = Self { deployment, url, _workers: [sim, away] };
+        unhealthy.until_line(r#"leasehold_teardown_stuck{provider="sim"} 1"#).await;
+        unhealthy
     }
 
     async fn get(&self, path: &str) -> String {
@@ -69,7 +69,7 @@ impl Troubled {
 
 #[tokio::test]
 async fn the_metrics_show_what_is_wrong_and_no_caller_can_add_a_label() {
-    let troubled = Troubled::start().await;
+    let unhealthy = Unhealthy::start().await;
     for line in [
         r#"leasehold_sandboxes{provider="sim",state="leased"} 1"#,
         r#"leasehold_sandboxes{provider="sim",state="pending_cleanup"} 1"#,
@@ -83,11 +83,11 @@ async fn the_metrics_show_what_is_wrong_and_no_caller_can_add_a_label() {
         r#"leasehold_calls_shed_total{limit="--max-tenant-streams"} 1"#,
         "leasehold_database_up 1",
     ] {
-        troubled.until_line(line).await;
+        unhealthy.until_line(line).await;
     }
     let age = r#"leasehold_teardown_oldest_age_seconds{provider="sim"} "#;
-    until("the teardown has an age", async || {
-        troubled
+    until("the cleanup has an age", async || {
+        unhealthy
             .get("/metrics")
             .await
             .lines()
@@ -95,25 +95,25 @@ async fn the_metrics_show_what_is_wrong_and_no_caller_can_add_a_label() {
     })
     .await;
 
-    let mut grpc = tonic::client::Grpc::new(dial(&troubled.deployment.core_address(0)));
+    let mut grpc = tonic::client::Grpc::new(dial(&unhealthy.deployment.core_address(0)));
     grpc.ready().await.unwrap();
     let path = "/leasehold.v1.LeaseService/MadeUp".parse().unwrap();
     grpc.unary::<(), (), _>(tonic::Request::new(()), path, tonic_prost::ProstCodec::default())
         .await
         .unwrap_err();
-    let scrape = troubled.get("/metrics").await;
+    let scrape = unhealthy.get("/metrics").await;
     assert!(["MadeUp", "crowd", "pooled"].iter().all(|word| !scrape.contains(word)), "{scrape}");
 
-    troubled.deployment.postgres.stop().await.unwrap();
-    troubled.until_line("leasehold_database_up 0").await;
-    assert!(!troubled.get("/metrics").await.contains("leasehold_teardown_stuck"));
-    assert_eq!(troubled.get("/livez").await, "alive\n");
+    unhealthy.deployment.postgres.stop().await.unwrap();
+    unhealthy.until_line("leasehold_database_up 0").await;
+    assert!(!unhealthy.get("/metrics").await.contains("leasehold_teardown_stuck"));
+    assert_eq!(unhealthy.get("/livez").await, "alive\n");
 }
 
 #[tokio::test]
 async fn status_says_on_one_screen_what_leaks_and_why() {
-    let troubled = Troubled::start().await;
-    let status = troubled.deployment.ok("status").await;
+    let unhealthy = Unhealthy::start().await;
+    let status = unhealthy.deployment.ok("status").await;
     assert!(status.starts_with("Sandboxes may be leaking at: sim."), "{status}");
     for words in [
         "PROVIDER_CREDENTIALS",
@@ -128,7 +128,7 @@ async fn status_says_on_one_screen_what_leaks_and_why() {
 
 #[tokio::test]
 async fn the_alerts_and_the_docs_name_real_metrics_and_the_alerts_point_into_the_runbook() {
-    let scrape = Troubled::start().await.get("/metrics").await;
+    let scrape = Unhealthy::start().await.get("/metrics").await;
     let read = |path: &str| {
         std::fs::read_to_string(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path))
             .unwrap()
@@ -165,7 +165,7 @@ async fn the_scrape_and_the_alerts_pass_with_promtool() {
         command.args(arguments);
         Outcome::of(command, input.as_bytes()).await.ok()
     };
-    promtool(&["check", "metrics"], &Troubled::start().await.get("/metrics").await).await;
+    promtool(&["check", "metrics"], &Unhealthy::start().await.get("/metrics").await).await;
     promtool(&["check", "rules", RULES], "").await;
     promtool(&["test", "rules", &RULES.replace(".yaml", ".test.yaml")], "").await;
 }

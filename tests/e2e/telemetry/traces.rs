@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::receiver::{Receiver, attribute};
-use crate::cleanup::{LONG_COOLDOWN, failed_teardown};
+use crate::cleanup::{LONG_COOLDOWN, failed_cleanup};
 use crate::harness::{Deployment, Outcome, until};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c803100";
@@ -17,7 +17,7 @@ fn trace_parent() -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn one_trace_runs_from_the_caller_to_the_worker_and_a_later_teardown_links_back() {
+async fn one_trace_runs_from_the_caller_to_the_worker_and_a_later_cleanup_links_back() {
     let (mut deployment, receiver) = (Deployment::start().await, Receiver::default());
     let (grpc, http) = (receiver.by_grpc().await, receiver.by_http().await);
     let mut local = deployment.local().await;
@@ -55,13 +55,13 @@ async fn one_trace_runs_from_the_caller_to_the_worker_and_a_later_teardown_links
     // Only the database can carry the link past a crash.
     deployment.crash_core().await;
     deployment.ok(&format!("lease release {lease} --wait")).await;
-    let teardown = receiver.span(CORE, "teardown", |_| true).await;
-    assert_ne!(teardown.trace_id, acquire.trace_id);
+    let cleanup = receiver.span(CORE, "teardown", |_| true).await;
+    assert_ne!(cleanup.trace_id, acquire.trace_id);
     assert_eq!(
-        (&teardown.links[0].trace_id, &teardown.links[0].span_id),
+        (&cleanup.links[0].trace_id, &cleanup.links[0].span_id),
         (&acquire.trace_id, &acquire.span_id)
     );
-    receiver.child(&teardown, WORKER, "WorkerService/Destroy").await;
+    receiver.child(&cleanup, WORKER, "WorkerService/Destroy").await;
 
     for (service, name) in [
         (CORE, "leasehold.sandboxes"),
@@ -81,9 +81,8 @@ async fn log_lines_carry_the_callers_trace_id_as_text_or_json_with_no_collector(
     for format in ["json", "text"] {
         let flags =
             format!("{LONG_COOLDOWN} --log-format {format} --log warn,leasehold_telemetry=debug");
-        let deployment = Deployment::with(&flags).await;
-        let sim = deployment.simulated("sim").await;
-        let owed = failed_teardown(&deployment, &sim, "sim").await;
+        let (deployment, sim) = Deployment::with_sim(&flags).await;
+        let pending = failed_cleanup(&deployment, &sim, "sim").await;
         let mut status = deployment.command("status");
         status.env("TRACEPARENT", trace_parent());
         Outcome::of(status, b"").await.ok();
@@ -97,7 +96,7 @@ async fn log_lines_carry_the_callers_trace_id_as_text_or_json_with_no_collector(
                 call.contains(&format!(" trace_id={TRACE}")) && call.contains("GetStatus"),
                 "{call}"
             );
-            assert!(failure.contains(&format!(" id={} ", owed.sandbox_id)), "{failure}");
+            assert!(failure.contains(&format!(" id={} ", pending.sandbox_id)), "{failure}");
             continue;
         }
         assert!(log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
@@ -106,7 +105,7 @@ async fn log_lines_carry_the_callers_trace_id_as_text_or_json_with_no_collector(
         assert_eq!([&call["trace_id"], &call["code"]], [TRACE, "OK"]);
         assert_eq!(
             [&failure["level"], &failure["id"], &failure["provider"]],
-            ["WARN", &owed.sandbox_id, "sim"]
+            ["WARN", &pending.sandbox_id, "sim"]
         );
         assert_eq!(failure["trace_id"].as_str().unwrap().len(), 32);
     }
@@ -114,8 +113,7 @@ async fn log_lines_carry_the_callers_trace_id_as_text_or_json_with_no_collector(
 
 #[tokio::test]
 async fn a_collector_that_hangs_or_a_variable_at_fault_stops_nothing() {
-    let mut deployment = Deployment::start().await;
-    let _sim = deployment.simulated("sim").await;
+    let (mut deployment, _sim) = Deployment::with_sim("").await;
     let deaf = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint =
         ("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", deaf.local_addr().unwrap()));

@@ -102,8 +102,7 @@ async fn a_sandbox_with_work_left_is_kept_even_if_it_cannot_stop_or_be_resumed()
 
 #[tokio::test]
 async fn a_conflict_is_not_a_success() {
-    let deployment = Deployment::start().await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("").await;
     sh(deployment.dir.path(), "mkdir project; cd project; echo .env >.gitignore; echo host >.env");
     let ran =
         deployment.cli("run --workspace project -- sh -c ': >.gitignore; echo 1 >.env'").await;
@@ -113,8 +112,7 @@ async fn a_conflict_is_not_a_success() {
 
 #[tokio::test]
 async fn a_command_is_stopped_in_time_to_pull_before_the_lease_must_end() {
-    let deployment = Deployment::with("--lifetime 20s").await;
-    let _local = deployment.local().await;
+    let (deployment, _local) = Deployment::with_local("--lifetime 20s").await;
     sh(deployment.dir.path(), "mkdir project");
     let ran = deployment.cli("run --workspace project -- sh -c 'echo done >work; sleep 100'").await;
     assert_eq!(ran.code, Some(124), "{ran:?}");

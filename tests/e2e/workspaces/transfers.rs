@@ -225,8 +225,7 @@ async fn an_archive_from_a_sandboxs_own_tar_cannot_write_outside_or_unasked() {
 
 #[tokio::test]
 async fn each_call_finds_its_own_route_and_with_none_nothing_is_staged() {
-    let deployment = Deployment::start().await;
-    let local = deployment.local().await;
+    let (deployment, local) = Deployment::with_local("").await;
     super::job::sh(deployment.dir.path(), "mkdir project empty; echo 1 >project/file");
     for (name, withheld) in
         [("mixed", &[Capability::SyncIn][..]), ("neither", &[Capability::SyncIn, Capability::Exec])]

@@ -7,9 +7,9 @@ use axum::extract::{FromRequest, Multipart, Request};
 use axum::response::IntoResponse;
 use serde_json::json;
 
-use super::Shared;
 use super::http::{Answer, Call, Refusal, Reply, ok, refuse};
 use super::machine::Machine;
+use super::world::Shared;
 
 const BOUNDARY: &str = "DAYTONA-FILE-BOUNDARY";
 

@@ -2,19 +2,14 @@
 //!
 //! Its first process reads a pipe from the test. However that ends, all its processes end too.
 
-use std::collections::HashMap;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::process::Pid;
 use tokio_util::sync::CancellationToken;
-
-use super::sessions::Session;
-use super::terminals::Terminal;
 
 pub(super) const HOME: &str = "/home/daytona";
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -25,8 +20,6 @@ pub(super) struct Machine {
     tools: Option<PathBuf>,
     unshare: Mutex<Child>,
     pub(super) halted: CancellationToken,
-    pub(super) sessions: Mutex<HashMap<String, Arc<Session>>>,
-    pub(super) terminals: Mutex<HashMap<String, Arc<Terminal>>>,
 }
 
 impl Machine {
@@ -41,8 +34,7 @@ impl Machine {
         let mut unshare = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let said = BufReader::new(unshare.stdout.take().unwrap()).lines().next();
         assert!(said.is_some(), "the fake needs user namespaces, and util-linux 2.35 or later");
-        let (halted, sessions, terminals) = Default::default();
-        Self { root: root.into(), tools, unshare: unshare.into(), halted, sessions, terminals }
+        Self { root: root.into(), tools, unshare: unshare.into(), halted: Default::default() }
     }
 
     pub(super) fn halt(&self) {

@@ -8,6 +8,7 @@ mod api;
 mod files;
 mod http;
 mod machine;
+mod server;
 mod sessions;
 mod terminals;
 mod toolbox;
@@ -25,13 +26,12 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 pub(super) use self::http::Effect;
+use self::world::Shared;
 pub(super) use self::world::{Capture, KEY, ORGANIZATION, RIGHTS, World};
 use crate::harness::scratch;
 
 /// A directory to which each fake writes its traffic.
 const TRAFFIC: &str = "LEASEHOLD_TEST_TRAFFIC";
-
-type Shared = Arc<Mutex<World>>;
 
 pub(super) struct Fake {
     pub(super) origin: String,
@@ -45,7 +45,7 @@ impl Fake {
         let (dir, listener) = (scratch(), TcpListener::bind("127.0.0.1:0").await.unwrap());
         let origin = format!("http://{}", listener.local_addr().unwrap());
         let world = Arc::new(Mutex::new(World::new(&origin, dir.path())));
-        let routes = Router::new().fallback(http::handle).layer(DefaultBodyLimit::disable());
+        let routes = Router::new().fallback(server::handle).layer(DefaultBodyLimit::disable());
         let routes = routes.with_state(world.clone());
         let listener = axum::serve::ListenerExt::tap_io(listener, |it| _ = it.set_nodelay(true));
 

@@ -1,6 +1,7 @@
 //! Sessions. Each is one long-lived shell that sources its commands. Their text is kept on the
 //! sandbox's disk, their output is captured by line, and their input never ends.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
@@ -23,12 +24,13 @@ use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::Shared;
 use super::http::{Answer, Call, Reply, Socket, ok, refuse, upgrade};
 use super::machine::{HOME, Machine, descendants};
 
 const STDOUT: u8 = 1;
 const STDERR: u8 = 2;
+
+pub(super) type Sessions = Mutex<HashMap<String, Arc<Session>>>;
 
 pub(super) struct Session {
     /// As the sandbox names it, and as this machine does.
@@ -55,15 +57,17 @@ struct State {
     exit_code: Option<i32>,
 }
 
+/// `frame_size` and `breaks_after` shape the WebSocket of a log.
 pub(super) async fn route(
-    world: &Shared,
     machine: &Machine,
+    sessions: &Sessions,
+    (frame_size, breaks_after): (usize, Option<usize>),
     call: &Call,
     path: &[&str],
     request: Request,
 ) -> Answer {
-    let [id, rest @ ..] = path else { return create(machine, call) };
-    let Some(session) = machine.sessions.lock().get(*id).cloned() else {
+    let [id, rest @ ..] = path else { return create(machine, sessions, call) };
+    let Some(session) = sessions.lock().get(*id).cloned() else {
         return refuse(if rest == ["exec"] { 500 } else { 404 }, "session not found");
     };
     let (command, rest) = match (call.method.as_str(), rest) {
@@ -74,7 +78,7 @@ pub(super) async fn route(
         }
         ("DELETE", []) => {
             session.end().await;
-            machine.sessions.lock().remove(*id);
+            sessions.lock().remove(*id);
             return Ok(Reply::Empty(204));
         }
         (_, ["command", id, rest @ ..]) => {
@@ -92,10 +96,8 @@ pub(super) async fn route(
         ["logs"] if call.header("upgrade").is_some() => {
             let has_markers = call.header("x-daytona-sdk-version").is_some()
                 || call.header("x-daytona-split-output") == Some("true");
-            let habits = (world.lock().frame_size.unwrap_or(1024), has_markers);
-            let breaks_after = world.lock().log_breaks_after;
             upgrade(request, move |mut socket| async move {
-                let follow = command.follow(&mut socket, habits, breaks_after);
+                let follow = command.follow(&mut socket, (frame_size, has_markers), breaks_after);
                 if let None | Some(Ok(())) = session.ended.run_until_cancelled(follow).await {
                     socket
                         .close(Some(CloseFrame { code: 1000.into(), reason: "".into() }))
@@ -109,8 +111,8 @@ pub(super) async fn route(
     }
 }
 
-fn create(machine: &Machine, call: &Call) -> Answer {
-    let (id, mut sessions) = (call.text("sessionId"), machine.sessions.lock());
+fn create(machine: &Machine, sessions: &Sessions, call: &Call) -> Answer {
+    let (id, mut sessions) = (call.text("sessionId"), sessions.lock());
     if sessions.contains_key(id) {
         return refuse(409, "session already exists");
     }
@@ -253,19 +255,19 @@ impl Command {
         let limit = breaks_after.map_or(usize::MAX, |more| *self.furthest.lock() + more);
         let (mut changes, mut sent) = (self.state.subscribe(), 0);
         while sent < limit {
-            let has_news = |state: &State| state.log.len() > sent || state.exit_code.is_some();
-            let mut news = {
-                let state = changes.wait_for(has_news).await.unwrap();
+            let has_more = |state: &State| state.log.len() > sent || state.exit_code.is_some();
+            let mut unsent = {
+                let state = changes.wait_for(has_more).await.unwrap();
                 state.log[sent..limit.min(state.log.len())].to_vec()
             };
-            if news.is_empty() {
+            if unsent.is_empty() {
                 return Ok(());
             }
-            sent += news.len();
+            sent += unsent.len();
             if !has_markers {
-                news.retain(|byte| ![STDOUT, STDERR].contains(byte));
+                unsent.retain(|byte| ![STDOUT, STDERR].contains(byte));
             }
-            for frame in news.chunks(frame_size) {
+            for frame in unsent.chunks(frame_size) {
                 socket.feed(Message::binary(frame.to_vec())).await?;
             }
             socket.flush().await?;

@@ -1,6 +1,7 @@
 //! Terminals. Each runs an interactive login shell. Nothing is replayed, a reader that falls behind
 //! is dropped, and what is still on its way when the shell ends is lost.
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -21,6 +22,8 @@ use tokio_tungstenite::tungstenite::Message;
 use super::http::{Answer, Call, Refusal, Reply, Socket, ok, refuse, upgrade};
 use super::machine::{HOME, Machine, descendants};
 
+pub(super) type Terminals = Mutex<HashMap<String, Arc<Terminal>>>;
+
 pub(super) struct Terminal {
     master: OwnedFd,
     /// The connection takes it.
@@ -28,8 +31,14 @@ pub(super) struct Terminal {
     pid: u32,
 }
 
-pub(super) fn route(machine: &Machine, call: &Call, path: &[&str], request: Request) -> Answer {
-    let mut terminals = machine.terminals.lock();
+pub(super) fn route(
+    machine: &Machine,
+    terminals: &Terminals,
+    call: &Call,
+    path: &[&str],
+    request: Request,
+) -> Answer {
+    let mut terminals = terminals.lock();
     let [id, rest @ ..] = path else {
         terminals.insert(call.text("id").into(), Terminal::open(machine, &call.body)?.into());
         return Ok(Reply::Json(201, json!({"sessionId": call.text("id")})));

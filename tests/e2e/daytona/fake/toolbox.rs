@@ -11,8 +11,8 @@ use tokio::io::AsyncWriteExt;
 
 use super::http::{Answer, Call, Refusal, ok, refuse};
 use super::machine::{HOME, Machine, descendants};
-use super::world::Key;
-use super::{Shared, files, sessions, terminals};
+use super::world::{Daemon, Key, Shared};
+use super::{files, sessions, terminals};
 
 pub(super) async fn route(
     world: &Shared,
@@ -22,30 +22,36 @@ pub(super) async fn route(
     path: &[&str],
     request: Request,
 ) -> Answer {
-    let machine = enter(world, key, id)?;
+    let daemon = enter(world, key, id)?;
+    let machine = &daemon.machine;
     match (call.method.as_str(), path) {
         ("GET", ["work-dir"]) => ok(json!({"dir": world.lock().work_dir.unwrap_or(HOME)})),
         ("GET", ["user-home-dir"]) => ok(json!({"dir": HOME})),
-        ("POST", ["process", "execute"]) => execute(&machine, call).await,
+        ("POST", ["process", "execute"]) => execute(machine, call).await,
         (_, ["process", "session", rest @ ..]) => {
-            sessions::route(world, &machine, call, rest, request).await
+            let frame_size = world.lock().frame_size.unwrap_or(1024);
+            let logs = (frame_size, world.lock().log_breaks_after);
+            sessions::route(machine, &daemon.sessions, logs, call, rest, request).await
         }
-        (_, ["process", "pty", rest @ ..]) => terminals::route(&machine, call, rest, request),
-        (_, ["files", rest @ ..]) => files::route(world, &machine, call, rest, request).await,
+        (_, ["process", "pty", rest @ ..]) => {
+            terminals::route(machine, &daemon.terminals, call, rest, request)
+        }
+        (_, ["files", rest @ ..]) => files::route(world, machine, call, rest, request).await,
         _ => Err(call.no_route()),
     }
 }
 
-fn enter(world: &Shared, key: &Key, id: &str) -> Result<Arc<Machine>, Refusal> {
+fn enter(world: &Shared, key: &Key, id: &str) -> Result<Arc<Daemon>, Refusal> {
     let mut world = world.lock();
     let (now, tools) = (world.now(), world.tools.clone());
     match world.sandboxes.iter_mut().find(|it| it.id == id && it.organization == key.organization) {
         Some(sandbox) if ["started", "snapshotting"].contains(&sandbox.state) => {
             sandbox.active_at = now;
-            Ok(sandbox
-                .machine
-                .get_or_insert_with(|| Machine::boot(&sandbox.root, tools).into())
-                .clone())
+            let boot = || {
+                let (sessions, terminals) = Default::default();
+                Daemon { machine: Machine::boot(&sandbox.root, tools), sessions, terminals }.into()
+            };
+            Ok(sandbox.daemon.get_or_insert_with(boot).clone())
         }
         Some(_) => refuse(400, "failed to resolve container IP. Is the Sandbox started?"),
         None => refuse(401, "unauthorized: authentication failed"),

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -14,6 +15,8 @@ use uuid::Uuid;
 
 use super::http::{Exchange, Fault};
 use super::machine::Machine;
+use super::sessions::Sessions;
+use super::terminals::Terminals;
 
 pub(in crate::daytona) const KEY: &str = "dtn_the_key_of_the_worker";
 pub(in crate::daytona) const ORGANIZATION: &str = "acme";
@@ -22,6 +25,8 @@ pub(in crate::daytona) const RIGHTS: &[&str] =
 pub(super) const MINUTE: Duration = Duration::from_secs(60);
 /// How long any change takes.
 const DELAY: Duration = Duration::from_millis(30);
+
+pub(super) type Shared = Arc<Mutex<World>>;
 
 #[derive(Clone)]
 pub(super) struct Key {
@@ -95,7 +100,14 @@ pub(in crate::daytona) struct Sandbox {
     pub(super) active_at: SystemTime,
     pub(super) created_at: SystemTime,
     /// It is booted on first use.
-    pub(super) machine: Option<Arc<Machine>>,
+    pub(super) daemon: Option<Arc<Daemon>>,
+}
+
+/// What Daytona's daemon in a running sandbox holds.
+pub(super) struct Daemon {
+    pub(super) machine: Machine,
+    pub(super) sessions: Sessions,
+    pub(super) terminals: Terminals,
 }
 
 pub(super) enum Step {
@@ -201,7 +213,7 @@ impl World {
             destroy_at: self.expiry(spec["ttlMinutes"].as_u64().unwrap_or(0)),
             active_at: now,
             created_at: now,
-            machine: None,
+            daemon: None,
             id,
             root,
             organization,
@@ -367,7 +379,7 @@ impl Sandbox {
     }
 
     fn halt(&mut self) {
-        self.machine.take().inspect(|machine| machine.halt());
+        self.daemon.take().inspect(|daemon| daemon.machine.halt());
     }
 
     pub(super) fn erase(&mut self) {

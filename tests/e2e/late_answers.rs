@@ -12,7 +12,7 @@ async fn what_is_made_after_its_settle_window_is_destroyed_though_nothing_can_li
     let deployment = Deployment::with("--claim-ttl 2s").await;
     let sim = deployment
         .simulated_with("sim", |world| {
-            world.lacking(Capability::List);
+            world.disable(Capability::List);
             (world.settle_window, world.breaks_its_window) = (Duration::from_millis(100), true);
         })
         .await;
@@ -25,15 +25,14 @@ async fn what_is_made_after_its_settle_window_is_destroyed_though_nothing_can_li
     gate.open();
     sim.until_empty().await;
     assert_eq!(
-        Vec::from_iter(sim.world().deeds.iter().map(|deed| deed.op)),
+        Vec::from_iter(sim.world().changes.iter().map(|change| change.op)),
         [Op::Create, Op::Destroy]
     );
 }
 
 #[tokio::test]
 async fn an_answer_about_another_id_ends_no_lease() {
-    let deployment = Deployment::start().await;
-    let sim = deployment.simulated("sim").await;
+    let (deployment, sim) = Deployment::with_sim("").await;
     let lease = deployment.acquire("sim").await;
     sim.always(Op::List, Behavior::Stall);
     sim.world().misreport = |it| {
@@ -48,12 +47,12 @@ async fn a_create_that_answers_with_a_dead_sandbox_or_another_fails_the_acquire(
     let deployment = Deployment::start().await;
     let sim = deployment
         .simulated_with("sim", |world| {
-            world.lacking(Capability::IdempotentCreate);
+            world.disable(Capability::IdempotentCreate);
         })
         .await;
     sim.world().misreport = |it| it.state = SandboxState::Unrecoverable.into();
-    deployment.cli("lease acquire sim").await.fails_with(&["does not run"]);
+    deployment.fails("lease acquire sim", &["does not run"]).await;
     sim.world().misreport = |it| it.id = uuid::Uuid::new_v4().to_string();
-    deployment.cli("lease acquire sim").await.fails_with(&["not the one"]);
+    deployment.fails("lease acquire sim", &["not the one"]).await;
     sim.until_empty().await;
 }

@@ -55,12 +55,12 @@ const NONSENSE: [(&str, Answer); 7] = [
 ];
 
 /// The provider `bad`, whose calls but for `Describe` get whatever `answer` then is.
-struct Babbler {
+struct MalformedWorker {
     sim: Simulated,
     answer: Arc<Mutex<Option<Answer>>>,
 }
 
-impl Babbler {
+impl MalformedWorker {
     async fn start(deployment: &Deployment) -> Self {
         let (sim, answer) =
             (deployment.simulated("bad").await, Arc::new(Mutex::new(None::<Answer>)));
@@ -77,7 +77,7 @@ impl Babbler {
                 },
             }
         });
-        let address = Address::Unix(deployment.path("babbler"));
+        let address = Address::Unix(deployment.path("malformed"));
         let listener = address.bind().await.unwrap();
         tokio::spawn(listener.serve(routes.into(), std::future::pending(), Duration::ZERO));
         deployment.ok(&format!("provider update bad --endpoint {address}")).await;
@@ -97,15 +97,16 @@ async fn assert_unharmed(deployment: &mut Deployment) {
 #[tokio::test(flavor = "multi_thread")]
 async fn nonsense_fails_its_own_calls_ends_no_row_and_harms_no_other_provider() {
     let mut deployment = Deployment::with(&format!("{LONG_COOLDOWN} --call-timeout 2s")).await;
-    let (bad, _well) = (Babbler::start(&deployment).await, deployment.simulated("well").await);
-    let (held, owed) = (deployment.acquire("bad").await, deployment.acquire("bad").await);
+    let (bad, _well) =
+        (MalformedWorker::start(&deployment).await, deployment.simulated("well").await);
+    let (held, pending) = (deployment.acquire("bad").await, deployment.acquire("bad").await);
     for (what, answer) in NONSENSE {
         eprintln!("the worker answers with {what}");
         *bad.answer.lock() = Some(answer);
-        deployment.release(&owed).await;
+        deployment.release(&pending).await;
         let lines = [
             format!("exec {} -- true", held.id),
-            format!("cleanup retry {}", owed.sandbox_id),
+            format!("cleanup retry {}", pending.sandbox_id),
             "env probe bad".into(),
             "sandbox reconcile --provider bad".into(),
         ];
@@ -116,7 +117,7 @@ async fn nonsense_fails_its_own_calls_ends_no_row_and_harms_no_other_provider() 
             assert!(!line.starts_with("exec") || outcome.code != Some(0), "{what}");
         }
         assert_eq!(
-            deployment.row(&owed.sandbox_id).await.state(),
+            deployment.row(&pending.sandbox_id).await.state(),
             ResourceState::PendingCleanup,
             "{what}"
         );
@@ -136,7 +137,8 @@ async fn nonsense_fails_its_own_calls_ends_no_row_and_harms_no_other_provider() 
 #[tokio::test(flavor = "multi_thread")]
 async fn output_without_end_is_cut_at_the_timeout_or_the_end_of_the_lease() {
     let mut deployment = Deployment::with("--call-timeout 2s").await;
-    let (bad, _well) = (Babbler::start(&deployment).await, deployment.simulated("well").await);
+    let (bad, _well) =
+        (MalformedWorker::start(&deployment).await, deployment.simulated("well").await);
     let lease = deployment.acquire("bad").await;
     *bad.answer.lock() = Some(|| {
         use plugin::exec_response::Output::{Started, Stdout};
