@@ -1,5 +1,10 @@
-//! `sqlx::migrate!` embeds the migrations, but cannot tell cargo to notice a new one.
+//! Sets sqlx's macros up.
 
 fn main() {
-    println!("cargo::rerun-if-changed=migrations");
+    // Queries are checked against the data in `.sqlx`, even where `DATABASE_URL` is set.
+    println!("cargo::rustc-env=SQLX_OFFLINE=true");
+    // The macros cannot tell cargo to notice these.
+    for path in ["migrations", ".sqlx", "sqlx.toml"] {
+        println!("cargo::rerun-if-changed={path}");
+    }
 }

@@ -22,7 +22,10 @@ pub(crate) async fn failed_cleanup(
     let lease = deployment.acquire(acquire).await;
     sim.once(Op::Destroy, Behavior::Fail(Refusal::Transient));
     deployment
-        .fails(&format!("lease release {} --wait", lease.id), &["still owed", "scripted failure"])
+        .fails(
+            &format!("lease release {} --wait", lease.id),
+            &["still pending", "scripted failure"],
+        )
         .await;
     lease
 }
@@ -45,7 +48,7 @@ async fn no_error_or_timeout_of_a_destroy_counts_as_gone() {
         let lease = deployment.acquire("sim").await;
         sim.once(Op::Destroy, behavior);
         deployment
-            .fails(&format!("lease release {} --wait", lease.id), &["still owed", error])
+            .fails(&format!("lease release {} --wait", lease.id), &["still pending", error])
             .await;
         let row = deployment.row(&lease.sandbox_id).await;
         assert_eq!(

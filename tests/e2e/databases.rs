@@ -193,7 +193,7 @@ async fn one_tenants_lists_take_few_connections_and_hold_up_no_other_tenant() {
     let lists =
         (0..50).map(async |_| noisy.secrets().list_secrets(ListSecretsRequest::default()).await);
     let meanwhile = async {
-        deployment.until_blocked("FROM secrets").await;
+        deployment.until_blocked(Some("secrets")).await;
         deployment.ok("lease list").await;
         let blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
         let blocked: i64 =

@@ -119,17 +119,11 @@ async fn an_acquire_cannot_commit_between_a_deletes_check_and_its_change() {
         let (first_outcome, second_outcome, ()) = tokio::join!(
             deployment.cli(first),
             async {
-                deployment
-                    .until_blocked(if first == acquire {
-                        "INSERT INTO resources"
-                    } else {
-                        "INSERT INTO new_events (type, actor, reason, tenant, environment, subject)"
-                    })
-                    .await;
+                deployment.until_blocked(Some("revisions")).await;
                 deployment.cli(second).await
             },
             async {
-                deployment.until_blocked("SELECT FROM environments").await;
+                deployment.until_blocked(None).await;
                 database.execute("COMMIT").await.unwrap();
             },
         );

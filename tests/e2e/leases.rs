@@ -207,7 +207,7 @@ async fn a_renewal_at_the_deadline_holds_or_is_refused_whole_and_a_restart_chang
     fall_due(&renewed).execute(&mut database).await.unwrap();
     let line = format!("lease renew {} --ttl 1h", renewed.id);
     let (renewal, ()) = tokio::join!(deployment.cli(&line), async {
-        deployment.until_blocked("UPDATE leases SET ttl").await;
+        deployment.until_blocked(Some("leases")).await;
         database.execute("COMMIT").await.unwrap();
     });
     // The expiry first.

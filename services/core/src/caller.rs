@@ -1,20 +1,17 @@
-//! Who is calling, and which tenants they reach. Which calls a role may make is in `api::access`.
+//! Who is calling, and which tenants they can access. Which calls a role may make is in `api::rpcs`.
 
 use crate::error::{Error, Reason, Result};
 use crate::ids::KeyId;
 use crate::states::Role;
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
-/// The actor of what Leasehold does by itself.
-pub(crate) const SYSTEM: &str = "system";
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug)]
 pub(crate) struct Caller {
-    #[sqlx(rename = "id")]
     pub(crate) key: KeyId,
     pub(crate) role: Role,
     /// `None` for an operator.
-    tenant: Option<String>,
+    pub(crate) tenant: Option<String>,
 }
 
 impl Caller {
@@ -32,7 +29,7 @@ impl Caller {
         self.role == Role::Operator
     }
 
-    pub(crate) fn reaches(&self, tenant: Option<&str>) -> bool {
+    pub(crate) fn can_access(&self, tenant: Option<&str>) -> bool {
         self.is_operator() || self.tenant.as_deref() == tenant
     }
 

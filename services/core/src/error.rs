@@ -133,29 +133,6 @@ impl From<Error> for Status {
     }
 }
 
-impl From<sqlx::Error> for Error {
-    fn from(error: sqlx::Error) -> Self {
-        use sqlx::Error::{Io, PoolClosed, PoolTimedOut, Protocol, Tls};
-        let state = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
-        // Connection trouble, a lack of resources, a shutdown, a standby, or our own timeouts.
-        let outage = ["08", "53", "57", "58", "25006", "25P03"];
-        if matches!(error, Io(_) | Tls(_) | Protocol(_) | PoolTimedOut | PoolClosed)
-            || outage.iter().any(|class| state.starts_with(class))
-        {
-            let message = format!(
-                "Postgres is unavailable ({error}); check that it runs and can be reached, \
-                 then try again"
-            );
-            Self::new(Reason::DatabaseUnavailable, message)
-        } else if state.starts_with("40") || state == "0A000" {
-            // The second is what a prepared statement meets once a newer replica has added a column.
-            Self::conflict("the database")
-        } else {
-            Self::internal(error)
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

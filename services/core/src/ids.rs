@@ -10,7 +10,7 @@ macro_rules! ids {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx::Type)]
         #[sqlx(transparent)]
-        pub(crate) struct $name(Uuid);
+        pub(crate) struct $name(pub(crate) Uuid);
 
         impl $name {
             /// A new id. Later ones sort higher, which is how lists come newest first.
@@ -35,10 +35,10 @@ macro_rules! ids {
     )*};
 }
 
-/// Proves that work on a row is still ours. The database draws it.
+/// Proves that a claim on a row is still ours. The database generates it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, sqlx::Type)]
 #[sqlx(transparent)]
-pub(crate) struct ClaimToken(Uuid);
+pub(crate) struct ClaimToken(pub(crate) Uuid);
 
 ids! {
     AccountId,

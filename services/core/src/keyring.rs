@@ -9,8 +9,6 @@ use chacha20poly1305::{XChaCha20Poly1305, XNonce};
 use secrecy::SecretString;
 use sha2::{Digest, Sha256};
 
-use crate::error::{Error, Reason, Result};
-
 const KEY_LEN: usize = 32;
 const NONCE_LEN: usize = 24;
 
@@ -32,6 +30,38 @@ pub struct Keyring {
 )]
 pub struct InvalidKeyring(usize);
 
+/// What a value is sealed for, so that it is of no use if it is copied into another row.
+#[derive(Clone, Copy)]
+pub(crate) enum Owner<'a> {
+    Secret {
+        tenant: &'a str,
+        name: &'a str,
+    },
+    /// Of the provider with this name.
+    Token(&'a str),
+    ClientKey(&'a str),
+}
+
+/// Stored values are bound to this text, so it can never change.
+impl fmt::Display for Owner<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Secret { tenant, name } => write!(f, "the secret {tenant}/{name}"),
+            Self::Token(provider) => write!(f, "the token of the provider {provider}"),
+            Self::ClientKey(provider) => write!(f, "the client key of the provider {provider}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum KeyringError {
+    Empty,
+    /// With the value's owner.
+    CannotOpen(String),
+}
+
+type Result<T, E = KeyringError> = std::result::Result<T, E>;
+
 impl Keyring {
     /// A new random key, in text form.
     pub fn generate_key() -> String {
@@ -43,25 +73,21 @@ impl Keyring {
     }
 
     pub(crate) fn first(&self) -> Result<&(KeyFingerprint, XChaCha20Poly1305)> {
-        self.keys.first().ok_or_else(|| {
-            Error::new(
-                Reason::EncryptionKeyMissing,
-                "the server has no encryption key; make one with `leasehold secret generate-key` \
-                 and start it with --encryption-key-file",
-            )
-        })
+        self.keys.first().ok_or(KeyringError::Empty)
     }
 
-    /// Encrypts `value` for `owner`, so that it is of no use if copied into another's row.
-    pub(crate) fn seal(&self, owner: &str, value: &str) -> Result<Vec<u8>> {
+    pub(crate) fn seal(&self, owner: Owner<'_>, value: &str) -> Result<Vec<u8>> {
+        let owner = owner.to_string();
         let (fingerprint, cipher) = self.first()?;
         let nonce: [u8; NONCE_LEN] = rand::random();
         let payload = Payload { msg: value.as_bytes(), aad: owner.as_bytes() };
-        let ciphertext = cipher.encrypt(&XNonce::from(nonce), payload).map_err(Error::internal)?;
+        let ciphertext = cipher.encrypt(&XNonce::from(nonce), payload);
+        let ciphertext = ciphertext.expect("only a value of 256 GiB cannot be encrypted");
         Ok([fingerprint, &nonce[..], &ciphertext].concat())
     }
 
-    pub(crate) fn open(&self, owner: &str, sealed: &[u8]) -> Result<SecretString> {
+    pub(crate) fn open(&self, owner: Owner<'_>, sealed: &[u8]) -> Result<SecretString> {
+        let owner = owner.to_string();
         let open = || {
             let (fingerprint, rest) = sealed.split_first_chunk()?;
             let (nonce, msg) = rest.split_first_chunk::<NONCE_LEN>()?;
@@ -69,12 +95,7 @@ impl Keyring {
             let payload = Payload { msg, aad: owner.as_bytes() };
             String::from_utf8(cipher.decrypt(&XNonce::from(*nonce), payload).ok()?).ok()
         };
-        open().map(SecretString::from).ok_or_else(|| {
-            let message = format!(
-                "none of this replica's encryption keys opens {owner}; give every replica all keys"
-            );
-            Error::new(Reason::EncryptionKeyMissing, message)
-        })
+        open().map(SecretString::from).ok_or(KeyringError::CannotOpen(owner))
     }
 }
 
@@ -110,13 +131,13 @@ mod tests {
     #[test]
     fn a_value_opens_only_whole_for_its_owner_and_with_its_key() {
         let (old, new) = (Keyring::generate_key(), Keyring::generate_key());
-        let sealed = old.parse::<Keyring>().unwrap().seal("a", "value").unwrap();
+        let sealed = old.parse::<Keyring>().unwrap().seal(Owner::Token("a"), "value").unwrap();
         let both: Keyring = format!("\u{feff}{new}\r\n{old}\r\n").parse().unwrap();
 
-        assert_eq!(both.open("a", &sealed).unwrap().expose_secret(), "value");
-        assert!(both.open("b", &sealed).is_err());
-        assert!(new.parse::<Keyring>().unwrap().open("a", &sealed).is_err());
-        assert!((0..sealed.len()).all(|cut| both.open("a", &sealed[..cut]).is_err()));
+        assert_eq!(both.open(Owner::Token("a"), &sealed).unwrap().expose_secret(), "value");
+        assert!(both.open(Owner::Token("b"), &sealed).is_err());
+        assert!(new.parse::<Keyring>().unwrap().open(Owner::Token("a"), &sealed).is_err());
+        assert!((0..sealed.len()).all(|cut| both.open(Owner::Token("a"), &sealed[..cut]).is_err()));
     }
 
     #[test]

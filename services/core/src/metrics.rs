@@ -14,29 +14,25 @@ use crate::store::status::ProviderCounts;
 
 /// Each provider's counts, and whether a worker of it is ready. `None` while Postgres is away,
 /// since old figures would pass for good news.
-pub(crate) type Census = Option<Vec<(ProviderCounts, bool)>>;
+pub(crate) type Snapshot = Option<Vec<(ProviderCounts, bool)>>;
 
 pub(crate) struct Metrics {
     acquires: Histogram<f64>,
     attempts: Counter<u64>,
-    shed: Counter<u64>,
-    census: Arc<Mutex<Census>>,
+    snapshot: Arc<Mutex<Snapshot>>,
 }
 
 impl Metrics {
     pub(crate) fn new() -> Self {
-        let counter = |name, about| meter().u64_counter(name).with_description(about).build();
+        let meter = meter();
+        let attempts = meter.u64_counter("leasehold.teardown.attempts");
         let metrics = Self {
             acquires: durations(
                 "leasehold.acquire.duration",
                 "How long leases took to become active.",
             ),
-            attempts: counter("leasehold.teardown.attempts", "Teardown attempts that have ended."),
-            shed: counter(
-                "leasehold.calls.shed",
-                "Calls refused for overload, by the limit that they met.",
-            ),
-            census: Arc::default(),
+            attempts: attempts.with_description("Cleanup attempts that have ended.").build(),
+            snapshot: Arc::default(),
         };
         metrics.register_gauges();
         metrics
@@ -51,12 +47,8 @@ impl Metrics {
         self.attempts.add(1, &[label(provider), KeyValue::new("outcome", outcome)]);
     }
 
-    pub(crate) fn shed(&self, limit: &'static str) {
-        self.shed.add(1, &[KeyValue::new("limit", limit)]);
-    }
-
-    pub(crate) fn publish(&self, census: Census) {
-        *self.census.lock() = census;
+    pub(crate) fn publish(&self, snapshot: Snapshot) {
+        *self.snapshot.lock() = snapshot;
     }
 
     fn register_gauges(&self) {
@@ -64,16 +56,16 @@ impl Metrics {
             "leasehold.database.up",
             "",
             "1 if this replica can read the ledger.",
-            |census, gauge| {
-                gauge.observe(census.is_some().into(), &[]);
+            |snapshot, gauge| {
+                gauge.observe(snapshot.is_some().into(), &[]);
             },
         );
         self.gauge(
             "leasehold.sandboxes",
             "",
             "Unfinished sandboxes and templates, by state.",
-            |census, gauge| {
-                for (it, _) in census.iter().flatten() {
+            |snapshot, gauge| {
+                for (it, _) in snapshot.iter().flatten() {
                     for (state, count) in [
                         ("creating", it.creating),
                         ("leased", it.leased),
@@ -93,10 +85,12 @@ impl Metrics {
             (
                 "leasehold.teardown.oldest_age",
                 "s",
-                "How long the oldest teardown has been owed.",
-                |it, _| it.oldest_owed_at.map_or(0, |since| (it.now - since).whole_seconds()),
+                "How long the oldest cleanup has been pending.",
+                |it, _| {
+                    it.oldest_pending_at.map_or(0, |since| (it.read_at - since).whole_seconds())
+                },
             ),
-            ("leasehold.teardown.stuck", "", "Owed teardowns that are stuck.", |it, _| it.stuck),
+            ("leasehold.teardown.stuck", "", "Pending cleanups that are stuck.", |it, _| it.stuck),
             ("leasehold.orphans", "", "What a provider has and the ledger does not.", |it, _| {
                 it.orphans
             }),
@@ -114,8 +108,8 @@ impl Metrics {
             ),
         ];
         for (name, unit, about, read) in by_provider {
-            self.gauge(name, unit, about, move |census, gauge| {
-                for (counts, is_ready) in census.iter().flatten() {
+            self.gauge(name, unit, about, move |snapshot, gauge| {
+                for (counts, is_ready) in snapshot.iter().flatten() {
                     gauge.observe(read(counts, *is_ready), &[label(&counts.provider)]);
                 }
             });
@@ -127,11 +121,11 @@ impl Metrics {
         name: &'static str,
         unit: &'static str,
         about: &'static str,
-        observe: impl Fn(&Census, &dyn AsyncInstrument<i64>) + Send + Sync + 'static,
+        observe: impl Fn(&Snapshot, &dyn AsyncInstrument<i64>) + Send + Sync + 'static,
     ) {
-        let (meter, census) = (meter(), self.census.clone());
+        let (meter, snapshot) = (meter(), self.snapshot.clone());
         let gauge = meter.i64_observable_gauge(name).with_unit(unit).with_description(about);
-        gauge.with_callback(move |gauge| observe(&census.lock(), gauge)).build();
+        gauge.with_callback(move |gauge| observe(&snapshot.lock(), gauge)).build();
     }
 }
 

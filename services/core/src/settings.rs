@@ -1,12 +1,11 @@
-//! Every number that the core goes by. Each is a flag, and a variable named after it.
+//! The core's settings. Each is a flag, and a variable named after it.
 
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, FromArgMatches};
 
-/// No setting may be longer, so that sums of times cannot overflow.
-const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
+use crate::timestamps::{LONGEST, whole_millis};
 
 pub(crate) const MAX_CAPTURE_TIMEOUT: Duration = Duration::from_secs(2 * 60 * 60);
 
@@ -23,7 +22,7 @@ pub struct Settings {
     /// How long a lease may take to become active
     #[arg(long, env = "LEASEHOLD_ACQUIRE_TIMEOUT", default_value = "10m", value_name = "DURATION", value_parser = positive)]
     pub(crate) acquire_timeout: Duration,
-    /// How often a create or a resume is tried while it fails in ways that may pass
+    /// How often a create or a resume is tried while it fails with transient errors
     #[arg(long, env = "LEASEHOLD_ACQUIRE_ATTEMPTS", default_value = "8", value_name = "N", value_parser = count())]
     pub(crate) acquire_attempts: u32,
     /// How long a worker may take over a call that makes or starts nothing
@@ -39,23 +38,23 @@ pub struct Settings {
     /// How long before its sandbox's hard deadline a lease must end; at most a tenth of the lifetime
     #[arg(long, env = "LEASEHOLD_DEADLINE_MARGIN", default_value = "5m", value_name = "DURATION", value_parser = positive)]
     pub(crate) deadline_margin: Duration,
-    /// How long an unanswered call can take to land, if the worker does not say
+    /// How long an unanswered call can still take effect, if the worker does not say
     #[arg(long, env = "LEASEHOLD_SETTLE_WINDOW", default_value = "30m", value_name = "DURATION", value_parser = positive)]
     pub(crate) settle_window: Duration,
     /// A gap this long in which no replica reached Postgres gives live leases a fresh TTL
     #[arg(long, env = "LEASEHOLD_OUTAGE_THRESHOLD", default_value = "5s", value_name = "DURATION", value_parser = positive)]
     pub(crate) outage_threshold: Duration,
 
-    /// The wait after a first failed teardown. It doubles with each further failure
+    /// The wait after a first failed cleanup attempt. It doubles with each further failure
     #[arg(long, env = "LEASEHOLD_COOLDOWN", default_value = "2s", value_name = "DURATION", value_parser = positive)]
     pub(crate) cooldown: Duration,
     /// The longest that the cooldown grows
     #[arg(long, env = "LEASEHOLD_MAX_COOLDOWN", default_value = "5m", value_name = "DURATION", value_parser = positive)]
     pub(crate) max_cooldown: Duration,
-    /// After this many failed attempts, a teardown is stuck
+    /// After this many failed attempts, a cleanup is stuck
     #[arg(long, env = "LEASEHOLD_ATTEMPT_CAP", default_value = "10", value_name = "N", value_parser = count())]
     pub(crate) attempt_cap: u32,
-    /// After being owed this long, a teardown is stuck
+    /// After being pending this long, a cleanup is stuck
     #[arg(long, env = "LEASEHOLD_STUCK_AFTER", default_value = "30m", value_name = "DURATION", value_parser = positive)]
     pub(crate) stuck_after: Duration,
     /// The wait between attempts past the cap
@@ -64,7 +63,7 @@ pub struct Settings {
     /// How long a destroy may stay in progress before its attempt fails
     #[arg(long, env = "LEASEHOLD_ATTEMPT_TIMEOUT", default_value = "10m", value_name = "DURATION", value_parser = positive)]
     pub(crate) attempt_timeout: Duration,
-    /// The most teardowns that a replica runs at once at one provider; likewise background creates and stops, and keep-alives
+    /// The most destroys that a replica runs at once at one provider; likewise background creates and stops, and keep-alives
     #[arg(long, env = "LEASEHOLD_PROVIDER_CONCURRENCY", default_value = "256", value_name = "N", value_parser = count())]
     pub(crate) provider_concurrency: u32,
     /// The same in one account
@@ -74,7 +73,7 @@ pub struct Settings {
     /// How often each account is compared with the ledger; 0s for only on request
     #[arg(long, env = "LEASEHOLD_INVENTORY_INTERVAL", default_value = "5m", value_name = "DURATION", value_parser = duration)]
     pub(crate) inventory_interval: Duration,
-    /// Destroy orphans that have been known this long [default: only on an operator's word]
+    /// Destroy orphans that have been known this long [default: only when an operator asks]
     #[arg(long, env = "LEASEHOLD_ORPHAN_GRACE", value_name = "DURATION", value_parser = duration)]
     pub(crate) orphan_grace: Option<Duration>,
     /// How long ended leases, destroyed sandboxes and events are kept
@@ -147,9 +146,4 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 fn positive(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|it| !it.is_zero()).ok_or_else(|| "the least is 1ms".into())
-}
-
-/// Postgres has no nanoseconds, and sqlx refuses to round them away. Caps at ten years too.
-pub(crate) fn whole_millis(duration: Duration) -> Duration {
-    Duration::from_millis(duration.min(LONGEST).as_millis() as u64)
 }

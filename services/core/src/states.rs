@@ -4,7 +4,7 @@ use leasehold_proto::v1;
 
 macro_rules! enums {
     ($($name:ident as $sql:literal { $($variant:ident),* })*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, sqlx::Type)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx::Type)]
         #[sqlx(type_name = $sql, rename_all = "snake_case")]
         pub(crate) enum $name { $($variant),* }
 

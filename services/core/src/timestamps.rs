@@ -5,7 +5,13 @@ use std::time::Duration;
 use prost_types::Timestamp;
 use time::OffsetDateTime;
 
-use crate::settings::whole_millis;
+/// No duration is longer, so that sums of times cannot overflow.
+pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
+
+/// Postgres has no nanoseconds, and sqlx refuses to round them away. This also caps at [`LONGEST`].
+pub(crate) fn whole_millis(duration: Duration) -> Duration {
+    Duration::from_millis(duration.min(LONGEST).as_millis() as u64)
+}
 
 pub(crate) fn encode(time: OffsetDateTime) -> Timestamp {
     Timestamp { seconds: time.unix_timestamp(), nanos: time.nanosecond() as i32 }

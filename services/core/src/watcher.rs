@@ -1,6 +1,6 @@
 //! Tells waiting calls that a row of the ledger may have changed, so that they read it again.
 //!
-//! Changes made by this replica are announced at once. Those of other replicas are found by one
+//! Changes made by this replica are passed on at once. Those of other replicas are found by one
 //! query for all watched rows, on a timer. Every change of a lease's state changes its sandbox's row.
 
 use std::collections::HashMap;
@@ -23,12 +23,12 @@ pub(crate) struct Watcher {
 struct Row {
     /// As the timer last saw it.
     version: Option<i64>,
-    news: Option<News>,
+    outcome: Option<Outcome>,
 }
 
-/// What a step has just committed. It only spares whoever waits for that a read.
+/// What a step has just committed. It only saves the waiting call a read.
 #[derive(Clone)]
-pub(crate) enum News {
+pub(crate) enum Outcome {
     Active(Arc<Lease>),
     Gone,
 }
@@ -37,11 +37,11 @@ pub(crate) enum News {
 pub(crate) struct Subscription(watch::Receiver<Row>);
 
 impl Subscription {
-    /// Any news is from after the subscription began.
-    pub(crate) async fn changed(&mut self) -> Option<News> {
+    /// Any outcome is from after the subscription began.
+    pub(crate) async fn changed(&mut self) -> Option<Outcome> {
         // The sender stays in the map for as long as it has a receiver.
         self.0.changed().await.ok();
-        self.0.borrow().news.clone()
+        self.0.borrow().outcome.clone()
     }
 }
 
@@ -49,19 +49,19 @@ impl Watcher {
     pub(crate) fn subscribe(&self, id: ResourceId) -> Subscription {
         let mut rows = self.rows.lock();
         let row = rows.entry(id).or_default();
-        row.send_if_modified(|row| row.news.take().is_some());
+        row.send_if_modified(|row| row.outcome.take().is_some());
         Subscription(row.subscribe())
     }
 
-    pub(crate) fn announce(&self, id: ResourceId) {
+    pub(crate) fn notify(&self, id: ResourceId) {
         if let Some(row) = self.rows.lock().get(&id) {
             row.send_modify(|_| ());
         }
     }
 
-    pub(crate) fn tell(&self, id: ResourceId, news: News) {
+    pub(crate) fn notify_with(&self, id: ResourceId, outcome: Outcome) {
         if let Some(row) = self.rows.lock().get(&id) {
-            row.send_modify(|row| row.news = Some(news));
+            row.send_modify(|row| row.outcome = Some(outcome));
         }
     }
 

@@ -214,12 +214,14 @@ impl Deployment {
         self.client.events().list_events(request).await.unwrap().into_inner().events
     }
 
-    /// Waits until a statement that contains `sql` is waiting for a lock.
-    pub(crate) async fn until_blocked(&self, sql: &str) {
+    /// Waits until a transaction that uses `table` is blocked. With `None`, it is any transaction
+    /// that waits for another, not for a table.
+    pub(crate) async fn until_blocked(&self, table: Option<&str>) {
         let mut database = self.database().await;
-        let blocked = "SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND strpos(query, $1) > 0";
-        until(&format!("`{sql}` is blocked"), async || {
-            sqlx::query_scalar(blocked).bind(sql).fetch_one(&mut database).await.unwrap()
+        let blocked = "SELECT EXISTS (SELECT FROM pg_locks wait JOIN pg_locks used USING (pid)
+            WHERE NOT wait.granted AND (used.relation = to_regclass($1) OR $1 IS NULL AND wait.relation IS NULL))";
+        until("a statement is blocked", async || {
+            sqlx::query_scalar(blocked).bind(table).fetch_one(&mut database).await.unwrap()
         })
         .await;
     }

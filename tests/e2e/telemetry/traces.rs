@@ -90,7 +90,7 @@ async fn log_lines_carry_the_callers_trace_id_as_text_or_json_with_no_collector(
 
         let log = deployment.cores[0].log();
         let line = |words: &str| log.lines().find(|line| line.contains(words)).unwrap();
-        let (call, failure) = (line(TRACE), line("teardown failed"));
+        let (call, failure) = (line(TRACE), line("cleanup failed"));
         if format == "text" {
             assert!(
                 call.contains(&format!(" trace_id={TRACE}")) && call.contains("GetStatus"),

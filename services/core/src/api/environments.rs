@@ -1,5 +1,6 @@
 //! `EnvironmentService`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use leasehold_proto::v1::environment_service_server::EnvironmentService;
@@ -8,8 +9,8 @@ use leasehold_transport::json;
 use serde_json::{Map, Value};
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Reason, Result};
 use crate::operations::deletion::{Consent, blockers};
 use crate::store::environments::{Environment, Spec};
@@ -24,7 +25,8 @@ const MAX_CONFIG_DEPTH: usize = 16;
 
 impl Api {
     async fn environment(&self, call: &Call, tenant: &str, name: &str) -> Result<Environment> {
-        self.core.store.environment(&call.tenant(tenant)?, &parse::name("name", name)?).await
+        let (tenant, name) = (call.tenant(tenant)?, parse::name("name", name)?);
+        Ok(Arc::unwrap_or_clone(self.store.environment(&tenant, &name).await?))
     }
 }
 
@@ -37,7 +39,7 @@ impl EnvironmentService for Api {
         let (call, request) = Call::split(request)?;
         let (tenant, name) = (call.tenant(&request.tenant)?, parse::name("name", &request.name)?);
         let spec = parse_spec(request.spec.unwrap_or_default())?;
-        let environment = self.core.create_environment(&call.caller, &tenant, &name, spec).await?;
+        let environment = self.environments.create(&call.caller, &tenant, &name, spec).await?;
         reply(CreateEnvironmentResponse { environment: Some(environment.into()) })
     }
 
@@ -57,10 +59,10 @@ impl EnvironmentService for Api {
         let (call, request) = Call::split(request)?;
         let (tenant, page) = (
             call.tenant_filter(&request.tenant)?,
-            parse::page(request.page_size, &request.page_token)?,
+            paging::request(request.page_size, &request.page_token)?,
         );
-        let (environments, next_page_token) =
-            self.core.store.list_environments(tenant, page).await?.convert();
+        let listing = self.store.list_environments(tenant, page).await?;
+        let (environments, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListEnvironmentsResponse { environments, next_page_token })
     }
 
@@ -73,15 +75,15 @@ impl EnvironmentService for Api {
         let patch = request.spec.unwrap_or_default();
         let fields = parse::update_mask(request.update_mask, &fields_set_in(&patch))?;
         let edit = |old: &Spec| parse_spec(patched(old.clone().into(), &patch, &fields));
-        let retires_kept = request.retire_kept_sandboxes;
-        let revised = self
-            .core
-            .update_environment(&call.caller, &tenant, &name, &fields, retires_kept, edit)
+        let cleans_up_kept = request.retire_kept_sandboxes;
+        let edited = self
+            .environments
+            .update(&call.caller, &tenant, &name, &fields, cleans_up_kept, edit)
             .await?;
         reply(UpdateEnvironmentResponse {
-            environment: Some(revised.environment.into()),
-            outdated_kept_sandboxes: revised.outdated_kept,
-            retired_kept_sandboxes: revised.retired_kept,
+            environment: Some(edited.environment.into()),
+            outdated_kept_sandboxes: edited.outdated_left,
+            retired_kept_sandboxes: edited.outdated_cleaned_up,
         })
     }
 
@@ -91,7 +93,7 @@ impl EnvironmentService for Api {
     ) -> Reply<ProbeEnvironmentResponse> {
         let (call, request) = Call::split(request)?;
         let environment = self.environment(&call, &request.tenant, &request.name).await?;
-        reply(match self.core.probe(&environment.revision).await {
+        reply(match self.environments.probe(&environment.revision).await {
             Ok(provider) => ProbeEnvironmentResponse {
                 ok: true,
                 problem: String::new(),
@@ -111,9 +113,9 @@ impl EnvironmentService for Api {
     ) -> Reply<GetDeleteImpactResponse> {
         let (call, request) = Call::split(request)?;
         let environment = self.environment(&call, &request.tenant, &request.name).await?;
-        let holdings = self.core.store.holdings(environment.id).await?;
-        let blockers = blockers(&holdings, Consent::default());
-        reply(GetDeleteImpactResponse { blockers, warm_pool_sandboxes: holdings.pool.count })
+        let contents = self.store.environment_contents(environment.id).await?;
+        let blockers = blockers(&contents, Consent::default());
+        reply(GetDeleteImpactResponse { blockers, warm_pool_sandboxes: contents.pool.count })
     }
 
     async fn delete_environment(
@@ -126,7 +128,7 @@ impl EnvironmentService for Api {
             revoke_leases, destroy_sandboxes, destroy_templates, ..
         } = request;
         let consent = Consent { revoke_leases, destroy_sandboxes, destroy_templates };
-        self.core.delete_environment(&call.caller, &environment, consent, call.patience).await?;
+        self.deletions.delete(&call.caller, &environment, consent, call.deadline).await?;
         reply(DeleteEnvironmentResponse {})
     }
 }
@@ -240,7 +242,7 @@ impl From<Environment> for v1::Environment {
             state: state.into(),
             revision: revision.number,
             spec: Some(revision.spec.into()),
-            account: or_empty(revision.findings.account),
+            account: or_empty(revision.validation.account),
             create_time: Some(encode(created_at)),
             update_time: Some(encode(revision.created_at)),
         }

@@ -6,8 +6,8 @@ use leasehold_transport::heartbeat;
 use tokio::time::Instant;
 use tonic::{Request, Response};
 
-use super::access::Call;
-use super::{Api, Replies, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Replies, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Reason, Result};
 use crate::store::events::{Event, EventFilter};
 use crate::timestamps;
@@ -20,9 +20,12 @@ impl EventService for Api {
 
     async fn list_events(&self, request: Request<ListEventsRequest>) -> Reply<ListEventsResponse> {
         let (call, request) = Call::split(request)?;
-        let (filter, page) =
-            (filter(&call, request.filter)?, parse::page(request.page_size, &request.page_token)?);
-        let (events, next_page_token) = self.core.store.list_events(&filter, page).await?.convert();
+        let (filter, page) = (
+            filter(&call, request.filter)?,
+            paging::request(request.page_size, &request.page_token)?,
+        );
+        let listing = self.store.list_events(&filter, page).await?;
+        let (events, next_page_token) = paging::respond(listing, |it| it.position);
         reply(ListEventsResponse { events, next_page_token })
     }
 
@@ -31,8 +34,8 @@ impl EventService for Api {
         request: Request<FollowEventsRequest>,
     ) -> Reply<Self::FollowEventsStream> {
         let (call, request) = Call::split(request)?;
-        let (core, filter) = (self.core.clone(), filter(&call, request.filter)?);
-        let head = core.store.sequence_events().await?;
+        let (store, filter) = (self.store.clone(), filter(&call, request.filter)?);
+        let head = store.sequence_events().await?;
         let mut cursor = match request.after_cursor.as_str() {
             "" if filter.since.is_some() => 0,
             "" => head,
@@ -45,7 +48,9 @@ impl EventService for Api {
                 },
             )?,
         };
-        let interval = core.settings.heartbeat_interval;
+        let (interval, poll_interval) =
+            (self.settings.heartbeat_interval, self.settings.poll_interval);
+        let draining = self.shutdown.draining.clone();
         let mut response = Response::<Self::FollowEventsStream>::new(Box::pin(
             async_stream::try_stream! {
                 let mut heartbeat_at = Instant::now();
@@ -54,22 +59,19 @@ impl EventService for Api {
                         yield FollowEventsResponse { event: None, cursor: cursor.to_string() };
                         heartbeat_at = Instant::now() + interval;
                     }
-                    let events = core.store.events_after(&filter, &mut cursor).await?;
-                    let pause = if events.is_empty() { core.settings.poll_interval / 2 } else { Default::default() };
+                    let events = store.events_after(&filter, &mut cursor).await?;
+                    let pause = if events.is_empty() { poll_interval / 2 } else { Default::default() };
                     for event in events {
                         yield FollowEventsResponse { event: Some(event.into()), cursor: String::new() };
                     }
-                    core.draining.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or_else(|| {
+                    draining.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or_else(|| {
                         Error::new(Reason::ShuttingDown, "this replica is shutting down; follow again from your last cursor")
                     })?;
                 }
             },
         ));
         if request.heartbeats {
-            heartbeat::announce(
-                response.metadata_mut(),
-                interval + self.core.settings.poll_interval,
-            );
+            heartbeat::announce(response.metadata_mut(), interval + poll_interval);
         }
         Ok(response)
     }

@@ -11,7 +11,7 @@ use leasehold_transport::heartbeat;
 use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
 
-use super::access::Call;
+use super::call::Call;
 use super::{Api, Replies, Reply, parse, reply};
 use crate::error::{Error, Result};
 use crate::operations::detached::{Attached, Detached, State};
@@ -44,7 +44,7 @@ impl ExecService for Api {
         let pty = start.pty.map(terminal_size).transpose()?;
         let (lease, command) = self.command(&call, &start.lease_id, start.command).await?;
         let Execution { input, mut output } =
-            self.core.exec(&lease, Command { pty, ..command }).await?;
+            self.commands.exec(&lease, Command { pty, ..command }).await?;
 
         // A task of its own, so that input flows while the caller is not reading, and the reverse.
         let mut feeding =
@@ -61,13 +61,13 @@ impl ExecService for Api {
             }
         };
         let beat = || exec_response(Output::Stdout(Bytes::new()));
-        Ok(heartbeat::respond(replies.boxed(), self.core.settings.heartbeat_interval, beat))
+        Ok(heartbeat::respond(replies.boxed(), self.settings.heartbeat_interval, beat))
     }
 
     async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
         let (call, request) = Call::split(request)?;
         let (lease, command) = self.command(&call, &request.lease_id, request.command).await?;
-        let finished = self.core.run(&lease, command, request.stdin, MAX_RUN_OUTPUT).await?;
+        let finished = self.commands.run(&lease, command, request.stdin, MAX_RUN_OUTPUT).await?;
         let (stdout, stdout_truncated) = as_text(&finished.stdout);
         let (stderr, stderr_truncated) = as_text(&finished.stderr);
         reply(RunResponse {
@@ -84,7 +84,7 @@ impl ExecService for Api {
         let id = parse::name("exec_id", &request.exec_id)?;
         let (lease, command) = self.command(&call, &request.lease_id, request.command).await?;
         reply(StartExecResponse {
-            exec: Some(self.core.start_detached(&lease, &id, command).await?.into()),
+            exec: Some(self.detached.start(&lease, &id, command).await?.into()),
         })
     }
 
@@ -92,14 +92,14 @@ impl ExecService for Api {
         let (call, request) = Call::split(request)?;
         let id = parse::name("exec_id", &request.exec_id)?;
         let lease = self.active_lease(&call, &request.lease_id).await?;
-        reply(GetExecResponse { exec: Some(self.core.get_detached(&lease, &id).await?.into()) })
+        reply(GetExecResponse { exec: Some(self.detached.get(&lease, &id).await?.into()) })
     }
 
     async fn list_execs(&self, request: Request<ListExecsRequest>) -> Reply<ListExecsResponse> {
         let (call, request) = Call::split(request)?;
         let lease = self.active_lease(&call, &request.lease_id).await?;
         reply(ListExecsResponse {
-            execs: self.core.list_detached(&lease).await?.into_iter().map(Into::into).collect(),
+            execs: self.detached.list(&lease).await?.into_iter().map(Into::into).collect(),
         })
     }
 
@@ -107,7 +107,7 @@ impl ExecService for Api {
         let (call, request) = Call::split(request)?;
         let (id, signal) = (parse::name("exec_id", &request.exec_id)?, signal(request.signal)?);
         let lease = self.active_lease(&call, &request.lease_id).await?;
-        self.core.signal_detached(&lease, &id, signal).await?;
+        self.detached.signal(&lease, &id, signal).await?;
         reply(SignalExecResponse {})
     }
 
@@ -126,16 +126,16 @@ impl ExecService for Api {
             .into());
         }
         let lease = self.active_lease(&call, &request.lease_id).await?;
-        let attached = self.core.clone().attach(lease, id, offsets);
+        let attached = self.detached.clone().attach(lease, id, offsets);
         let replies = attached.map_ok(attach_response).map_err(Status::from).boxed();
         let beat = || attach_response(Attached::Bytes(0, Bytes::new()));
-        Ok(heartbeat::respond(replies, self.core.settings.heartbeat_interval, beat))
+        Ok(heartbeat::respond(replies, self.settings.heartbeat_interval, beat))
     }
 }
 
 impl Api {
     pub(super) async fn active_lease(&self, call: &Call, lease_id: &str) -> Result<Lease> {
-        self.core.active_lease(&call.caller, parse::id("lease_id", lease_id)?).await
+        self.leases.get_active(&call.caller, parse::id("lease_id", lease_id)?).await
     }
 
     /// The lease, and the command with its secrets resolved.
@@ -167,7 +167,7 @@ impl Api {
         let mut command =
             Command { argv, cwd, env, timeout: parse::duration("timeout", timeout)?, pty: None };
         let lease = self.active_lease(call, lease_id).await?;
-        self.core.add_secret_env(&call.caller, &lease, &mut command, secret_env).await?;
+        self.commands.add_secret_env(&call.caller, &lease, &mut command, secret_env).await?;
         Ok((lease, command))
     }
 }

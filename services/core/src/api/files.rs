@@ -8,10 +8,10 @@ use leasehold_workspace::limits::Budget;
 use leasehold_workspace::{self as workspace, Entry, RelPath, Rules};
 use tonic::{Request, Status, Streaming};
 
-use super::access::Call;
+use super::call::Call;
 use super::{Api, Replies, Reply, reply};
 use crate::error::{Error, Result};
-use crate::operations::files::{Flow, Inbound, Outbound, STALL_TIMEOUT};
+use crate::operations::files::{Inbound, Items, Outbound, STALL_TIMEOUT};
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
 const MAX_COMMANDS: usize = 100;
@@ -44,7 +44,7 @@ impl FileService for Api {
             }
             commands.push(self.command(&call, &start.lease_id, Some(command)).await?.1);
         }
-        self.core.sync_in(&lease, directory, inbound(requests), commands).await?;
+        self.files.sync_in(&lease, directory, inbound(requests), commands).await?;
         reply(SyncInResponse {})
     }
 
@@ -59,7 +59,7 @@ impl FileService for Api {
                 Outbound::Sha256(digest) => sync_out_response::Part::Sha256(digest),
             }),
         };
-        let parts = self.core.sync_out(&lease, directory, paths).await?;
+        let parts = self.files.sync_out(&lease, directory, paths).await?;
         reply(parts.map_ok(response).map_err(Status::from).boxed())
     }
 
@@ -76,7 +76,7 @@ impl FileService for Api {
             let chunks = stream::iter(batch).map(file_entry).chunks(ENTRIES_PER_MESSAGE);
             chunks.map(|entries| Ok(ScanResponse { entries }))
         };
-        let batches = self.core.scan(&lease, directory, rules).await?;
+        let batches = self.files.scan(&lease, directory, rules).await?;
         reply(batches.map_err(Status::from).map_ok(responses).try_flatten().boxed())
     }
 
@@ -84,7 +84,7 @@ impl FileService for Api {
         let (call, request) = Call::split(request)?;
         let path = path("path", request.path.as_bytes(), RelPath::parse_entry)?;
         let lease = self.active_lease(&call, &request.lease_id).await?;
-        let (content, mode) = self.core.read_file(&lease, path).await?;
+        let (content, mode) = self.files.read_file(&lease, path).await?;
         reply(ReadFileResponse { content, mode })
     }
 
@@ -97,7 +97,7 @@ impl FileService for Api {
             _ => return Err(Error::invalid("mode", "must be at most 0777, which is 511").into()),
         };
         let lease = self.active_lease(&call, &request.lease_id).await?;
-        self.core.write_file(&lease, path, &request.content, mode).await?;
+        self.files.write_file(&lease, path, &request.content, mode).await?;
         reply(WriteFileResponse {})
     }
 }
@@ -110,7 +110,7 @@ async fn next_part(requests: &mut Streaming<SyncInRequest>) -> Result<sync_in_re
     }
 }
 
-fn inbound(mut requests: Streaming<SyncInRequest>) -> Flow<Inbound> {
+fn inbound(mut requests: Streaming<SyncInRequest>) -> Items<Inbound> {
     use sync_in_request::Part;
     Box::pin(async_stream::try_stream! {
         let mut budget = Budget::default();

@@ -4,8 +4,8 @@ use leasehold_proto::v1::key_service_server::KeyService;
 use leasehold_proto::v1::{self, *};
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::Result;
 use crate::operations::keys::create_key;
 use crate::store::Store;
@@ -30,22 +30,23 @@ pub(crate) async fn create(
 impl KeyService for Api {
     async fn create_key(&self, request: Request<CreateKeyRequest>) -> Reply<CreateKeyResponse> {
         let (call, request) = Call::split(request)?;
-        reply(create(&self.core.store, &call.caller.actor(), request).await?)
+        reply(create(&self.store, &call.caller.actor(), request).await?)
     }
 
     async fn list_keys(&self, request: Request<ListKeysRequest>) -> Reply<ListKeysResponse> {
         let (call, request) = Call::split(request)?;
         let (tenant, page) = (
             call.tenant_filter(&request.tenant)?,
-            parse::page(request.page_size, &request.page_token)?,
+            paging::request(request.page_size, &request.page_token)?,
         );
-        let (keys, next_page_token) = self.core.store.list_keys(tenant, page).await?.convert();
+        let listing = self.store.list_keys(tenant, page).await?;
+        let (keys, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListKeysResponse { keys, next_page_token })
     }
 
     async fn revoke_key(&self, request: Request<RevokeKeyRequest>) -> Reply<RevokeKeyResponse> {
         let (call, request) = Call::split(request)?;
-        let key = self.core.revoke_key(&call.caller, parse::id("key_id", &request.key_id)?).await?;
+        let key = self.keys.revoke(&call.caller, parse::id("key_id", &request.key_id)?).await?;
         reply(RevokeKeyResponse { key: Some(key.into()) })
     }
 }

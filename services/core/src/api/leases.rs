@@ -9,8 +9,8 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Result};
 use crate::operations::acquire::Acquire;
 use crate::store::leases::{Lease, LeaseFilter};
@@ -27,21 +27,21 @@ impl LeaseService for Api {
         request: Request<AcquireLeaseRequest>,
     ) -> Reply<AcquireLeaseResponse> {
         let (call, request) = Call::split(request)?;
-        let lease = self.core.acquire(&call.caller, parse_acquire(&call, request)?).await?;
+        let lease = self.acquires.acquire(&call.caller, parse_acquire(&call, request)?).await?;
         reply(AcquireLeaseResponse { lease: Some(lease.into()) })
     }
 
     async fn wait_lease(&self, request: Request<WaitLeaseRequest>) -> Reply<WaitLeaseResponse> {
         let (call, request) = Call::split(request)?;
         let lease =
-            self.core.lease(&call.caller, parse::id("lease_id", &request.lease_id)?).await?;
-        reply(WaitLeaseResponse { lease: Some(self.core.await_active(lease).await?.into()) })
+            self.leases.get(&call.caller, parse::id("lease_id", &request.lease_id)?).await?;
+        reply(WaitLeaseResponse { lease: Some(self.leases.wait_until_active(lease).await?.into()) })
     }
 
     async fn get_lease(&self, request: Request<GetLeaseRequest>) -> Reply<GetLeaseResponse> {
         let (call, request) = Call::split(request)?;
         let lease =
-            self.core.lease(&call.caller, parse::id("lease_id", &request.lease_id)?).await?;
+            self.leases.get(&call.caller, parse::id("lease_id", &request.lease_id)?).await?;
         reply(GetLeaseResponse { lease: Some(lease.into()) })
     }
 
@@ -54,8 +54,9 @@ impl LeaseService for Api {
             labels: parse::labels(request.labels)?,
             include_ended: request.include_ended,
         };
-        let page = parse::page(request.page_size, &request.page_token)?;
-        let (leases, next_page_token) = self.core.store.list_leases(filter, page).await?.convert();
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_leases(filter, page).await?;
+        let (leases, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListLeasesResponse { leases, next_page_token })
     }
 
@@ -64,7 +65,7 @@ impl LeaseService for Api {
         let (id, ttl) =
             (parse::id("lease_id", &request.lease_id)?, parse::duration("ttl", request.ttl)?);
         reply(RenewLeaseResponse {
-            lease: Some(self.core.renew(&call.caller, id, ttl).await?.into()),
+            lease: Some(self.leases.renew(&call.caller, id, ttl).await?.into()),
         })
     }
 
@@ -83,8 +84,8 @@ impl LeaseService for Api {
             )
             .into());
         }
-        let wait_until = request.wait.then_some(call.patience);
-        let lease = self.core.release(&call.caller, id, keep, key.as_deref(), wait_until).await?;
+        let deadline = request.wait.then_some(call.deadline);
+        let lease = self.leases.release(&call.caller, id, keep, key.as_deref(), deadline).await?;
         reply(ReleaseLeaseResponse { lease: Some(lease.into()) })
     }
 
@@ -94,8 +95,8 @@ impl LeaseService for Api {
     ) -> Reply<ReleaseHolderLeasesResponse> {
         let (call, request) = Call::split(request)?;
         let holder = parse::required("holder", parse::text("holder", &request.holder)?)?;
-        let (tenant, wait) = (call.tenant(&request.tenant)?, request.wait.then_some(call.patience));
-        let ended = self.core.release_holder(&call.caller, &tenant, &holder, wait).await?;
+        let (tenant, wait) = (call.tenant(&request.tenant)?, request.wait.then_some(call.deadline));
+        let ended = self.leases.release_holder(&call.caller, &tenant, &holder, wait).await?;
         reply(ReleaseHolderLeasesResponse {
             lease_ids: ended.iter().map(ToString::to_string).collect(),
         })
@@ -109,7 +110,7 @@ impl LeaseService for Api {
         }
         let lease = self.active_lease(&call, &request.lease_id).await?;
         let plugin::SshAccess { host, port, user, expire_time } =
-            self.core.ssh_access(&call.caller, &lease, ttl).await?;
+            self.sandbox_calls.ssh_access(&call.caller, &lease, ttl).await?;
         reply(GetAccessResponse { ssh: Some(SshAccess { host, port, user, expire_time }) })
     }
 }
@@ -149,10 +150,10 @@ impl From<Lease> for v1::Lease {
             end_reason: lease.end_reason.map_or(0, Into::into),
             end_detail: or_empty(lease.end_detail),
             holder: or_empty(lease.holder),
-            labels: lease.labels,
+            labels: lease.labels.0,
             request_id: or_empty(lease.request_id),
             reuse_key: or_empty(lease.reuse_key),
-            sandbox_id: lease.sandbox.id.to_string(),
+            sandbox_id: lease.sandbox_id.to_string(),
             origin: lease.origin.into(),
             replace_reason: or_empty(lease.replace_reason),
             template_id: or_empty(lease.template_id),

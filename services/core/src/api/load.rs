@@ -1,146 +1,111 @@
-//! Bounds how many calls are open and for how long. What does not fit is refused, never queued.
-//!
-//! Each class of call has budgets of its own, so no flood of new work can crowd out the calls that
-//! keep a lease or end one.
+//! The layer that bounds how many calls are open, and for how long. What does not fit is refused,
+//! never queued. It goes inside `access`, which finds the tenant and the RPC's class.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::access::Call;
+use super::call::Call;
 use super::cutoff::cut_off;
-use crate::Core;
-use crate::budget::{Budget, Slot};
+use super::rpcs::Class;
 use crate::error::{Error, Reason, Result};
+use crate::limits::{ConcurrencyLimit, Permit};
+use crate::settings::Settings;
 
-/// Renewals and cleanup cost little each, so their budgets only keep memory bounded.
+/// Renewals and cleanup calls cost little each, so their limits only keep memory bounded.
 const RESERVED: u32 = 16_384;
 const RESERVED_FOR_A_TENANT: u32 = 4096;
 
-#[derive(Clone, Copy)]
-enum Class {
-    /// It needs Postgres, and at most a worker's description.
-    Quick,
-    /// It streams, or waits for a provider. What it waits for bounds it.
-    Stream,
-    /// A stream whose buffers fill when its reader stalls. It counts as a `Stream` too.
-    Data,
-    Renewal,
-    /// It ends something, or is what an operator needs in an incident.
-    Cleanup,
-}
-
-impl Class {
-    fn of(path: &str) -> Self {
-        let (service, method) = path.rsplit_once('/').unwrap_or_default();
-        match method {
-            "RenewLease" => Self::Renewal,
-            "ReleaseLease"
-            | "ReleaseHolderLeases"
-            | "DestroySandbox"
-            | "DeleteTemplate"
-            | "DeleteEnvironment"
-            | "ListCleanups"
-            | "GetCleanup"
-            | "RetryCleanup"
-            | "AbandonCleanup"
-            | "SignalExec"
-            | "RevokeKey"
-            | "GetStatus" => Self::Cleanup,
-            "AcquireLease" | "WaitLease" | "GetAccess" | "CreateEnvironment"
-            | "UpdateEnvironment" | "ProbeEnvironment" | "CaptureTemplate" | "RunInventory"
-            | "AbandonAccount" | "ReencryptSecrets" => Self::Stream,
-            "FollowEvents" => Self::Data,
-            _ if service.ends_with(".ExecService") || service.ends_with(".FileService") => {
-                Self::Data
-            }
-            _ => Self::Quick,
-        }
-    }
-}
-
 pub(super) struct Load {
-    core: Arc<Core>,
-    /// For each class, a tenant's budget and the replica's.
-    budgets: [[Budget; 2]; 5],
+    quick: Limits,
+    streams: Limits,
+    data: Limits,
+    renewals: Limits,
+    cleanups: Limits,
+    request_timeout: Duration,
+    drained: CancellationToken,
+}
+
+/// A class's limit for each tenant, and for the replica.
+struct Limits([ConcurrencyLimit; 2]);
+
+impl Limits {
+    fn new(what: &str, of_tenant: (&'static str, u32), of_replica: (&'static str, u32)) -> Self {
+        Self([
+            ConcurrencyLimit::new(of_tenant.0, format!("{what} open for this tenant"), of_tenant.1),
+            ConcurrencyLimit::new(of_replica.0, format!("{what} open"), of_replica.1),
+        ])
+    }
 }
 
 impl Load {
-    pub(super) fn new(core: Arc<Core>) -> Self {
-        let it = &core.settings;
-        let budgets = [
-            [
-                Budget::new(
-                    "--max-tenant-requests",
-                    "calls open for this tenant",
-                    it.max_tenant_requests,
-                ),
-                Budget::new("--max-requests", "calls open", it.max_requests),
-            ],
-            [
-                Budget::new(
-                    "--max-tenant-streams",
-                    "streams and waiting calls open for this tenant",
-                    it.max_tenant_streams,
-                ),
-                Budget::new("--max-streams", "streams and waiting calls open", it.max_streams),
-            ],
-            [
-                Budget::new(
-                    "tenant-data-streams",
-                    "commands, transfers and followers of events open for this tenant",
-                    it.max_data_streams - it.max_data_streams / 4,
-                ),
-                Budget::new(
-                    "--max-data-streams",
-                    "commands, transfers and followers of events open",
-                    it.max_data_streams,
-                ),
-            ],
-            [
-                Budget::new(
-                    "tenant-renewals",
-                    "renewals open for this tenant",
-                    RESERVED_FOR_A_TENANT,
-                ),
-                Budget::new("renewals", "renewals open", RESERVED),
-            ],
-            [
-                Budget::new(
-                    "tenant-cleanups",
-                    "cleanup calls open for this tenant",
-                    RESERVED_FOR_A_TENANT,
-                ),
-                Budget::new("cleanups", "cleanup calls open", RESERVED),
-            ],
-        ];
-        Self { core, budgets }
+    pub(super) fn new(settings: &Settings, drained: CancellationToken) -> Self {
+        let data = settings.max_data_streams;
+        Self {
+            quick: Limits::new(
+                "calls",
+                ("--max-tenant-requests", settings.max_tenant_requests),
+                ("--max-requests", settings.max_requests),
+            ),
+            streams: Limits::new(
+                "streams and waiting calls",
+                ("--max-tenant-streams", settings.max_tenant_streams),
+                ("--max-streams", settings.max_streams),
+            ),
+            data: Limits::new(
+                "commands, transfers and followers of events",
+                ("tenant-data-streams", data - data / 4),
+                ("--max-data-streams", data),
+            ),
+            renewals: Limits::new(
+                "renewals",
+                ("tenant-renewals", RESERVED_FOR_A_TENANT),
+                ("renewals", RESERVED),
+            ),
+            cleanups: Limits::new(
+                "cleanup calls",
+                ("tenant-cleanups", RESERVED_FOR_A_TENANT),
+                ("cleanups", RESERVED),
+            ),
+            request_timeout: settings.request_timeout,
+            drained,
+        }
     }
 
-    fn admit(&self, class: Class, request: &Request) -> Result<Vec<Slot>> {
-        let tenant = request.extensions().get::<Call>().map_or("", |call| call.caller.own_tenant());
-        let classes =
-            matches!(class, Class::Data).then_some(Class::Stream).into_iter().chain([class]);
-        let budgets =
-            classes.flat_map(|class| self.budgets[class as usize].iter().zip([tenant, ""]));
-        budgets.map(|(budget, owner)| budget.take(owner, &self.core.metrics)).collect()
+    fn admit(&self, class: Class, tenant: &str) -> Result<Vec<Permit>> {
+        let limits: &[_] = match class {
+            Class::Quick => &[&self.quick],
+            Class::Stream => &[&self.streams],
+            Class::Data => &[&self.streams, &self.data],
+            Class::Renewal => &[&self.renewals],
+            Class::Cleanup => &[&self.cleanups],
+        };
+        let limits = limits.iter().flat_map(|it| it.0.iter().zip([tenant, ""]));
+        limits.map(|(limit, owner)| limit.take(owner)).collect()
     }
 }
 
-/// The layer. It goes inside that of `access`, which finds the tenant.
-pub(super) async fn bound(State(load): State<Arc<Load>>, request: Request, next: Next) -> Response {
-    let class = Class::of(request.uri().path());
-    let slots = match load.admit(class, &request) {
-        Ok(slots) => slots,
+pub(super) async fn bound(
+    State(load): State<Arc<Load>>,
+    Extension(call): Extension<Call>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let class = call.policy.class;
+    let permits = match load.admit(class, call.caller.own_tenant()) {
+        Ok(permits) => permits,
         Err(refusal) => return Status::from(refusal).into_http(),
     };
     let end = async move {
-        let (_slots, limit) = (slots, load.core.settings.request_timeout);
+        let (_permits, limit) = (permits, load.request_timeout);
         tokio::select! {
-            () = load.core.drained.cancelled() => {
+            () = load.drained.cancelled() => {
                 Error::new(Reason::ShuttingDown, "this replica is shutting down; call again to reach another")
             }
             () = tokio::time::sleep(limit), if matches!(class, Class::Quick | Class::Renewal) => {

@@ -8,15 +8,12 @@ use std::time::Duration;
 use prost_types::FieldMask;
 
 use crate::error::{Error, Result};
-use crate::store::paging::Page;
 use crate::timestamps::decode_duration;
 
 const MAX_NAME_LEN: usize = 63;
 const MAX_TEXT_LEN: usize = 256;
 const MAX_NOTE_LEN: usize = 1024;
 const MAX_MAP_ENTRIES: usize = 64;
-const DEFAULT_PAGE_SIZE: usize = 100;
-const MAX_PAGE_SIZE: usize = 1000;
 
 /// Enough of a value to recognize it by.
 fn quoted(value: &str) -> String {
@@ -168,19 +165,6 @@ pub(super) fn quota(field: &str, value: i32) -> Result<Option<i32>> {
         0 => Ok(None),
         1.. => Ok(Some(value)),
     }
-}
-
-pub(super) fn page<K: FromStr>(size: i32, token: &str) -> Result<Page<K>> {
-    let size = match usize::try_from(size) {
-        Ok(0) => DEFAULT_PAGE_SIZE,
-        Ok(size) => size.min(MAX_PAGE_SIZE),
-        Err(_) => return Err(Error::invalid("page_size", "must not be negative")),
-    };
-    let foreign = || {
-        Error::invalid("page_token", "is not one that this call gave; leave it empty to start over")
-    };
-    let after = text("page_token", token)?.map(|token| token.parse().map_err(|_| foreign()));
-    Ok(Page { size, after: after.transpose()? })
 }
 
 /// The fields that an update replaces. `fields` has each one's name, and whether it is set.

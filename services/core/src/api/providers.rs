@@ -5,11 +5,11 @@ use leasehold_proto::v1::{self, *};
 use leasehold_transport::Address;
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Result};
-use crate::store::providers::{Provider, Reach};
-use crate::store::secrets::{client_key_owner, token_owner};
+use crate::keyring::Owner;
+use crate::store::providers::Provider;
 use crate::timestamps::encode;
 
 const MAX_ENDPOINTS: usize = 16;
@@ -26,9 +26,9 @@ impl ProviderService for Api {
     ) -> Reply<CreateProviderResponse> {
         let (call, request) = Call::split(request)?;
         let name = parse::name("name", &request.name)?;
-        let reach = self.reach(&request, &FIELDS, Reach::default())?;
-        let provider = self.core.store.insert_provider(&call.caller.actor(), &name, &reach).await?;
-        self.core.workers.forget(&name);
+        let new = self.with_fields(Provider::named(name), &request, &FIELDS)?;
+        let provider = self.store.insert_provider(&call.caller.actor(), new).await?;
+        self.workers.forget_providers();
         reply(CreateProviderResponse { provider: Some(self.provider(&call, provider).await) })
     }
 
@@ -37,14 +37,12 @@ impl ProviderService for Api {
         request: Request<ListProvidersRequest>,
     ) -> Reply<ListProvidersResponse> {
         let (call, request) = Call::split(request)?;
-        let listing = self
-            .core
-            .store
-            .list_providers(parse::page(request.page_size, &request.page_token)?)
-            .await?;
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_providers(page).await?;
+        let next_page_token = paging::next_token(&listing, |it| it.name.clone());
         let providers = listing.items.into_iter().map(|provider| self.provider(&call, provider));
         let providers = futures::future::join_all(providers).await;
-        reply(ListProvidersResponse { providers, next_page_token: listing.next_page_token })
+        reply(ListProvidersResponse { providers, next_page_token })
     }
 
     async fn update_provider(
@@ -81,9 +79,9 @@ impl ProviderService for Api {
             client_key,
             allow_plaintext,
         };
-        let edit = |reach| self.reach(&new, &fields, reach);
-        let provider = self.core.store.update_provider(&call.caller.actor(), &name, edit).await?;
-        self.core.workers.forget(&name);
+        let edit = |old| self.with_fields(old, &new, &fields);
+        let provider = self.store.update_provider(&call.caller.actor(), &name, edit).await??;
+        self.workers.forget_providers();
         reply(UpdateProviderResponse { provider: Some(self.provider(&call, provider).await) })
     }
 
@@ -93,53 +91,56 @@ impl ProviderService for Api {
     ) -> Reply<DeleteProviderResponse> {
         let (call, request) = Call::split(request)?;
         let name = parse::name("name", &request.name)?;
-        self.core.store.delete_provider(&call.caller.actor(), &name).await?;
-        self.core.workers.forget(&name);
+        self.store.delete_provider(&call.caller.actor(), &name).await?;
+        self.workers.forget_providers();
         reply(DeleteProviderResponse {})
     }
 }
 
 impl Api {
-    /// Replaces the chosen fields of `reach`, and checks that its workers could then be dialled.
-    fn reach(
+    /// Replaces the chosen fields of `provider`, and checks that its workers could then be dialled.
+    fn with_fields(
         &self,
+        mut provider: Provider,
         new: &CreateProviderRequest,
         fields: &[&str],
-        mut reach: Reach,
-    ) -> Result<Reach> {
-        let keyring = &self.core.keyring;
-        let seal = |owner: fn(&str) -> String, text: Option<String>| {
-            text.map(|text| keyring.seal(&owner(&new.name), &text)).transpose()
+    ) -> Result<Provider> {
+        let seal = |owner, text: Option<String>| {
+            text.map(|text| self.keyring.seal(owner, &text)).transpose()
         };
         for &field in fields {
             match field {
-                "endpoints" => reach.endpoints = endpoints(&new.endpoints)?,
-                "token" => reach.sealed_token = seal(token_owner, token(&new.token)?)?,
-                "ca_cert" => reach.ca_cert = pem(field, &new.ca_cert)?,
-                "client_cert" => reach.client_cert = pem(field, &new.client_cert)?,
-                "client_key" => {
-                    reach.sealed_client_key = seal(client_key_owner, pem(field, &new.client_key)?)?;
+                "endpoints" => provider.endpoints = endpoints(&new.endpoints)?,
+                "token" => {
+                    provider.sealed_token = seal(Owner::Token(&new.name), token(&new.token)?)?
                 }
-                _ => reach.allow_plaintext = new.allow_plaintext,
+                "ca_cert" => provider.ca_cert = pem(field, &new.ca_cert)?,
+                "client_cert" => provider.client_cert = pem(field, &new.client_cert)?,
+                "client_key" => {
+                    provider.sealed_client_key =
+                        seal(Owner::ClientKey(&new.name), pem(field, &new.client_key)?)?;
+                }
+                _ => provider.allow_plaintext = new.allow_plaintext,
             }
         }
-        if reach.client_cert.is_some() != reach.sealed_client_key.is_some() {
+        if provider.client_cert.is_some() != provider.sealed_client_key.is_some() {
             return Err(Error::invalid("client_cert", "and client_key go together; give both"));
         }
-        self.core.workers.check_reach(&new.name, &reach)?;
-        Ok(reach)
+        self.workers.check_dialable(&provider)?;
+        Ok(provider)
     }
 
     async fn provider(&self, call: &Call, record: Provider) -> v1::Provider {
-        let description = self.core.workers.describe(&record.name).await;
-        let reach = if call.caller.is_operator() { record.reach } else { Reach::default() };
+        let description = self.workers.describe(&record.name).await;
+        let (name, create_time) = (record.name.clone(), Some(encode(record.created_at)));
+        let shown = if call.caller.is_operator() { record } else { Provider::named(record.name) };
         let provider = v1::Provider {
-            name: record.name,
-            endpoints: reach.endpoints,
-            ca_cert: or_empty(reach.ca_cert),
-            client_cert: or_empty(reach.client_cert),
-            allow_plaintext: reach.allow_plaintext,
-            create_time: Some(encode(record.created_at)),
+            name,
+            create_time,
+            endpoints: shown.endpoints,
+            ca_cert: or_empty(shown.ca_cert),
+            client_cert: or_empty(shown.client_cert),
+            allow_plaintext: shown.allow_plaintext,
             ..Default::default()
         };
         match description {
@@ -150,7 +151,7 @@ impl Api {
                 config_schema: description.config_schema.clone(),
                 ..provider
             },
-            Err(fault) => v1::Provider { problem: Error::from(fault).message, ..provider },
+            Err(error) => v1::Provider { problem: Error::from(error).message, ..provider },
         }
     }
 }

@@ -1,9 +1,10 @@
-//! Makes lists and reports take turns. They can read many rows, and would otherwise hold the
+//! Makes lists and reports take queues. They can read many rows, and would otherwise hold the
 //! connections to Postgres that another tenant's acquires need.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -12,22 +13,23 @@ use tokio::sync::Semaphore;
 use tonic::Status;
 use tracing::Instrument;
 
-use super::access::Call;
-use crate::Settings;
+use super::call::Call;
+use super::rpcs::Reads;
 use crate::error::Error;
+use crate::settings::Settings;
 
 /// gRPC's own limit, and the five bytes before a message.
 const MAX_REQUEST_BYTES: usize = (4 << 20) + 5;
 
-pub(super) struct Turns {
+pub(super) struct ReadQueues {
     /// Half of the connections that are not reserved.
     of_replica: Arc<Semaphore>,
-    /// Half of those for each.
+    /// Each tenant may use half of those.
     of_tenants: Mutex<HashMap<String, Arc<Semaphore>>>,
     share: usize,
 }
 
-impl Turns {
+impl ReadQueues {
     pub(super) fn new(settings: &Settings) -> Self {
         let all = (settings.database_connections as usize / 4).max(1);
         Self {
@@ -43,23 +45,17 @@ impl Turns {
     }
 }
 
-/// Those that wait for workers are left out.
-fn reads_many_rows(path: &str) -> bool {
-    let method = path.rsplit('/').next().unwrap_or_default();
-    method == "GetDeleteImpact"
-        || (method.starts_with("List") && !matches!(method, "ListExecs" | "ListProviders"))
-}
-
-/// The layer. It goes inside that of `load`, which bounds how many calls wait here and for how long.
-pub(super) async fn take_turn(
-    State(turns): State<Arc<Turns>>,
+/// It goes inside `load`, which bounds how many calls wait here and for how long.
+pub(super) async fn queue(
+    State(queues): State<Arc<ReadQueues>>,
+    Extension(call): Extension<Call>,
     request: Request,
     next: Next,
 ) -> Response {
-    if !reads_many_rows(request.uri().path()) {
+    if call.policy.reads == Reads::Few {
         return next.run(request).await;
     }
-    // First, or a caller who never finishes its request would keep its turn.
+    // Read first, or a caller who never finishes its request would hold a permit.
     let (head, body) = request.into_parts();
     let request = match axum::body::to_bytes(body, MAX_REQUEST_BYTES).await {
         Ok(bytes) => Request::from_parts(head, bytes.into()),
@@ -68,9 +64,8 @@ pub(super) async fn take_turn(
                 .into_http();
         }
     };
-    let tenant = request.extensions().get::<Call>().map_or("", |call| call.caller.own_tenant());
-    let of_tenant = turns.of_tenant(tenant).acquire_owned().await;
-    let permits = (of_tenant, turns.of_replica.clone().acquire_owned().await);
+    let of_tenant = queues.of_tenant(call.caller.own_tenant()).acquire_owned().await;
+    let permits = (of_tenant, queues.of_replica.clone().acquire_owned().await);
     // Spawned, since a query holds its connection even after its caller has left.
     let read = async move {
         let _permits = permits;

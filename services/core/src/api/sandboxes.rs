@@ -1,32 +1,30 @@
 //! `SandboxService`.
 
-use futures::StreamExt;
 use leasehold_proto::v1::retry_cleanup_request::Scope;
 use leasehold_proto::v1::sandbox_service_server::SandboxService;
 use leasehold_proto::v1::{self, *};
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Reason, Result};
 use crate::ids::ResourceId;
-use crate::operations::cleanup::{Outcome, Patience};
+use crate::operations::cleanups::{Outcome, WaitMode};
 use crate::operations::inventory::Report;
 use crate::states::{ResourceKind, ResourceState};
 use crate::store::cleanups::{Attempt, RetryScope};
 use crate::store::inventory::Orphan;
-use crate::store::ledger::{Resource, ResourceFilter};
+use crate::store::resources::{Resource, ResourceFilter};
 use crate::timestamps::encode;
 
 const MAX_RETRY_RESULTS: usize = 1000;
-const INVENTORIES_AT_ONCE: usize = 8;
 
 #[tonic::async_trait]
 impl SandboxService for Api {
     async fn get_sandbox(&self, request: Request<GetSandboxRequest>) -> Reply<GetSandboxResponse> {
         let (call, request) = Call::split(request)?;
         let id = parse::id("sandbox_id", &request.sandbox_id)?;
-        let sandbox = self.core.resource(&call.caller, Some(ResourceKind::Sandbox), id).await?;
+        let sandbox = self.resources.get(&call.caller, Some(ResourceKind::Sandbox), id).await?;
         reply(GetSandboxResponse { sandbox: Some(sandbox.into()) })
     }
 
@@ -43,9 +41,9 @@ impl SandboxService for Api {
             states: states.collect::<Result<_>>()?,
             ..filter(&call, &request.tenant, &request.environment, &request.provider)?
         };
-        let page = parse::page(request.page_size, &request.page_token)?;
-        let (sandboxes, next_page_token) =
-            self.core.store.list_resources(&filter, page).await?.convert();
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_resources(&filter, page).await?;
+        let (sandboxes, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListSandboxesResponse { sandboxes, next_page_token })
     }
 
@@ -59,7 +57,9 @@ impl SandboxService for Api {
             (Some(id), None) => id,
             (None, Some(key)) => {
                 let environment = parse::name("environment", &request.environment)?;
-                self.core.sandbox_under_key(call.tenant(&request.tenant)?, environment, key).await?
+                self.resources
+                    .sandbox_under_key(call.tenant(&request.tenant)?, environment, key)
+                    .await?
             }
             _ => {
                 return Err(
@@ -67,11 +67,11 @@ impl SandboxService for Api {
                 );
             }
         };
-        self.core.destroy_sandbox(&call.caller, id, request.revoke_lease).await?;
+        self.resources.destroy(&call.caller, id, request.revoke_lease).await?;
         if request.wait {
-            self.core.await_rest(id, call.patience).await?;
+            self.cleanups.wait_until_done(id, call.deadline).await?;
         }
-        let row = self.core.resource(&call.caller, None, id).await?;
+        let row = self.resources.get(&call.caller, None, id).await?;
         reply(DestroySandboxResponse { cleanup: Some(self.cleanup(row).await) })
     }
 
@@ -85,21 +85,21 @@ impl SandboxService for Api {
             stuck_only: request.stuck_only,
             ..filter(&call, &request.tenant, &request.environment, &request.provider)?
         };
-        let page = parse::page(request.page_size, &request.page_token)?;
-        let listing = self.core.store.list_resources(&filter, page).await?;
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_resources(&filter, page).await?;
+        let next_page_token = paging::next_token(&listing, |it| it.id);
         let cleanups =
             futures::future::join_all(listing.items.into_iter().map(|row| self.cleanup(row))).await;
-        reply(ListCleanupsResponse { cleanups, next_page_token: listing.next_page_token })
+        reply(ListCleanupsResponse { cleanups, next_page_token })
     }
 
     async fn get_cleanup(&self, request: Request<GetCleanupRequest>) -> Reply<GetCleanupResponse> {
         let (call, request) = Call::split(request)?;
         let row = self
-            .core
-            .resource(&call.caller, None, parse::id("resource_id", &request.resource_id)?)
+            .resources
+            .get(&call.caller, None, parse::id("resource_id", &request.resource_id)?)
             .await?;
-        let attempts =
-            self.core.store.attempts(row.address.id).await?.into_iter().map(Into::into).collect();
+        let attempts = self.store.attempts(row.id).await?.into_iter().map(Into::into).collect();
         reply(GetCleanupResponse { cleanup: Some(self.cleanup(row).await), attempts })
     }
 
@@ -112,8 +112,8 @@ impl SandboxService for Api {
         let (tenant, scope) = self.retry_scope(&call, request).await?;
         let actor = call.caller.actor();
         let outcomes = self
-            .core
-            .retry(&actor, &reason, tenant.as_deref(), &scope, Patience::OneAnswer, call.patience)
+            .cleanups
+            .retry(&actor, &reason, tenant.as_deref(), &scope, WaitMode::OneAnswer, call.deadline)
             .await?;
         let total = outcomes.len() as i64;
         reply(RetryCleanupResponse {
@@ -129,7 +129,8 @@ impl SandboxService for Api {
         let (call, request) = Call::split(request)?;
         let id = parse::id("resource_id", &request.resource_id)?;
         let reason = parse::required("reason", parse::note("reason", &request.reason)?)?;
-        let row = self.core.abandon(&call.caller, id, &reason).await?;
+        let row = self.resources.get(&call.caller, None, id).await?;
+        let row = self.cleanups.abandon(&call.caller.actor(), row, &reason).await?;
         reply(AbandonCleanupResponse { cleanup: Some(self.cleanup(row).await) })
     }
 
@@ -139,27 +140,16 @@ impl SandboxService for Api {
     ) -> Reply<RunInventoryResponse> {
         let (call, request) = Call::split(request)?;
         let provider = parse::optional_name("provider", &request.provider)?;
-        let (core, provider) = (&self.core, provider.as_deref());
+        let provider = provider.as_deref();
         if let Some(name) = provider {
-            core.store.provider(name).await?.ok_or_else(|| Error::not_found("provider", name))?;
+            self.store.provider(name).await?.ok_or_else(|| Error::not_found("provider", name))?;
         }
-        let mut retired_pool_sandboxes = 0;
-        if request.after_restore {
-            // Confirming the database lets callers at every provider's pools.
-            let scope = provider.filter(|_| !core.store.identity().is_unconfirmed);
-            let actor = call.caller.actor();
-            retired_pool_sandboxes = core.store.retire_pools(&actor, scope).await?;
-            core.store.put_accounts_on_round(scope).await?;
-            core.store.confirm_restore(&actor).await?;
-        }
-        core.store.identity().ensure_confirmed()?;
-        let accounts = futures::stream::iter(core.store.accounts_on_round(provider, false).await?);
-        let reports =
-            accounts.map(|account| core.take_inventory(account)).buffered(INVENTORIES_AT_ONCE);
-        reply(RunInventoryResponse {
-            reports: reports.map(Into::into).collect().await,
-            retired_pool_sandboxes,
-        })
+        let retired_pool_sandboxes = match request.after_restore {
+            true => self.inventory.accept_restore(&call.caller.actor(), provider).await? as i64,
+            false => 0,
+        };
+        let reports = self.inventory.run_all(provider).await?.into_iter().map(Into::into).collect();
+        reply(RunInventoryResponse { reports, retired_pool_sandboxes })
     }
 
     async fn declare_copy(
@@ -167,7 +157,7 @@ impl SandboxService for Api {
         request: Request<DeclareCopyRequest>,
     ) -> Reply<DeclareCopyResponse> {
         let (call, _) = Call::split(request)?;
-        let id = self.core.store.declare_copy(&call.caller.actor()).await?.ok_or_else(|| {
+        let id = self.store.declare_copy(&call.caller.actor()).await?.ok_or_else(|| {
             let message = "this is the deployment's own database, and emptying its ledger would leak its \
                 sandboxes; check which server you are calling";
             Error::new(Reason::WrongState, message)
@@ -183,8 +173,7 @@ impl SandboxService for Api {
         let provider = parse::name("provider", &request.provider)?;
         let account = parse::note("account", &request.account)?;
         let reason = parse::required("reason", parse::note("reason", &request.reason)?)?;
-        self.core
-            .store
+        self.store
             .abandon_account(&call.caller.actor(), &reason, &provider, account.as_deref())
             .await?;
         reply(AbandonAccountResponse {})
@@ -196,16 +185,16 @@ impl SandboxService for Api {
     ) -> Reply<ListOrphansResponse> {
         let request = request.into_inner();
         let provider = parse::optional_name("provider", &request.provider)?;
-        let page = parse::page(request.page_size, &request.page_token)?;
-        let (orphans, next_page_token) =
-            self.core.store.list_orphans(provider.as_deref(), None, page).await?.convert();
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_orphans(provider.as_deref(), None, page).await?;
+        let (orphans, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListOrphansResponse { orphans, next_page_token })
     }
 }
 
 impl Api {
     /// The scope, and the tenant to which it is limited. An id that names nothing is an error,
-    /// since "nothing was owed" would be a dangerous answer to a typo.
+    /// since "nothing was pending" would be a dangerous answer to a typo.
     async fn retry_scope(
         &self,
         call: &Call,
@@ -213,52 +202,44 @@ impl Api {
     ) -> Result<(Option<String>, RetryScope)> {
         let (any_tenant, one_tenant) =
             (call.tenant_filter(&request.tenant)?, Some(call.tenant(&request.tenant)?));
-        Ok(
-            match request.scope.ok_or_else(|| {
-                Error::invalid(
-                    "scope",
-                    "is required: one of resource_id, lease_id, holder, environment and provider",
-                )
-            })? {
-                Scope::ResourceId(id) => {
-                    let row = self
-                        .core
-                        .resource(&call.caller, None, parse::id("resource_id", &id)?)
-                        .await?;
-                    (any_tenant, RetryScope::Resource(row.address.id))
-                }
-                Scope::LeaseId(id) => (
+        let missing = "is required: one of resource_id, lease_id, holder, environment and provider";
+        Ok(match request.scope.ok_or_else(|| Error::invalid("scope", missing))? {
+            Scope::ResourceId(id) => {
+                let id = parse::id("resource_id", &id)?;
+                (
                     any_tenant,
-                    RetryScope::Lease(
-                        self.core.lease(&call.caller, parse::id("lease_id", &id)?).await?.id,
-                    ),
-                ),
-                Scope::Holder(holder) => (
-                    one_tenant,
-                    RetryScope::Holder(parse::required("holder", parse::text("holder", &holder)?)?),
-                ),
-                Scope::Environment(name) => {
-                    (one_tenant, RetryScope::EnvironmentNamed(parse::name("environment", &name)?))
-                }
-                Scope::Provider(name) => {
-                    (any_tenant, RetryScope::Provider(parse::name("provider", &name)?))
-                }
-            },
-        )
+                    RetryScope::Resource(self.resources.get(&call.caller, None, id).await?.id),
+                )
+            }
+            Scope::LeaseId(id) => {
+                let id = parse::id("lease_id", &id)?;
+                (any_tenant, RetryScope::Lease(self.leases.get(&call.caller, id).await?.id))
+            }
+            Scope::Holder(holder) => {
+                let holder = parse::required("holder", parse::text("holder", &holder)?)?;
+                (one_tenant, RetryScope::Holder(holder))
+            }
+            Scope::Environment(name) => {
+                (one_tenant, RetryScope::EnvironmentNamed(parse::name("environment", &name)?))
+            }
+            Scope::Provider(name) => {
+                (any_tenant, RetryScope::Provider(parse::name("provider", &name)?))
+            }
+        })
     }
 
     async fn cleanup(&self, row: Resource) -> Cleanup {
-        let (waiting_for, waiting_detail) = self.core.waiting_for(&row).await;
+        let (waiting_for, waiting_detail) = self.cleanups.waiting_for(&row).await;
         let is_open = waiting_for != WaitingFor::Unspecified;
-        let is_owed = row.state == ResourceState::PendingCleanup;
+        let is_pending = row.state == ResourceState::PendingCleanup;
         Cleanup {
-            resource_id: row.address.id.to_string(),
-            kind: row.address.kind.into(),
+            resource_id: row.id.to_string(),
+            kind: row.kind.into(),
             tenant: or_empty(row.tenant),
             environment: or_empty(row.environment),
-            provider: row.address.provider,
+            provider: row.provider,
             account: or_empty(row.account),
-            handle: row.address.handle,
+            handle: row.handle,
             state: row.state.into(),
             state_reason: row.reason,
             attempts: row.attempts,
@@ -268,9 +249,9 @@ impl Api {
             next_try_time: row
                 .due_at
                 .filter(|_| is_open && !row.is_claimed)
-                .map(|due| encode(due.max(row.now))),
-            owed_time: is_owed.then(|| encode(row.state_changed_at)),
-            stuck: is_owed && row.stuck_at.is_some(),
+                .map(|due| encode(due.max(row.read_at))),
+            owed_time: is_pending.then(|| encode(row.state_changed_at)),
+            stuck: is_pending && row.stuck_at.is_some(),
         }
     }
 }
@@ -286,7 +267,7 @@ fn filter(call: &Call, tenant: &str, environment: &str, provider: &str) -> Resul
 
 fn retry_result((outcome, id): (Outcome, ResourceId)) -> RetryResult {
     let (outcome, detail) = match outcome {
-        Outcome::AtRest => (RetryOutcome::Gone, String::new()),
+        Outcome::Done => (RetryOutcome::Gone, String::new()),
         Outcome::Failed(error) => (RetryOutcome::Failed, error),
         Outcome::WorkerNotReady(error) => (RetryOutcome::WorkerNotReady, error),
         Outcome::InFlight => (RetryOutcome::InFlight, "another attempt is running".into()),
@@ -299,13 +280,13 @@ impl From<Resource> for Sandbox {
     fn from(row: Resource) -> Self {
         let is_waiting = matches!(row.state, ResourceState::Parking | ResourceState::Idle);
         Self {
-            id: row.address.id.to_string(),
+            id: row.id.to_string(),
             tenant: or_empty(row.tenant),
             environment: or_empty(row.environment),
             revision: row.revision,
-            provider: row.address.provider,
+            provider: row.provider,
             account: or_empty(row.account),
-            handle: row.address.handle,
+            handle: row.handle,
             state: row.state.into(),
             state_reason: row.reason,
             lease_id: or_empty(row.lease_id),
@@ -345,13 +326,13 @@ impl From<Report> for InventoryReport {
 }
 
 impl From<Orphan> for v1::Orphan {
-    fn from(Orphan { address, account, first_seen_at }: Orphan) -> Self {
+    fn from(Orphan { id, kind, provider, handle, account, first_seen_at, .. }: Orphan) -> Self {
         Self {
-            id: address.id.to_string(),
-            kind: address.kind.into(),
-            provider: address.provider,
+            id: id.to_string(),
+            kind: kind.into(),
+            provider,
             account: or_empty(account),
-            handle: address.handle,
+            handle,
             first_seen_time: Some(encode(first_seen_at)),
         }
     }

@@ -4,9 +4,12 @@ use leasehold_proto::v1::secret_service_server::SecretService;
 use leasehold_proto::v1::{self, *};
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, parse, reply};
-use crate::store::secrets::{Secret, secret_owner};
+use super::call::Call;
+use super::{Api, Reply, paging, parse, reply};
+use crate::error::Result;
+use crate::keyring::Owner;
+use crate::refusals::old_replicas_would;
+use crate::store::secrets::Secret;
 use crate::timestamps::encode;
 
 const MAX_VALUE_LEN: usize = 64 * 1024;
@@ -19,18 +22,10 @@ impl SecretService for Api {
         let value =
             parse::required("value", Some(request.value).filter(|value| !value.is_empty()))?;
         parse::bounded("value", &value, MAX_VALUE_LEN)?;
-        let sealed = self.core.keyring.seal(&secret_owner(&tenant, &name), &value)?;
-        let secret = self
-            .core
-            .store
-            .insert_secret_version(
-                &call.caller.actor(),
-                &tenant,
-                &name,
-                sealed,
-                request.close_to_callers,
-            )
-            .await?;
+        let sealed = self.keyring.seal(Owner::Secret { tenant: &tenant, name: &name }, &value)?;
+        let (store, actor, closes) = (&self.store, call.caller.actor(), request.close_to_callers);
+        self.ensure_closable(closes).await?;
+        let secret = store.insert_secret_version(&actor, &tenant, &name, &sealed, closes).await?;
         reply(SetSecretResponse { secret: Some(secret.into()) })
     }
 
@@ -40,8 +35,9 @@ impl SecretService for Api {
     ) -> Reply<UpdateSecretResponse> {
         let (call, request) = Call::split(request)?;
         let (tenant, name) = (call.tenant(&request.tenant)?, parse::name("name", &request.name)?);
-        let (store, actor) = (&self.core.store, call.caller.actor());
-        let secret = store.close_secret(&actor, &tenant, &name, request.closed_to_callers).await?;
+        let (actor, closes) = (call.caller.actor(), request.closed_to_callers);
+        self.ensure_closable(closes).await?;
+        let secret = self.store.set_secret_closed(&actor, &tenant, &name, closes).await?;
         reply(UpdateSecretResponse { secret: Some(secret.into()) })
     }
 
@@ -52,10 +48,10 @@ impl SecretService for Api {
         let (call, request) = Call::split(request)?;
         let (tenant, page) = (
             call.tenant_filter(&request.tenant)?,
-            parse::page(request.page_size, &request.page_token)?,
+            paging::request(request.page_size, &request.page_token)?,
         );
-        let (secrets, next_page_token) =
-            self.core.store.list_secrets(tenant, page).await?.convert();
+        let listing = self.store.list_secrets(tenant, page).await?;
+        let (secrets, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListSecretsResponse { secrets, next_page_token })
     }
 
@@ -65,7 +61,7 @@ impl SecretService for Api {
     ) -> Reply<DeleteSecretResponse> {
         let (call, request) = Call::split(request)?;
         let (tenant, name) = (call.tenant(&request.tenant)?, parse::name("name", &request.name)?);
-        self.core.store.delete_secret(&call.caller.actor(), &tenant, &name).await?;
+        self.store.delete_secret(&call.caller.actor(), &tenant, &name).await?;
         reply(DeleteSecretResponse {})
     }
 
@@ -75,12 +71,20 @@ impl SecretService for Api {
     ) -> Reply<ReencryptSecretsResponse> {
         let (call, _) = Call::split(request)?;
         let mut reencrypted = 0;
-        while let batch @ 1.. =
-            self.core.store.reseal_batch(&call.caller.actor(), &self.core.keyring).await?
+        while let batch @ 1.. = self.store.reseal_batch(&call.caller.actor(), &self.keyring).await?
         {
             reencrypted += batch;
         }
         reply(ReencryptSecretsResponse { reencrypted })
+    }
+}
+
+impl Api {
+    async fn ensure_closable(&self, closes: bool) -> Result<()> {
+        if closes && self.store.has_old_replicas().await? {
+            return Err(old_replicas_would("give a closed secret to callers"));
+        }
+        Ok(())
     }
 }
 

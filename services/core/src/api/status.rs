@@ -4,7 +4,7 @@ use leasehold_proto::v1::status_service_server::StatusService;
 use leasehold_proto::v1::{GetStatusRequest, GetStatusResponse, ProviderStatus};
 use tonic::Request;
 
-use super::access::Call;
+use super::call::Call;
 use super::{Api, Reply, or_empty, reply};
 use crate::error::Error;
 use crate::store::status::ProviderCounts;
@@ -14,15 +14,12 @@ use crate::timestamps::encode;
 impl StatusService for Api {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
         let (call, request) = Call::split(request)?;
-        let counts = self
-            .core
-            .store
-            .counts_by_provider(call.tenant_filter(&request.tenant)?.as_deref())
-            .await?;
+        let counts =
+            self.store.counts_by_provider(call.tenant_filter(&request.tenant)?.as_deref()).await?;
         reply(GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
-            deployment_id: self.core.store.identity().deployment_id.to_string(),
-            database_unconfirmed: self.core.store.identity().is_unconfirmed,
+            deployment_id: self.store.identity().deployment_id.to_string(),
+            database_unconfirmed: self.store.identity().is_unconfirmed,
             providers: futures::future::join_all(
                 counts.into_iter().map(|it| self.provider_status(it)),
             )
@@ -33,7 +30,7 @@ impl StatusService for Api {
 
 impl Api {
     async fn provider_status(&self, counts: ProviderCounts) -> ProviderStatus {
-        let problem = self.core.workers.describe(&counts.provider).await.err().map(Error::from);
+        let problem = self.workers.describe(&counts.provider).await.err().map(Error::from);
         ProviderStatus {
             provider: counts.provider,
             ready: problem.is_none(),
@@ -46,7 +43,7 @@ impl Api {
             unconfirmed: counts.unconfirmed,
             abandoned: counts.abandoned,
             orphans: counts.orphans,
-            oldest_owed_time: counts.oldest_owed_at.map(encode),
+            oldest_owed_time: counts.oldest_pending_at.map(encode),
             cleanup_error: or_empty(counts.cleanup_error),
             inventory_error: or_empty(counts.inventory_error),
         }

@@ -6,12 +6,12 @@ use leasehold_proto::v1::template_service_server::TemplateService;
 use leasehold_proto::v1::*;
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, or_empty, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::Error;
 use crate::settings::MAX_CAPTURE_TIMEOUT;
 use crate::states::ResourceKind;
-use crate::store::ledger::{Resource, ResourceFilter};
+use crate::store::resources::{Resource, ResourceFilter};
 use crate::timestamps::encode;
 
 const DEFAULT_CAPTURE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -30,8 +30,7 @@ impl TemplateService for Api {
             let limit = humantime::format_duration(MAX_CAPTURE_TIMEOUT);
             return Err(Error::invalid("timeout", format!("must be at most {limit}")).into());
         }
-        let template =
-            self.core.capture_template(&call.caller, lease, &request.label, timeout).await?;
+        let template = self.templates.capture(&call.caller, lease, &request.label, timeout).await?;
         reply(CaptureTemplateResponse { template: Some(template.into()) })
     }
 
@@ -41,7 +40,7 @@ impl TemplateService for Api {
     ) -> Reply<GetTemplateResponse> {
         let (call, request) = Call::split(request)?;
         let id = parse::id("template_id", &request.template_id)?;
-        let template = self.core.resource(&call.caller, Some(ResourceKind::Template), id).await?;
+        let template = self.resources.get(&call.caller, Some(ResourceKind::Template), id).await?;
         reply(GetTemplateResponse { template: Some(template.into()) })
     }
 
@@ -56,9 +55,9 @@ impl TemplateService for Api {
             environment: parse::optional_name("environment", &request.environment)?,
             ..ResourceFilter::default()
         };
-        let page = parse::page(request.page_size, &request.page_token)?;
-        let (templates, next_page_token) =
-            self.core.store.list_resources(&filter, page).await?.convert();
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_resources(&filter, page).await?;
+        let (templates, next_page_token) = paging::respond(listing, |it| it.id);
         reply(ListTemplatesResponse { templates, next_page_token })
     }
 
@@ -68,12 +67,12 @@ impl TemplateService for Api {
     ) -> Reply<DeleteTemplateResponse> {
         let (call, request) = Call::split(request)?;
         let id = parse::id("template_id", &request.template_id)?;
-        self.core.delete_template(&call.caller, id).await?;
+        self.templates.delete(&call.caller, id).await?;
         if request.wait {
-            self.core.await_rest(id, call.patience).await?;
+            self.cleanups.wait_until_done(id, call.deadline).await?;
         }
         reply(DeleteTemplateResponse {
-            template: Some(self.core.resource(&call.caller, None, id).await?.into()),
+            template: Some(self.resources.get(&call.caller, None, id).await?.into()),
         })
     }
 }
@@ -81,7 +80,7 @@ impl TemplateService for Api {
 impl From<Resource> for Template {
     fn from(row: Resource) -> Self {
         Self {
-            id: row.address.id.to_string(),
+            id: row.id.to_string(),
             tenant: or_empty(row.tenant),
             environment: or_empty(row.environment),
             label: or_empty(row.label),

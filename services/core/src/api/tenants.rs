@@ -4,8 +4,8 @@ use leasehold_proto::v1::tenant_service_server::TenantService;
 use leasehold_proto::v1::{self, *};
 use tonic::Request;
 
-use super::access::Call;
-use super::{Api, Reply, parse, reply};
+use super::call::Call;
+use super::{Api, Reply, paging, parse, reply};
 use crate::store::tenants::Tenant;
 
 #[tonic::async_trait]
@@ -15,8 +15,9 @@ impl TenantService for Api {
         request: Request<ListTenantsRequest>,
     ) -> Reply<ListTenantsResponse> {
         let request = request.into_inner();
-        let page = parse::page(request.page_size, &request.page_token)?;
-        let (tenants, next_page_token) = self.core.store.list_tenants(page).await?.convert();
+        let page = paging::request(request.page_size, &request.page_token)?;
+        let listing = self.store.list_tenants(page).await?;
+        let (tenants, next_page_token) = paging::respond(listing, |it| it.name.clone());
         reply(ListTenantsResponse { tenants, next_page_token })
     }
 
@@ -29,7 +30,7 @@ impl TenantService for Api {
             parse::name("name", &request.name)?,
             parse::quota("max_sandboxes", request.max_sandboxes)?,
         );
-        let tenant = self.core.store.set_tenant_quota(&call.caller.actor(), &name, quota).await?;
+        let tenant = self.store.set_tenant_quota(&call.caller.actor(), &name, quota).await?;
         reply(SetTenantQuotaResponse { tenant: Some(tenant.into()) })
     }
 }

@@ -11,7 +11,7 @@ use url::Url;
 
 use self::tunnel::Destination;
 pub(crate) use self::tunnel::Tunnel;
-use crate::StartError;
+use crate::start_error::StartError;
 
 /// The parameters that sqlx reads. It logs any other, with its value.
 const UNDERSTOOD: &[&str] = &[

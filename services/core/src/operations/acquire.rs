@@ -1,4 +1,5 @@
-//! Acquire: check what can be checked, commit the lease and its row, and only then set to work.
+//! Acquire: check what can be checked, commit the lease and its sandbox's row, and only then start
+//! the step that makes the sandbox ready.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,25 +9,71 @@ use leasehold_proto::provider::v1::Capability;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, field};
 
-use super::leases::{check_ttl, ended_error, require_keep};
-use crate::Core;
-use crate::budget::Slot;
+use super::cleanups::Cleanups;
+use super::environments::{Environments, ensure_active};
+use super::leases::{Leases, check_ttl, ended_error, require_keep};
+use crate::cache::{self, Cache};
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
-use crate::ids::ResourceId;
-use crate::states::{LeaseState, Origin};
+use crate::ids::{LeaseId, ResourceId};
+use crate::limits::{ConcurrencyLimit, Permit};
+use crate::metrics::Metrics;
+use crate::policy::sandboxes::{plan, reuse};
+use crate::scheduler::Scheduler;
+use crate::settings::Settings;
+use crate::states::{LeaseState, Origin, ResourceState};
+use crate::store::claims::Claimed;
 use crate::store::environments::Environment;
 use crate::store::leases::Lease;
-use crate::store::placement::{Blueprint, NewLease, Placed};
-use crate::store::work::Work;
-use crate::watcher::{News, Subscription};
-use crate::workers::Description;
+use crate::store::placement::{NewLease, Placed, Placement, trace_parent};
+use crate::store::{self, Store};
+use crate::watcher::{Outcome, Subscription, Watcher};
+use crate::workers::Workers;
 
 /// How long an acquire waits for the sandbox under its key to finish stopping.
-const PARKING_PATIENCE: Duration = Duration::from_secs(10);
+const PARKING_TIMEOUT: Duration = Duration::from_secs(10);
 const SLOW_CHECK: Duration = Duration::from_millis(50);
 /// How often it starts over because something changed under it.
 const MAX_ROUNDS: usize = 10;
+
+pub(crate) struct Acquires {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) store: Store,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) watcher: Arc<Watcher>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) scheduler: Arc<Scheduler>,
+    pub(crate) environments: Arc<Environments>,
+    pub(crate) leases: Arc<Leases>,
+    pub(crate) cleanups: Arc<Cleanups>,
+    pub(crate) state: State,
+}
+
+/// What a replica's acquires share.
+pub(crate) struct State {
+    /// By tenant and name. An entry may be stale.
+    environments: Cache<(String, String), Arc<Environment>>,
+    tenant_limit: ConcurrencyLimit,
+    provider_limit: ConcurrencyLimit,
+}
+
+impl State {
+    pub(crate) fn new(max_per_provider: u32) -> Self {
+        Self {
+            environments: cache::with_ttl(Duration::from_secs(10)),
+            tenant_limit: ConcurrencyLimit::new(
+                "tenant-acquires",
+                "acquires under way for this tenant at this provider",
+                max_per_provider.div_ceil(2),
+            ),
+            provider_limit: ConcurrencyLimit::new(
+                "--max-provider-acquires",
+                "acquires under way at this provider",
+                max_per_provider,
+            ),
+        }
+    }
+}
 
 pub(crate) struct Acquire {
     pub(crate) tenant: String,
@@ -38,127 +85,189 @@ pub(crate) struct Acquire {
     pub(crate) lease: NewLease,
 }
 
-/// A request that the environment and its provider can serve.
-struct Checked {
-    blueprint: Blueprint,
-    ttl: Duration,
-    /// Held until the provider has answered, so that one that never does can tie up only so many calls.
-    slots: [Slot; 2],
+/// Held until the provider has answered, so that one that never does can tie up only so many calls.
+type Permits = [Permit; 2];
+
+/// Why one try placed no lease.
+enum NotPlaced {
+    Refused(Error),
+    /// The sandbox under the reuse key is still being stopped.
+    Parking(ResourceId),
+    /// Something changed under it.
+    Stale,
 }
 
-impl Core {
+impl Acquires {
     /// With `no_wait`, returns the lease as soon as it is committed, and else once it is active.
     pub(crate) async fn acquire(
         self: &Arc<Self>,
         caller: &Caller,
         request: Acquire,
     ) -> Result<Lease> {
-        // Apart from the call, so that a caller who leaves cannot part the commit from the step.
-        let (core, actor, no_wait) = (self.clone(), caller.actor(), request.no_wait);
-        let placing = async move { core.place(&actor, &request).await };
+        // Spawned, so that a cancelled request cannot commit the lease without starting its create.
+        let (this, actor, no_wait) = (self.clone(), caller.actor(), request.no_wait);
+        let placing = async move { this.place(&actor, &request).await };
         let (lease, step) =
             tokio::spawn(placing.in_current_span()).await.map_err(Error::internal)??;
         if no_wait {
             return Ok(lease);
         }
         if let Some(mut step) = step
-            && let Some(News::Active(active)) = step.changed().await
+            && let Some(Outcome::Active(active)) = step.changed().await
             && active.id == lease.id
         {
             return Ok(Arc::unwrap_or_clone(active));
         }
-        self.await_active(lease).await
+        self.leases.wait_until_active(lease).await
     }
 
-    /// The subscription is to the row on which a step has been started, if one has.
+    /// Commits the lease. If that starts a step, it also returns a subscription to the step's row.
     ///
-    /// The first try takes the environment to be as it was lately, and the request to be new. The
-    /// transaction checks both, and no refusal stands until they have been read.
-    async fn place(
-        self: &Arc<Self>,
-        actor: &str,
-        request: &Acquire,
-    ) -> Result<(Lease, Option<Subscription>)> {
-        let began = Instant::now();
-        let (store, name) =
-            (self.store.clone(), (request.tenant.clone(), request.environment.clone()));
-        let read = || {
-            let (tenant, name) = name.clone();
-            async move { store.shared_environment(&tenant, &name).await }
-        };
-        let mut environment = self.environments.get(name.clone(), read).await;
+    /// The first try assumes that the cached environment is current and that the request is new, and
+    /// the transaction checks both. Before refusing, it rereads both: the refusal may rest on either.
+    async fn place(&self, actor: &str, request: &Acquire) -> Result<(Lease, Option<Subscription>)> {
+        let (began, cached) = (Instant::now(), &self.state.environments);
+        let name = (request.tenant.clone(), request.environment.clone());
+        let mut environment = cached.get(&name).await;
+        if environment.is_none() {
+            environment = self.load_environment(&name).await.ok();
+        }
         for _ in 0..MAX_ROUNDS {
-            let checked = match &environment {
-                Ok(environment) => tokio::select! {
+            let mut not_placed = NotPlaced::Stale;
+            if let Some(environment) = &environment {
+                let checked = tokio::select! {
                     biased;
-                    checked = self.check(request, environment.clone()) => checked,
+                    checked = self.check(actor, request, environment.clone()) => checked,
                     Some(answer) = self.earlier_answer_soon(request) => return Ok((answer?, None)),
-                },
-                Err(error) => Err(error.clone()),
-            };
-            let outcome = async {
-                let Checked { blueprint, ttl, slots } = checked?;
-                let needed = ttl.max(request.min_lifetime);
-                let placed = self.store.place_lease(actor, blueprint, &request.lease, ttl, needed);
-                Result::<_>::Ok((placed.await?, slots))
-            };
-            let setback = match outcome.await {
-                Ok((Placed::Lease(placed), slots)) => {
-                    return Ok(self.set_to_work(*placed, slots, began));
-                }
-                Ok((Placed::Parking(sandbox), _)) => Ok(Some(sandbox)),
-                Ok((Placed::Stale, _)) => Ok(None),
-                Err(error) if error.reason == Reason::Conflict => Ok(None),
-                Err(error) if error.reason == Reason::DatabaseUnavailable => return Err(error),
-                Err(refusal) => Err(refusal),
-            };
-            let current = self.store.shared_environment(&request.tenant, &request.environment);
-            let (earlier, current) = tokio::join!(self.earlier_answer(request), current);
+                };
+                not_placed = match self.commit(checked).await? {
+                    Ok((lease, row, permits)) => return Ok(self.start(lease, row, permits, began)),
+                    Err(not_placed) => not_placed,
+                };
+            }
+            let (earlier, current) =
+                tokio::join!(self.earlier_answer(request), self.load_environment(&name));
             if let Some(lease) = earlier? {
                 return Ok((lease, None));
             }
             let current = current?;
-            match setback {
-                _ if !environment.is_ok_and(|it| it.is_same_as(&current)) => {
-                    self.environments.forget(&name)
+            match not_placed {
+                _ if !environment.is_some_and(|it| it.is_same_as(&current)) => {}
+                NotPlaced::Stale => {}
+                NotPlaced::Refused(refusal) => return Err(refusal),
+                NotPlaced::Parking(sandbox) => {
+                    let parked = self.cleanups.wait_until_done(sandbox, began + PARKING_TIMEOUT);
+                    parked.await.map_err(|_| still_parking(sandbox))?;
                 }
-                Err(refusal) => return Err(refusal),
-                Ok(Some(sandbox)) => {
-                    self.await_rest(sandbox, began + PARKING_PATIENCE)
-                        .await
-                        .map_err(|_| still_parking(sandbox))?;
-                }
-                Ok(None) => {}
             }
-            environment = Ok(current);
+            environment = Some(current);
         }
         Err(Error::conflict("the environment"))
     }
 
-    fn set_to_work(
-        self: &Arc<Self>,
-        (lease, work): (Lease, Option<Work>),
-        slots: [Slot; 2],
+    async fn load_environment(&self, name: &(String, String)) -> Result<Arc<Environment>> {
+        let environment = self.store.environment(&name.0, &name.1).await?;
+        self.state.environments.insert(name.clone(), environment.clone()).await;
+        Ok(environment)
+    }
+
+    /// Whether the environment and its provider can serve the request.
+    async fn check(
+        &self,
+        actor: &str,
+        request: &Acquire,
+        environment: Arc<Environment>,
+    ) -> Result<(Placement, Permits)> {
+        ensure_active(&environment)?;
+        let (spec, has_key) = (&environment.revision.spec, request.lease.reuse_key.is_some());
+        let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
+        let permits = [
+            self.state.tenant_limit.take(&format!("{}/{}", request.tenant, spec.provider))?,
+            self.state.provider_limit.take(&spec.provider)?,
+        ];
+
+        let provider = self.workers.describe(&spec.provider).await?;
+        let provider = provider.narrowed(&environment.revision.validation);
+        require_keep(&provider, request.lease.on_expiry)?;
+        if request.template_setup {
+            provider.require(Capability::Templates, "capture a template")?;
+            self.environments.require_capture_now(&environment.revision).await?;
+        }
+        let plan = plan(&self.settings, &provider, environment, has_key);
+        let longest = plan.lifetime - plan.margin;
+        // With a key, a TTL that no sandbox can cover would replace the kept one every time.
+        let binding_ttl = if has_key { ttl } else { Duration::ZERO };
+        for (field, wanted) in [("min_lifetime", request.min_lifetime), ("ttl", binding_ttl)] {
+            if wanted > longest {
+                let longest = format_duration(longest);
+                let problem =
+                    format!("is more than a sandbox here can give; the most is {longest}");
+                return Err(Error::invalid(field, problem));
+            }
+        }
+        let placement = Placement {
+            id: LeaseId::generate(),
+            actor: actor.to_owned(),
+            trace_parent: trace_parent(),
+            lease: request.lease.clone(),
+            needed: ttl.max(request.min_lifetime),
+            plan,
+            ttl,
+            reuse,
+        };
+        Ok((placement, permits))
+    }
+
+    /// It fails only if the database is unavailable, since a second look could then learn nothing.
+    async fn commit(
+        &self,
+        checked: Result<(Placement, Permits)>,
+    ) -> Result<Result<(Lease, Option<Claimed>, Permits), NotPlaced>> {
+        let error = match checked {
+            Ok((placement, permits)) => match self.store.place_lease(placement).await {
+                Ok(Placed::Lease(placed)) => return Ok(Ok((placed.0, placed.1, permits))),
+                Ok(Placed::KeyTaken(kept)) if kept.state == ResourceState::Parking => {
+                    return Ok(Err(NotPlaced::Parking(kept.id)));
+                }
+                Ok(Placed::KeyTaken(_)) => store::Error::ReuseKeyBusy.into(),
+                Ok(Placed::Stale) => return Ok(Err(NotPlaced::Stale)),
+                Err(error) => error.into(),
+            },
+            Err(error) => error,
+        };
+        match error.reason {
+            Reason::DatabaseUnavailable => Err(error),
+            Reason::Conflict => Ok(Err(NotPlaced::Stale)),
+            _ => Ok(Err(NotPlaced::Refused(error))),
+        }
+    }
+
+    fn start(
+        &self,
+        lease: Lease,
+        row: Option<Claimed>,
+        permits: Permits,
         began: Instant,
     ) -> (Lease, Option<Subscription>) {
         Span::current().record("id", field::display(lease.id));
-        let step = work.as_ref().map(|work| self.watcher.subscribe(work.claim.id));
-        match work {
-            Some(work) => self.start_step(work, slots, ()),
-            None => self.metrics.acquired(&lease.sandbox.provider, lease.origin, began.elapsed()),
+        let step = row.as_ref().map(|row| self.watcher.subscribe(row.id));
+        match row {
+            Some(row) => self.scheduler.start_step(row, permits, ()),
+            None => self.metrics.acquired(&lease.provider, lease.origin, began.elapsed()),
         }
         if lease.origin == Origin::Replaced {
-            self.teardown_is_owed(&lease.sandbox);
+            self.scheduler.wake_cleanup(lease.sandbox());
         }
         (lease, step)
     }
 
-    /// So that a repeat need not wait for a worker that is slow to say how it is.
+    /// So that a repeated request need not wait for a worker that is slow to answer a health check.
     async fn earlier_answer_soon(&self, request: &Acquire) -> Option<Result<Lease>> {
         tokio::time::sleep(SLOW_CHECK).await;
         self.earlier_answer(request).await.transpose()
     }
 
+    /// What an earlier request with the same id got.
     async fn earlier_answer(&self, request: &Acquire) -> Result<Option<Lease>> {
         let Some(request_id) = &request.lease.request_id else { return Ok(None) };
         let Some(lease) = self.store.lease_for_request(&request.tenant, request_id).await? else {
@@ -173,64 +282,6 @@ impl Core {
             return Err(Error::new(Reason::RequestIdReused, message).with("lease_id", lease.id));
         }
         if lease.state == LeaseState::Ended { Err(ended_error(&lease)) } else { Ok(Some(lease)) }
-    }
-
-    async fn check(&self, request: &Acquire, environment: Arc<Environment>) -> Result<Checked> {
-        environment.ensure_active()?;
-        let spec = &environment.revision.spec;
-        let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
-        let [of_tenant, of_provider] = &self.acquires;
-        let slots = [
-            of_tenant.take(&format!("{}/{}", request.tenant, spec.provider), &self.metrics)?,
-            of_provider.take(&spec.provider, &self.metrics)?,
-        ];
-
-        let (provider, blueprint) =
-            self.blueprint(environment.clone(), request.lease.reuse_key.is_some()).await?;
-        require_keep(&provider, request.lease.on_expiry)?;
-        if request.template_setup {
-            provider.require(Capability::Templates, "capture a template")?;
-            self.require_capture_now(&environment.revision).await?;
-        }
-        let longest = blueprint.lifetime - blueprint.margin;
-        // With a key, a TTL that no sandbox can cover would replace the kept one every time.
-        let binding_ttl = if request.lease.reuse_key.is_some() { ttl } else { Duration::ZERO };
-        for (field, wanted) in [("min_lifetime", request.min_lifetime), ("ttl", binding_ttl)] {
-            if wanted > longest {
-                let longest = format_duration(longest);
-                let problem =
-                    format!("is more than a sandbox here can give; the most is {longest}");
-                return Err(Error::invalid(field, problem));
-            }
-        }
-        Ok(Checked { blueprint, ttl, slots })
-    }
-
-    /// How the environment's provider would make a sandbox now. Fails if no worker is ready.
-    pub(crate) async fn blueprint(
-        &self,
-        environment: Arc<Environment>,
-        may_be_kept: bool,
-    ) -> Result<(Description, Blueprint)> {
-        let (revision, settings) = (&environment.revision, &self.settings);
-        let provider =
-            self.workers.describe(&revision.spec.provider).await?.narrowed(&revision.findings);
-        let granted = |wanted| provider.max_lifetime.map_or(wanted, |longest| longest.min(wanted));
-        let keyless = granted(settings.lifetime);
-        let lifetime = if may_be_kept { granted(settings.reuse_lifetime) } else { keyless };
-        let blueprint = Blueprint {
-            environment: environment.clone(),
-            settle_window: provider.settle_window,
-            lifetime,
-            keyless_use: keyless - settings.margin(keyless),
-            margin: settings.margin(lifetime),
-            keep_alive_interval: provider
-                .can(Capability::KeepAlive)
-                .then_some(revision.findings.keep_alive_interval),
-            acquire_timeout: settings.acquire_timeout,
-            claim_ttl: settings.claim_ttl,
-        };
-        Ok((provider, blueprint))
     }
 }
 

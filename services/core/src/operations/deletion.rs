@@ -5,16 +5,22 @@ use std::sync::Arc;
 use leasehold_proto::v1::{Blocker, BlockerKind};
 use tokio::time::Instant;
 
-use super::cleanup::{Outcome, Patience};
-use crate::Core;
+use super::cleanups::{Cleanups, Outcome, WaitMode};
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
+use crate::policy::lease_end::Cause;
+use crate::store::Store;
 use crate::store::cleanups::RetryScope;
-use crate::store::deletion::{Group, Holdings};
+use crate::store::deletion::{Contents, Group};
 use crate::store::environments::Environment;
 
 /// Errors travel in a trailer, which some clients limit to 8 KiB.
 const IDS_IN_AN_ERROR: usize = 5;
+
+pub(crate) struct Deletions {
+    pub(crate) store: Store,
+    pub(crate) cleanups: Arc<Cleanups>,
+}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Consent {
@@ -24,32 +30,32 @@ pub(crate) struct Consent {
 }
 
 /// What stands in the way of a delete with this consent.
-pub(crate) fn blockers(holdings: &Holdings, consent: Consent) -> Vec<Blocker> {
+pub(crate) fn blockers(contents: &Contents, consent: Consent) -> Vec<Blocker> {
     use BlockerKind::*;
-    let flag = Group { count: holdings.protected.into(), ids: Vec::new() };
+    let flag = Group { count: contents.protected.into(), ids: Vec::new() };
     let table = [
         (Protected, &flag, false, "clear the flag with `leasehold env update --protected=false`"),
         (
             ActiveLeases,
-            &holdings.leases,
+            &contents.leases,
             consent.revoke_leases,
             "release them, or consent with revoke_leases (--revoke-leases)",
         ),
         (
             ReusableSandboxes,
-            &holdings.kept,
+            &contents.kept,
             consent.destroy_sandboxes,
             "consent with destroy_sandboxes (--destroy-sandboxes)",
         ),
         (
             PendingSandboxCleanup,
-            &holdings.owed,
+            &contents.pending_cleanups,
             consent.destroy_sandboxes,
-            "consent with destroy_sandboxes (--destroy-sandboxes), which tries their teardowns now",
+            "consent with destroy_sandboxes (--destroy-sandboxes), which tries their cleanups now",
         ),
         (
             Templates,
-            &holdings.templates,
+            &contents.templates,
             consent.destroy_templates,
             "consent with destroy_templates (--destroy-templates)",
         ),
@@ -84,27 +90,29 @@ fn refusal(opening: String, blockers: &[Blocker]) -> Error {
     })
 }
 
-impl Core {
-    pub(crate) async fn delete_environment(
-        self: &Arc<Self>,
+impl Deletions {
+    pub(crate) async fn delete(
+        &self,
         caller: &Caller,
         environment: &Environment,
         consent: Consent,
-        until: Instant,
+        deadline: Instant,
     ) -> Result<()> {
         let (actor, id, name) = (caller.actor(), environment.id, &environment.name);
-        let approve = |holdings: &Holdings| match blockers(holdings, consent).as_slice() {
+        let approve = |contents: &Contents| match blockers(contents, consent).as_slice() {
             [] => Ok(()),
             blockers => Err(refusal(
                 format!("the environment {name} was not deleted, and nothing was touched"),
                 blockers,
             )),
         };
-        self.store.condemn_environment(&actor, id, approve).await?;
+        let revoke = Cause::Revoked("its environment was deleted").by(&actor);
+        self.store.begin_deletion(&actor, id, approve, revoke).await??;
 
         let scope = RetryScope::Environment(id);
         let outcomes = self
-            .retry(&actor, "environment_deleted", None, &scope, Patience::WholeAttempt, until)
+            .cleanups
+            .retry(&actor, "environment_deleted", None, &scope, WaitMode::WholeAttempt, deadline)
             .await?;
         self.store.finish_deletions(&actor, Some(id)).await?;
         if self.store.environment_by_id(id).await?.is_none() {
@@ -116,7 +124,7 @@ impl Core {
             _ => "the provider has not finished",
         };
         let left: Vec<_> =
-            outcomes.iter().filter(|(outcome, _)| *outcome != Outcome::AtRest).collect();
+            outcomes.iter().filter(|(outcome, _)| *outcome != Outcome::Done).collect();
         let blocker = Blocker {
             kind: BlockerKind::PendingSandboxCleanup.into(),
             count: left.len() as i64,
@@ -124,7 +132,7 @@ impl Core {
             remedy: format!("see `leasehold cleanup list --env {name}` ({cause})"),
         };
         Err(refusal(
-            format!("the environment {name} is DELETING, and goes once its teardowns are done"),
+            format!("the environment {name} is DELETING, and goes once its cleanups are done"),
             &[blocker],
         ))
     }
@@ -134,13 +142,13 @@ impl Core {
 mod tests {
     use super::*;
 
-    fn everything() -> Holdings {
+    fn everything() -> Contents {
         let one = || Group { count: 1, ids: vec!["id".into()] };
-        Holdings {
+        Contents {
             protected: true,
             leases: one(),
             kept: one(),
-            owed: one(),
+            pending_cleanups: one(),
             templates: one(),
             pool: one(),
         }
@@ -178,8 +186,8 @@ mod tests {
 
     #[test]
     fn a_warm_pool_blocks_nothing() {
-        let holdings = Holdings { pool: everything().pool, ..Holdings::default() };
-        assert_eq!(blockers(&holdings, Consent::default()), []);
+        let contents = Contents { pool: everything().pool, ..Contents::default() };
+        assert_eq!(blockers(&contents, Consent::default()), []);
     }
 
     #[test]

@@ -1,76 +1,99 @@
 //! Creating, editing and probing environments.
 
+use std::sync::Arc;
+
 use leasehold_proto::provider::v1::Capability;
 
-use crate::Core;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
-use crate::store::environments::{Environment, Findings, Revision, Spec};
-use crate::store::revisions::Revised;
-use crate::workers::Description;
+use crate::policy::revisions;
+use crate::refusals::old_replicas_would;
+use crate::states::EnvironmentState;
+use crate::store::Store;
+use crate::store::environments::{Environment, Revision, Spec, Validation};
+use crate::store::revisions::{Edit, Edited, OutdatedKept};
+use crate::workers::{Description, Workers};
 
 /// The fields of a spec that decide where and how the provider is called.
 const FOR_THE_WORKER: [&str; 3] = ["provider", "config", "secrets"];
 
-impl Core {
-    pub(crate) async fn create_environment(
+pub(crate) struct Environments {
+    pub(crate) store: Store,
+    pub(crate) workers: Arc<Workers>,
+}
+
+impl Environments {
+    pub(crate) async fn create(
         &self,
         caller: &Caller,
         tenant: &str,
         name: &str,
         mut spec: Spec,
     ) -> Result<Environment> {
-        let findings = self.vet(tenant, &mut spec).await?;
-        self.store.insert_environment(&caller.actor(), tenant, name, &spec, &findings).await
+        let validation = self.validate(tenant, &mut spec).await?;
+        let revision = revisions::first(spec, validation);
+        Ok(self.store.insert_environment(&caller.actor(), tenant, name, &revision).await?)
     }
 
     /// `edit` makes the new spec from the current one, by replacing `fields`.
-    pub(crate) async fn update_environment(
+    pub(crate) async fn update(
         &self,
         caller: &Caller,
         tenant: &str,
         name: &str,
         fields: &[&str],
-        retires_kept: bool,
+        cleans_up_kept: bool,
         edit: impl Fn(&Spec) -> Result<Spec>,
-    ) -> Result<Revised> {
+    ) -> Result<Edited> {
         for _ in 0..10 {
             let old = self.store.environment(tenant, name).await?;
-            old.ensure_active()?;
+            ensure_active(&old)?;
             let mut spec = edit(&old.revision.spec)?;
-            let findings = if fields.iter().any(|field| FOR_THE_WORKER.contains(field)) {
-                self.vet(tenant, &mut spec).await?
+            let validation = if fields.iter().any(|field| FOR_THE_WORKER.contains(field)) {
+                self.validate(tenant, &mut spec).await?
             } else {
-                old.revision.findings.clone()
+                old.revision.validation.clone()
+            };
+            let new = revisions::next(&old.revision, spec, validation);
+            let may_outdate = new.generation != old.revision.generation
+                || new.spec.secrets != old.revision.spec.secrets;
+            let outdated = if cleans_up_kept {
+                OutdatedKept::CleanUp
+            } else if may_outdate && self.store.has_old_replicas().await? {
+                OutdatedKept::Refuse
+            } else {
+                OutdatedKept::Leave
             };
             let (actor, fields) = (caller.actor(), fields.join(", "));
-            if let Some(new) = self
-                .store
-                .revise_environment(&actor, &fields, &old, &spec, &findings, retires_kept)
-                .await?
-            {
-                return Ok(new);
+            match self.store.edit_environment(&actor, &fields, &old, &new, outdated).await? {
+                Edit::Applied(edited) => return Ok(*edited),
+                Edit::Stale => {}
+                Edit::Refused => {
+                    let harm = "destroy the sandboxes that are kept under a reuse key";
+                    return Err(old_replicas_would(harm));
+                }
             }
         }
         Err(Error::conflict("the environment"))
     }
 
-    async fn vet(&self, tenant: &str, spec: &mut Spec) -> Result<Findings> {
+    async fn validate(&self, tenant: &str, spec: &mut Spec) -> Result<Validation> {
         if self.store.provider(&spec.provider).await?.is_none() {
             return Err(Error::not_found("provider", &spec.provider));
         }
         // It may have been registered through another replica a moment ago.
-        self.workers.forget(&spec.provider);
-        let findings = self.workers.validate(tenant, spec).await?;
-        self.workers.rehearse_destroy(tenant, spec, &findings).await?;
-        Ok(findings)
+        self.workers.forget_providers();
+        let validation = self.workers.validate(tenant, spec).await?;
+        self.workers.check_destroy(tenant, spec, &validation).await?;
+        Ok(validation)
     }
 
     /// Asks the worker about a revision now, with the newest secrets.
     pub(crate) async fn probe(&self, revision: &Revision) -> Result<Description> {
         let provider = self.workers.describe(&revision.spec.provider).await?;
-        let findings = self.workers.validate(&revision.tenant, &mut revision.spec.clone()).await?;
-        if let (Some(recorded), Some(found)) = (&revision.findings.account, &findings.account)
+        let validation =
+            self.workers.validate(&revision.tenant, &mut revision.spec.clone()).await?;
+        if let (Some(recorded), Some(found)) = (&revision.validation.account, &validation.account)
             && recorded != found
         {
             let message = format!(
@@ -79,7 +102,7 @@ impl Core {
             );
             return Err(Error::new(Reason::AccountMismatch, message));
         }
-        Ok(provider.narrowed(&findings))
+        Ok(provider.narrowed(&validation))
     }
 
     /// A worker may have learned, since the revision was made, that its backend cannot capture.
@@ -98,4 +121,15 @@ impl Core {
             Err(error) => Err(error),
         }
     }
+}
+
+pub(super) fn ensure_active(environment: &Environment) -> Result<()> {
+    if environment.state == EnvironmentState::Active {
+        return Ok(());
+    }
+    let message = format!(
+        "the environment {} is being deleted; use another, or create it anew once it is gone",
+        environment.name
+    );
+    Err(Error::new(Reason::EnvironmentDeleting, message))
 }

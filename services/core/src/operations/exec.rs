@@ -8,22 +8,29 @@ use bytes::Bytes;
 pub(crate) use leasehold_proto::provider::v1::exec_request::Input;
 pub(crate) use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::exec_result::Status;
-use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason};
+use leasehold_proto::provider::v1::{self as pb, Capability};
 use tokio::sync::mpsc;
 
-use super::leases::{about, ended_error};
-use crate::Core;
-use crate::caller::{Caller, SYSTEM};
+use super::leases::Leases;
+use super::sandbox_calls::SandboxCalls;
+use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
-use crate::states::{EndReason, LeaseState, Role};
-use crate::store::endings::Ending;
+use crate::states::Role;
+use crate::store::Store;
 use crate::store::leases::Lease;
-use crate::workers::Fault;
+use crate::workers::Workers;
 use crate::workers::exec::Outputs;
 
 const STDIN_CHUNK: usize = 256 * 1024;
-/// Watching a lease takes a read of the database, which a command that is over by then is spared.
+/// Watching a lease takes a read of the database, so it begins only if the command lasts this long.
 const WATCH_LEASE_AFTER: Duration = Duration::from_millis(10);
+
+pub(crate) struct Commands {
+    pub(crate) store: Store,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) leases: Arc<Leases>,
+    pub(crate) calls: Arc<SandboxCalls>,
+}
 
 /// It has no `Debug`, since `env` may hold secrets.
 #[derive(Default)]
@@ -57,7 +64,7 @@ pub(crate) struct Finished {
     pub(crate) stderr: Captured,
 }
 
-impl Core {
+impl Commands {
     /// Adds to a caller's command the secrets that its environment, and then it, names.
     pub(crate) async fn add_secret_env(
         &self,
@@ -66,10 +73,11 @@ impl Core {
         command: &mut Command,
         secret_env: BTreeMap<String, String>,
     ) -> Result<()> {
-        let names = Vec::from_iter(secret_env.values());
+        let names = Vec::from_iter(secret_env.values().cloned());
         if caller.role < Role::Admin
             && !names.is_empty()
-            && let Some(secret) = self.store.first_closed_secret(&lease.tenant, &names).await?
+            && let secrets = self.store.secrets(&lease.tenant, &names).await?
+            && let Some(secret) = secrets.iter().find(|it| it.closed_to_callers || it.is_credential)
         {
             let why = if secret.is_credential {
                 "is a provider's credential"
@@ -83,10 +91,8 @@ impl Core {
             );
             return Err(Error::new(Reason::PermissionDenied, message));
         }
-        let revision = self
-            .workers
-            .revision(lease.current_revision_id.unwrap_or(lease.sandbox.revision_id))
-            .await?;
+        let revision =
+            self.workers.revision(lease.current_revision_id.unwrap_or(lease.revision_id)).await?;
         let mut references = revision.spec.secret_env.clone();
         references.extend(secret_env);
         references.retain(|name, _| !command.env.contains_key(name));
@@ -100,7 +106,7 @@ impl Core {
         lease: &Lease,
         command: Command,
     ) -> Result<Execution> {
-        let provider = self.workers.describe_for(&lease.sandbox).await?;
+        let provider = self.workers.describe_for(lease.revision_id).await?;
         provider.require(Capability::Exec, "run commands")?;
         if command.pty.is_some() {
             provider.require(Capability::ExecPty, "give a command a terminal")?;
@@ -117,18 +123,18 @@ impl Core {
             ..pb::ExecStart::default()
         };
         let (input, outputs) =
-            self.while_running(lease, || self.workers.exec(&lease.sandbox, &start)).await?;
+            self.calls.call(lease, || self.workers.exec(lease.sandbox(), &start)).await?;
 
         let (sender, output) = mpsc::channel(2);
-        let (core, lease) = (self.clone(), lease.clone());
+        let (this, lease) = (self.clone(), lease.clone());
         // A task of its own, so that the end of the lease reaches the worker even if nobody reads.
         tokio::spawn(async move {
             let lease_end = async {
                 tokio::time::sleep(WATCH_LEASE_AFTER).await;
-                core.lease_end(&lease).await
+                this.leases.wait_until_ended(&lease).await
             };
             let last = tokio::select! {
-                last = core.forward(&lease, outputs, &sender) => last,
+                last = this.forward(&lease, outputs, &sender) => last,
                 ended = lease_end => Err(ended),
                 () = sender.closed() => return,
             };
@@ -139,7 +145,7 @@ impl Core {
 
     /// Passes on the chunks, and returns the result.
     async fn forward(
-        self: &Arc<Self>,
+        &self,
         lease: &Lease,
         mut outputs: Outputs,
         sender: &mpsc::Sender<Result<Output>>,
@@ -148,14 +154,14 @@ impl Core {
             match outputs.next().await {
                 Ok(Output::Result(result)) => {
                     outputs.finish();
-                    // A teardown may be what killed it.
+                    // A destroy may be what killed it.
                     if let Some(Status::Signal(_)) = result.status {
-                        self.ensure_not_ended(lease).await?;
+                        self.leases.ensure_not_ended(lease).await?;
                     }
                     return Ok(Output::Result(result));
                 }
                 Ok(chunk) => drop(sender.send(Ok(chunk)).await),
-                Err(fault) => return Err(self.explain(lease, fault).await),
+                Err(error) => return Err(self.calls.handle_failure(lease, error).await),
             }
         }
     }
@@ -189,64 +195,6 @@ impl Core {
             Err(Error::internal("a command's output ended without a result"))
         };
         tokio::select! { never = feed => never, finished = collect => finished }
-    }
-
-    /// Makes a call that needs the sandbox to run, and starts the sandbox if it turns out not to.
-    pub(crate) async fn while_running<T, F>(
-        self: &Arc<Self>,
-        lease: &Lease,
-        call: impl Fn() -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        let outcome = async {
-            match call().await {
-                Err(fault) if fault.reason() == Some(ErrorReason::NotRunning) => {}
-                outcome => return outcome,
-            }
-            // It may have been stopped to be kept, and must then stay so.
-            self.ensure_not_ended(lease).await?;
-            if self.workers.ensure_running(&lease.sandbox).await? {
-                self.store.note_recovery(lease.id).await?;
-            }
-            // A start can take minutes, after which the sandbox may be another lease's.
-            self.ensure_not_ended(lease).await?;
-            call().await
-        };
-        match outcome.await {
-            Ok(answer) => Ok(answer),
-            Err(fault) => Err(self.explain(lease, fault).await),
-        }
-    }
-
-    /// What to tell the caller of a fault in a leased sandbox. A dead sandbox ends its lease.
-    pub(crate) async fn explain(self: &Arc<Self>, lease: &Lease, fault: Fault) -> Error {
-        if let Some(cause) = fault.cause_of_death() {
-            let lost = Ending::new(SYSTEM, EndReason::Lost).because(cause);
-            match self.store.end_lease(&lost, None, lease.id).await {
-                Err(error) => return error,
-                Ok(None) => {}
-                Ok(Some(ended)) => {
-                    self.teardown_is_owed(&ended.sandbox);
-                    let message = format!(
-                        "the sandbox {} cannot be recovered ({cause}), so its lease has ended; acquire a new one",
-                        lease.sandbox.id
-                    );
-                    return about(Error::new(Reason::SandboxUnrecoverable, message), lease)
-                        .with("provider_reason", cause);
-                }
-            }
-        }
-        self.ensure_not_ended(lease).await.err().unwrap_or_else(|| fault.into())
-    }
-
-    /// If the database cannot say, the lease counts as live.
-    pub(super) async fn ensure_not_ended(&self, lease: &Lease) -> Result<()> {
-        match self.store.lease(lease.id).await {
-            Ok(Some(lease)) if lease.state == LeaseState::Ended => Err(ended_error(&lease)),
-            _ => Ok(()),
-        }
     }
 }
 

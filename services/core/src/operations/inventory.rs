@@ -1,4 +1,4 @@
-//! The inventory: compares what a provider lists with the ledger, and mends the ledger.
+//! The inventory: compares what a provider lists with the ledger, and corrects the ledger.
 //!
 //! A listing is only a hint. Every change here follows one order: read the row, confirm by id, and
 //! write only if the row has not changed since it was read.
@@ -7,24 +7,34 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use leasehold_proto::provider::v1::Capability;
 
-use crate::Core;
-use crate::caller::SYSTEM;
 use crate::error::{Error, Reason, Result};
 use crate::ids::ResourceId;
-use crate::states::{EndReason, ResourceKind, ResourceState};
-use crate::store::endings::Ending;
+use crate::policy::lease_end::Cause;
+use crate::refusals::ensure_confirmed;
+use crate::scheduler::Scheduler;
+use crate::states::{ResourceKind, ResourceState};
 use crate::store::inventory::Account;
-use crate::store::ledger::{Address, Resource, ResourceFilter};
+use crate::store::lease_ends::Selection;
+use crate::store::locator::Locator;
 use crate::store::paging::Page;
-use crate::store::{BATCH, Written};
-use crate::workers::{Condition, Fault, Seen};
+use crate::store::resources::{Resource, ResourceFilter};
+use crate::store::{BATCH, SYSTEM, Store, Written};
+use crate::workers::{CallError, Condition, Observed, Workers};
 
+const ACCOUNTS_AT_ONCE: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// These stop a worker whose listing has no end.
 const MAX_PAGES: usize = 20_000;
 const MAX_LISTED: i64 = 2_000_000;
+
+pub(crate) struct Inventory {
+    pub(crate) store: Store,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) scheduler: Arc<Scheduler>,
+}
 
 pub(crate) struct Report {
     pub(crate) account: Account,
@@ -35,8 +45,11 @@ pub(crate) struct Report {
     pub(crate) error: Option<String>,
 }
 
-struct Survey<'a> {
-    core: &'a Arc<Core>,
+/// One inventory of one account.
+struct Run<'a> {
+    store: &'a Store,
+    workers: &'a Workers,
+    scheduler: &'a Arc<Scheduler>,
     report: Report,
     /// What was listed, and not as dead.
     alive: HashSet<ResourceId>,
@@ -44,85 +57,116 @@ struct Survey<'a> {
     failure: Option<Error>,
 }
 
-impl Core {
-    pub(crate) async fn take_inventory(self: &Arc<Self>, account: Account) -> Report {
+impl Inventory {
+    /// Takes the inventory of one provider's accounts now, or of all.
+    pub(crate) async fn run_all(&self, provider: Option<&str>) -> Result<Vec<Report>> {
+        ensure_confirmed(&self.store)?;
+        let accounts =
+            futures::stream::iter(self.store.inventoried_accounts(provider, false).await?);
+        Ok(accounts.map(|account| self.run(account)).buffered(ACCOUNTS_AT_ONCE).collect().await)
+    }
+
+    /// An account whose worker is away stays due until that is back.
+    pub(crate) async fn run_if_due(&self, account: Account, interval: Duration) -> Result<()> {
+        self.workers.readiness(&account.provider).await?;
+        if self.store.claim_inventory(account.id, interval).await? == Written::Applied {
+            self.run(account).await;
+        }
+        Ok(())
+    }
+
+    /// Accepts a restored database. Its pools' sandboxes may have been used since the backup, so they
+    /// go to cleanup; it says how many.
+    pub(crate) async fn accept_restore(&self, actor: &str, provider: Option<&str>) -> Result<u64> {
+        // Confirming the database opens every provider's pools to callers, so all must be emptied.
+        let provider = provider.filter(|_| !self.store.identity().is_unconfirmed);
+        let reason = "the database was restored, so it may have been used";
+        let emptied = self.store.empty_pools(actor, reason, provider).await?;
+        self.store.schedule_all_inventories(provider).await?;
+        self.store.confirm_restore(actor).await?;
+        Ok(emptied)
+    }
+
+    async fn run(&self, account: Account) -> Report {
+        let Self { store, workers, scheduler } = self;
         let report = Report { account, listed: 0, reopened: 0, orphans: 0, lost: 0, error: None };
-        let mut survey = Survey { core: self, report, alive: HashSet::new(), failure: None };
-        let outcome = tokio::time::timeout(TIMEOUT, survey.run()).await;
+        let mut run =
+            Run { store, workers, scheduler, report, alive: HashSet::new(), failure: None };
+        let outcome = tokio::time::timeout(TIMEOUT, run.compare()).await;
         let outcome = outcome
             .unwrap_or_else(|_| Err(Error::new(Reason::ProviderTimeout, "it took too long")));
-        let (mut report, failure) = (survey.report, outcome.err().or(survey.failure));
+        let (mut report, failure) = (run.report, outcome.err().or(run.failure));
 
-        // A provider that cannot list is not at fault, and no later round would learn more.
-        let fault = failure
+        // A provider that cannot list has not failed, and no later inventory would learn more.
+        let error = failure
             .as_ref()
             .filter(|error| error.reason != Reason::CapabilityUnsupported)
             .map(Error::summary);
-        if let Some(error) = &fault {
+        if let Some(error) = &error {
             tracing::warn!(
                 provider = report.account.provider,
                 error,
                 "the inventory is incomplete"
             );
         }
-        let is_clean = fault.is_none() && report.listed == 0;
+        let is_clean = error.is_none() && report.listed == 0;
         let recorded =
-            self.store.finish_inventory(&report.account, fault.as_deref(), is_clean).await;
-        report.error = failure.or(recorded.err()).map(|error| error.summary());
+            self.store.finish_inventory(&report.account, error.as_deref(), is_clean).await;
+        report.error = failure.or(recorded.err().map(Error::from)).map(|error| error.summary());
         report
     }
 }
 
-impl Survey<'_> {
-    async fn run(&mut self) -> Result<()> {
-        let (like, first_page) = self.open_account().await?;
-        self.read_listing(&like, first_page).await?;
-        if self.core.workers.describe_for(&like).await?.can(Capability::Templates) {
-            let like = Address { kind: ResourceKind::Template, ..like };
-            let first_page = self.core.workers.list(&like, "").await?;
-            self.read_listing(&like, first_page).await?;
-        }
-        self.find_lost().await?;
-        self.forget_vanished_orphans().await
-    }
-
-    /// Finds a revision whose credentials can list the account. Returns the address that any
-    /// sandbox found with it would have, and the first page.
-    async fn open_account(&self) -> Result<(Address, (Vec<Seen>, String))> {
-        let Core { store, workers, .. } = &**self.core;
-        let account = &self.report.account;
+impl Run<'_> {
+    async fn compare(&mut self) -> Result<()> {
+        let Account { id: account_id, provider, .. } = self.report.account.clone();
         let mut failure = Error::conflict("the account");
-        for revision_id in store.revisions_for_listing(account.id).await? {
-            let like = Address {
+        // The first revision whose credentials can list the account is used throughout.
+        for revision_id in self.store.revisions_for_listing(account_id).await? {
+            let revision = self.workers.revision(revision_id).await?;
+            let like = Locator {
                 id: ResourceId::generate(),
                 kind: ResourceKind::Sandbox,
-                handle: String::new(),
-                provider: account.provider.clone(),
-                account_id: account.id,
+                handle: "",
+                provider: &provider,
+                account_id,
                 revision_id,
-                pinned_secrets: workers
-                    .revision(revision_id)
-                    .await?
-                    .findings
-                    .pinned_secrets
-                    .clone(),
+                pinned_secrets: &revision.validation.pinned_secrets,
             };
-            let page = async {
-                workers
-                    .describe_for(&like)
-                    .await?
-                    .require(Capability::List, "be compared with the ledger")?;
-                Ok(workers.list(&like, "").await?)
-            };
-            match page.await {
-                Ok(page) => return Ok((like, page)),
+            match self.first_page(like).await {
+                Ok(page) => return self.compare_from(like, page).await,
                 Err(error) => failure = error,
             }
         }
         Err(failure)
     }
 
-    async fn read_listing(&mut self, like: &Address, mut page: (Vec<Seen>, String)) -> Result<()> {
+    async fn first_page(&self, like: Locator<'_>) -> Result<(Vec<Observed>, String)> {
+        let provider = self.workers.describe_for(like.revision_id).await?;
+        provider.require(Capability::List, "be compared with the ledger")?;
+        Ok(self.workers.list(like, "").await?)
+    }
+
+    /// `like` locates any sandbox that the listing finds, but for its id and handle.
+    async fn compare_from(
+        &mut self,
+        like: Locator<'_>,
+        page: (Vec<Observed>, String),
+    ) -> Result<()> {
+        self.read_listing(like, page).await?;
+        if self.workers.describe_for(like.revision_id).await?.can(Capability::Templates) {
+            let like = Locator { kind: ResourceKind::Template, ..like };
+            self.read_listing(like, self.first_page(like).await?).await?;
+        }
+        self.find_lost().await?;
+        self.forget_vanished_orphans().await
+    }
+
+    async fn read_listing(
+        &mut self,
+        like: Locator<'_>,
+        mut page: (Vec<Observed>, String),
+    ) -> Result<()> {
         for _ in 0..MAX_PAGES {
             let (listed, next_page_token) = page;
             self.read_page(like, listed).await?;
@@ -131,19 +175,19 @@ impl Survey<'_> {
             } else if self.report.listed > MAX_LISTED {
                 break;
             }
-            page = self.core.workers.list(like, &next_page_token).await?;
+            page = self.workers.list(like, &next_page_token).await?;
             if page.1 == next_page_token {
                 break;
             }
         }
-        Err(Fault::nonsense(&like.provider, "a listing without end").into())
+        Err(CallError::invalid_response(like.provider, "a listing without end").into())
     }
 
-    async fn read_page(&mut self, like: &Address, listed: Vec<Seen>) -> Result<()> {
-        let ids: Vec<_> = listed.iter().filter_map(|seen| seen.id).collect();
-        let rows = self.core.store.resources(&ids).await?;
-        let rows: HashMap<_, _> = rows.iter().map(|row| (row.address.id, row)).collect();
-        for Seen { id, handle, condition } in listed {
+    async fn read_page(&mut self, like: Locator<'_>, listed: Vec<Observed>) -> Result<()> {
+        let ids: Vec<_> = listed.iter().filter_map(|it| it.id).collect();
+        let rows = self.store.resources(&ids).await?;
+        let rows: HashMap<_, _> = rows.iter().map(|row| (row.id, row)).collect();
+        for Observed { id, handle, condition } in listed {
             let Some(id) = id else { continue };
             self.report.listed += 1;
             if !matches!(condition, Condition::Dead(_)) {
@@ -153,28 +197,27 @@ impl Survey<'_> {
             let is_unexpected = row.is_none_or(|row| {
                 matches!(row.state, ResourceState::Destroyed | ResourceState::Unconfirmed)
             });
-            let found = Address { id, handle, ..like.clone() };
-            if is_unexpected && let Some(Some(seen)) = self.confirm(&found).await {
-                self.record_unexpected(row, Address { handle: seen.handle, ..found }).await?;
+            let found = Locator { id, handle: &handle, ..like };
+            if is_unexpected && let Some(Some(confirmed)) = self.confirm(found).await {
+                self.record_unexpected(row, Locator { handle: &confirmed.handle, ..found }).await?;
             }
         }
         Ok(())
     }
 
-    async fn record_unexpected(&mut self, row: Option<&Resource>, found: Address) -> Result<()> {
+    async fn record_unexpected(
+        &mut self,
+        row: Option<&Resource>,
+        found: Locator<'_>,
+    ) -> Result<()> {
         let Some(row) = row else {
             self.report.orphans += 1;
-            return self.core.store.note_orphan(&found).await;
+            return Ok(self.store.record_orphan(found).await?);
         };
-        if self
-            .core
-            .store
-            .retire(SYSTEM, "the inventory saw it again", row, Some(&found.handle))
-            .await?
-            == Written::Applied
-        {
+        let (reason, handle) = ("the inventory saw it again", Some(found.handle));
+        if self.store.send_to_cleanup(SYSTEM, reason, row, handle).await? == Written::Applied {
             self.report.reopened += 1;
-            self.core.teardown_is_owed(&row.address);
+            self.scheduler.wake_cleanup(row.locator());
         }
         Ok(())
     }
@@ -187,68 +230,63 @@ impl Survey<'_> {
         };
         let mut after = None;
         loop {
-            let page = self
-                .core
-                .store
-                .list_resources(&filter, Page { size: BATCH as usize, after })
-                .await?;
+            let page =
+                self.store.list_resources(&filter, Page { size: BATCH as usize, after }).await?;
             for row in &page.items {
                 // What was made after the listing began was bound to be missing from it.
-                if !self.alive.contains(&row.address.id) && row.created_at < self.report.account.now
-                {
+                if !self.alive.contains(&row.id) && row.created_at < self.report.account.read_at {
                     self.check_missing(row).await?;
                 }
             }
-            if page.next_page_token.is_empty() {
+            if !page.has_more {
                 return Ok(());
             }
-            after = page.items.last().map(|row| row.address.id);
+            after = page.items.last().map(|row| row.id);
         }
     }
 
     async fn check_missing(&mut self, row: &Resource) -> Result<()> {
-        let cause = match self.confirm(&row.address).await {
+        let cause = match self.confirm(row.locator()).await {
             Some(None) => "the provider no longer has it".to_owned(),
-            Some(Some(Seen { condition: Condition::Dead(cause), .. })) => cause,
+            Some(Some(Observed { condition: Condition::Dead(cause), .. })) => cause,
             _ => return Ok(()),
         };
-        let store = &self.core.store;
         let was_lost = if row.state == ResourceState::Leased {
-            let ending = Ending::new(SYSTEM, EndReason::Lost).because(&cause);
-            store.end_lease_of_unchanged(&ending, row.address.id, row.version).await?.is_some()
+            let selection = Selection::Unchanged { sandbox: row.id, version: row.version };
+            !self.store.end_leases(selection, Cause::Lost(&cause).by(SYSTEM)).await?.is_empty()
         } else {
-            store.retire(SYSTEM, &cause, row, None).await? == Written::Applied
+            self.store.send_to_cleanup(SYSTEM, &cause, row, None).await? == Written::Applied
         };
         if was_lost {
             self.report.lost += 1;
-            self.core.teardown_is_owed(&row.address);
+            self.scheduler.wake_cleanup(row.locator());
         }
         Ok(())
     }
 
     async fn forget_vanished_orphans(&mut self) -> Result<()> {
-        let (store, account) = (&self.core.store, Some(self.report.account.id));
+        let (store, account) = (self.store, Some(self.report.account.id));
         let mut after = None;
         loop {
             let page =
                 store.list_orphans(None, account, Page { size: BATCH as usize, after }).await?;
             for orphan in &page.items {
-                if !self.alive.contains(&orphan.address.id)
-                    && matches!(self.confirm(&orphan.address).await, Some(None))
+                if !self.alive.contains(&orphan.id)
+                    && matches!(self.confirm(orphan.locator()).await, Some(None))
                 {
-                    store.forget_orphan(orphan.address.id).await?;
+                    store.delete_orphan(orphan.id).await?;
                 }
             }
-            if page.next_page_token.is_empty() {
+            if !page.has_more {
                 return Ok(());
             }
-            after = page.items.last().map(|orphan| orphan.address.id);
+            after = page.items.last().map(|orphan| orphan.id);
         }
     }
 
     /// Gets it by id. The outer `None` means that there is no evidence either way.
-    async fn confirm(&mut self, address: &Address) -> Option<Option<Seen>> {
-        let answer = self.core.workers.get(address).await;
-        answer.map_err(|fault| self.failure.get_or_insert(fault.into())).ok()
+    async fn confirm(&mut self, resource: Locator<'_>) -> Option<Option<Observed>> {
+        let answer = self.workers.get(resource).await;
+        answer.map_err(|error| self.failure.get_or_insert(error.into())).ok()
     }
 }

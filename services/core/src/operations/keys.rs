@@ -1,19 +1,31 @@
 //! API keys: making them, and finding out whose one is.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
-use crate::Core;
+use crate::cache::{self, Cache};
 use crate::caller::{Caller, DEFAULT_TENANT};
 use crate::error::{Error, Reason, Result};
 use crate::ids::KeyId;
+use crate::limits::ConcurrencyLimit;
 use crate::states::Role;
 use crate::store::Store;
 use crate::store::keys::{Key, NewKey, TokenHash};
 
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_LOOKUPS: u32 = 256;
+
+pub(crate) struct Keys {
+    store: Store,
+    callers: Cache<TokenHash, Caller>,
+    /// The keys that were valid when last looked up. Only other keys count against `lookups`, so a
+    /// flood of made-up keys holds up neither Postgres nor the keys that are in use.
+    known: Cache<TokenHash, ()>,
+    lookups: Arc<ConcurrencyLimit>,
+}
 
 /// A token is 256 random bits, so a fast hash is enough.
 fn hash(token: &str) -> TokenHash {
@@ -40,25 +52,39 @@ pub(crate) async fn create_key(
     Ok((store.insert_key(actor, new, hash(&token)).await?, token))
 }
 
-impl Core {
+impl Keys {
+    pub(crate) fn new(store: Store) -> Self {
+        let lookups = ConcurrencyLimit::new("key-lookups", "calls with unknown keys", MAX_LOOKUPS);
+        Self {
+            store,
+            callers: cache::with_ttl(Duration::from_secs(1)),
+            known: Cache::new(cache::CAPACITY),
+            lookups: Arc::new(lookups),
+        }
+    }
+
     pub(crate) async fn authenticate(&self, token: &str) -> Result<Caller> {
-        let (store, hash) = (self.store.clone(), hash(token));
-        // A flood of made-up keys can then hold up neither Postgres nor the keys that are in use.
-        let is_new = !self.callers.knows(&hash);
-        let slot = is_new.then(|| self.key_lookups.take("", &self.metrics)).transpose()?;
-        let look_up = || async move {
-            let _slot = slot;
-            store.caller_with_token(hash).await?.ok_or_else(|| {
-                let message =
-                    "the key is unknown or revoked; `leasehold key create` makes a new one";
-                Error::new(Reason::Unauthenticated, message)
-            })
+        let hash = hash(token);
+        let load = || {
+            let (store, known, lookups) =
+                (self.store.clone(), self.known.clone(), self.lookups.clone());
+            async move {
+                let _permit = (!known.contains_key(&hash)).then(|| lookups.take("")).transpose()?;
+                let Some(Key { id, role, tenant, .. }) = store.key_with_token(hash).await? else {
+                    known.invalidate(&hash).await;
+                    let message =
+                        "the key is unknown or revoked; `leasehold key create` makes a new one";
+                    return Err(Error::new(Reason::Unauthenticated, message));
+                };
+                known.insert(hash, ()).await;
+                Ok(Caller { key: id, role, tenant })
+            }
         };
-        self.callers.get(hash, look_up).await
+        cache::get_or_load(&self.callers, hash, load).await
     }
 
     /// Resolves once the key has been revoked. An outage revokes nothing.
-    pub(crate) async fn revocation(&self, token: &str) -> Error {
+    pub(crate) async fn wait_until_revoked(&self, token: &str) -> Error {
         loop {
             tokio::time::sleep(RECHECK_INTERVAL).await;
             match self.authenticate(token).await {
@@ -68,9 +94,9 @@ impl Core {
         }
     }
 
-    pub(crate) async fn revoke_key(&self, caller: &Caller, id: KeyId) -> Result<Key> {
+    pub(crate) async fn revoke(&self, caller: &Caller, id: KeyId) -> Result<Key> {
         let key = self.store.revoke_key(&caller.actor(), id).await?;
-        self.callers.expire();
+        self.callers.invalidate_all();
         key.ok_or_else(|| Error::not_found("key", id))
     }
 }

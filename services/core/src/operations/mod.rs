@@ -1,8 +1,10 @@
-//! What callers can ask for, in the core's own terms. An operation checks the rules and calls the
-//! store and the workers. It knows nothing of gRPC, and writes no SQL.
+//! What callers can ask for, in the core's own terms. An operation checks the rules, and calls the
+//! store, the workers and the scheduler. It knows nothing of gRPC, and writes no SQL.
+//!
+//! Each module has one struct, whose fields are all that it depends on. `Replica` wires them up.
 
 pub(crate) mod acquire;
-pub(crate) mod cleanup;
+pub(crate) mod cleanups;
 pub(crate) mod deletion;
 pub(crate) mod detached;
 pub(crate) mod environments;
@@ -11,4 +13,6 @@ pub(crate) mod files;
 pub(crate) mod inventory;
 pub(crate) mod keys;
 pub(crate) mod leases;
+pub(crate) mod resources;
+pub(crate) mod sandbox_calls;
 pub(crate) mod templates;

@@ -6,45 +6,58 @@ use std::time::Duration;
 use leasehold_proto::provider::v1::Capability;
 use time::OffsetDateTime;
 
-use crate::Core;
+use super::environments::Environments;
+use super::leases::Leases;
+use super::resources::Resources;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{LeaseId, ResourceId};
+use crate::scheduler::Scheduler;
 use crate::states::{ResourceKind, ResourceState};
-use crate::store::ledger::Resource;
+use crate::store::Store;
+use crate::store::resources::Resource;
+use crate::watcher::Watcher;
+use crate::workers::Workers;
 
 const MAX_LABEL_LEN: usize = 40;
 
-impl Core {
+pub(crate) struct Templates {
+    pub(crate) store: Store,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) watcher: Arc<Watcher>,
+    pub(crate) scheduler: Arc<Scheduler>,
+    pub(crate) environments: Arc<Environments>,
+    pub(crate) leases: Arc<Leases>,
+    pub(crate) resources: Arc<Resources>,
+    pub(crate) claim_ttl: Duration,
+}
+
+impl Templates {
     /// Waits until the template is ready. Its row's expiry bounds the wait.
-    pub(crate) async fn capture_template(
-        self: &Arc<Self>,
+    pub(crate) async fn capture(
+        &self,
         caller: &Caller,
         lease: LeaseId,
         label: &str,
         timeout: Duration,
     ) -> Result<Resource> {
-        let lease = self.active_lease(caller, lease).await?;
-        self.workers
-            .describe_for(&lease.sandbox)
-            .await?
-            .require(Capability::Templates, "capture a template")?;
-        self.require_capture_now(&*self.workers.revision(lease.sandbox.revision_id).await?).await?;
+        let lease = self.leases.get_active(caller, lease).await?;
+        let provider = self.workers.describe_for(lease.revision_id).await?;
+        provider.require(Capability::Templates, "capture a template")?;
+        let revision = self.workers.revision(lease.revision_id).await?;
+        self.environments.require_capture_now(&revision).await?;
 
         let (actor, label) = (caller.actor(), sanitize(label, OffsetDateTime::now_utc()));
-        let Some(work) = self
-            .store
-            .place_template(&actor, &lease, &label, timeout, self.settings.claim_ttl)
-            .await?
-        else {
-            return Err(self.lease_end(&lease).await);
+        let placed = self.store.place_template(&actor, lease.id, &label, timeout, self.claim_ttl);
+        let Some(row) = placed.await? else {
+            return Err(self.leases.wait_until_ended(&lease).await);
         };
-        let id = work.claim.id;
+        let id = row.id;
         let mut subscription = self.watcher.subscribe(id);
-        self.start_step(work, (), ());
+        self.scheduler.start_step(row, (), ());
         loop {
             subscription.changed().await;
-            let template = self.resource(caller, None, id).await?;
+            let template = self.resources.get(caller, None, id).await?;
             match template.state {
                 ResourceState::Creating => {}
                 ResourceState::Ready => return Ok(template),
@@ -54,7 +67,7 @@ impl Core {
     }
 
     async fn why_capture_failed(&self, id: ResourceId) -> Result<Error> {
-        let cause = self.store.why_first_owed(id).await?;
+        let cause = self.store.first_cleanup_reason(id).await?;
         let typed = cause
             .split_once(": ")
             .and_then(|(name, rest)| Some((Reason::from_short_name(name)?, rest)));
@@ -62,14 +75,10 @@ impl Core {
         Ok(Error::new(reason, format!("no template was made, and the lease is as it was: {cause}")))
     }
 
-    pub(crate) async fn delete_template(
-        self: &Arc<Self>,
-        caller: &Caller,
-        id: ResourceId,
-    ) -> Result<()> {
-        let template = self.resource(caller, Some(ResourceKind::Template), id).await?;
-        self.store.retire_template(&caller.actor(), &template).await?;
-        self.teardown_is_owed(&template.address);
+    pub(crate) async fn delete(&self, caller: &Caller, id: ResourceId) -> Result<()> {
+        let template = self.resources.get(caller, Some(ResourceKind::Template), id).await?;
+        self.store.delete_template(&caller.actor(), &template).await?;
+        self.scheduler.wake_cleanup(template.locator());
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Lets calls that arrive together share a statement and a commit.
 //!
 //! A call runs at once, unless one of its kind is in flight, so a quiet replica pays nothing. On a
-//! busy one, calls gather while the last batch runs and for as long again, since most of a small
+//! busy one, calls queue up while the last batch runs and for as long again, since most of a small
 //! statement's cost is in starting it.
 
 use std::collections::HashMap;
@@ -17,11 +17,11 @@ use sqlx::pool::PoolConnection;
 use sqlx::{PgConnection, PgPool, Postgres};
 use tokio::sync::oneshot;
 
-use super::promptly;
-use crate::error::{Error, Reason, Result};
+use super::connections::with_timeout;
+use super::error::{Error, Result};
 
 const MAX_BATCH: usize = 256;
-const LONGEST_GATHERING: Duration = Duration::from_millis(5);
+const MAX_LINGER: Duration = Duration::from_millis(5);
 
 /// One call's share of a statement.
 pub(super) trait Job: Sized + Send + Sync + 'static {
@@ -31,46 +31,35 @@ pub(super) trait Job: Sized + Send + Sync + 'static {
     type Id: Eq + Hash + Send;
     type Outcome: Clone + Send;
 
-    /// Whether its statement costs enough to be worth waiting for company.
-    const GATHERS: bool = false;
+    /// Whether its statement costs enough to be worth waiting for more jobs.
+    const LINGERS: bool = false;
 
     fn kind(&self) -> Self::Kind;
 
     fn id(&self) -> Self::Id;
 
-    /// Runs at least one job, all or nothing. One that has no effect has no outcome.
+    /// Runs at least one job, all or nothing. A job that has no effect has no outcome. It must skip
+    /// locked rows, so that one row holds up no others and nothing can deadlock.
     fn run(
         connection: &mut PgConnection,
         jobs: &[Self],
-        mode: Mode,
     ) -> impl Future<Output = Result<Outcomes<Self>>> + Send;
+
+    /// Runs one job, and waits for its rows if [`run`](Self::run) would skip them.
+    fn run_alone(
+        self,
+        connection: &mut PgConnection,
+    ) -> impl Future<Output = Result<Outcomes<Self>>> + Send {
+        async { Self::run(connection, &[self]).await }
+    }
 }
 
 pub(super) type Outcomes<J> = HashMap<<J as Job>::Id, <J as Job>::Outcome>;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Mode {
-    /// It must pass over locked rows, so that one row holds up no others and nothing can deadlock.
-    Together,
-    /// One job, which waits for its locks.
-    Alone,
-}
-
-/// Picks a statement by mode. `$statement` is a macro that is given the end of its locking clause.
-macro_rules! for_mode {
-    ($mode:expr, $statement:ident) => {
-        match $mode {
-            $crate::store::batch::Mode::Together => $statement!(" SKIP LOCKED"),
-            $crate::store::batch::Mode::Alone => $statement!(""),
-        }
-    };
-}
-pub(super) use for_mode;
-
 /// The job comes back too, in case it must be run again.
 type Answer<J> = (J, Result<Option<<J as Job>::Outcome>>);
 /// A kind has an entry for as long as a statement of it is in flight. The limits on calls and steps
-/// bound what can gather.
+/// bound the queues.
 type Queues<J> = Mutex<HashMap<<J as Job>::Kind, Vec<(J, oneshot::Sender<Answer<J>>)>>>;
 
 pub(super) struct Batcher<J: Job> {
@@ -83,26 +72,23 @@ impl<J: Job> Batcher<J> {
         Self { pool: pool.clone(), queues: Arc::default() }
     }
 
-    /// For a read, which nothing passes over. It sees all that was committed before this call.
+    /// For a read, which skips nothing. It sees all that was committed before this call.
     pub(super) async fn read(&self, job: J) -> Result<Option<J::Outcome>> {
         self.together(job).await?.1
     }
 
-    /// A job that was passed over, or whose company made the statement fail, is run again alone.
+    /// A job that was skipped, or whose batch failed, is run again alone.
     pub(super) async fn write(&self, job: J) -> Result<Option<J::Outcome>> {
         match self.together(job).await? {
             (_, Ok(Some(outcome))) => Ok(Some(outcome)),
             // It may have committed.
-            (_, Err(error)) if error.reason == Reason::DatabaseUnavailable => Err(error),
+            (_, Err(error @ Error::Unavailable(_))) => Err(error),
             (job, _) => self.alone(job).await,
         }
     }
 
     pub(super) async fn alone(&self, job: J) -> Result<Option<J::Outcome>> {
-        Ok(J::run(&mut *self.pool.acquire().await?, &[job], Mode::Alone)
-            .await?
-            .into_values()
-            .next())
+        Ok(job.run_alone(&mut *self.pool.acquire().await?).await?.into_values().next())
     }
 
     async fn together(&self, job: J) -> Result<Answer<J>> {
@@ -114,25 +100,26 @@ impl<J: Job> Batcher<J> {
                 queue.insert(vec![(job, answer)]);
             }
         }
-        answered.await.map_err(Error::internal)
+        answered.await.map_err(|cause| Error::Internal(cause.to_string()))
     }
 }
 
 async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
     let mut kept = None;
     while let Some((jobs, answers)) = take(&queues, &kind) {
-        let (began, had_company) = (Instant::now(), jobs.len() > 1);
+        let (began, was_shared) = (Instant::now(), jobs.len() > 1);
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
-        let run = AssertUnwindSafe(promptly(run(&pool, &mut kept, &jobs))).catch_unwind();
-        let outcomes = run.await.unwrap_or_else(|_| Err(Error::internal("a statement panicked")));
+        let run = AssertUnwindSafe(with_timeout(run(&pool, &mut kept, &jobs))).catch_unwind();
+        let outcomes =
+            run.await.unwrap_or_else(|_| Err(Error::Internal("a statement panicked".into())));
         for (job, answer) in jobs.into_iter().zip(answers) {
             let outcome =
                 outcomes.as_ref().map(|it| it.get(&job.id()).cloned()).map_err(Error::clone);
             answer.send((job, outcome)).ok();
         }
         let is_short = |queue: &Vec<_>| queue.len() < MAX_BATCH;
-        if had_company && J::GATHERS && queues.lock().get(&kind).is_some_and(is_short) {
-            tokio::time::sleep(began.elapsed().min(LONGEST_GATHERING)).await;
+        if was_shared && J::LINGERS && queues.lock().get(&kind).is_some_and(is_short) {
+            tokio::time::sleep(began.elapsed().min(MAX_LINGER)).await;
         }
     }
 }
@@ -148,7 +135,7 @@ async fn run<J: Job>(
         Some(connection) => connection,
         None => pool.acquire().await?,
     };
-    let outcomes = J::run(&mut connection, jobs, Mode::Together).await?;
+    let outcomes = J::run(&mut connection, jobs).await?;
     let can_spare = pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections();
     *kept = can_spare.then_some(connection);
     Ok(outcomes)
@@ -159,7 +146,7 @@ type Batch<J> = (Vec<J>, Vec<oneshot::Sender<Answer<J>>>);
 fn take<J: Job>(queues: &Queues<J>, kind: &J::Kind) -> Option<Batch<J>> {
     let mut queues = queues.lock();
     let queue = queues.get_mut(kind)?;
-    // Those who gave up are dropped, or in an outage the queue would only grow.
+    // Jobs whose callers gave up are dropped, or in an outage the queue would only grow.
     queue.retain(|(_, answer)| !answer.is_closed());
     if queue.is_empty() {
         queues.remove(kind);

@@ -6,17 +6,17 @@ use sqlx::migrate::MigrateError;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Connection, PgConnection, PgPool, Postgres, Row, Transaction};
 
-use crate::StartError;
-use crate::error::Error;
+use super::error::Error;
+use crate::start_error::StartError;
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A connection that has rested this long is checked before it is used.
+/// A connection that has been idle this long is checked before it is used.
 const CHECK_AFTER: Duration = Duration::from_millis(250);
 /// How often a migration gives way to the running replicas, and how long it leaves them each time.
 const MIGRATION_ATTEMPTS: u32 = 120;
 const MIGRATION_PAUSE: Duration = Duration::from_secs(1);
 
-/// Said each time, as a pooler may run the transaction in a session that is not ours.
+/// The level is given each time, since a pooler may run the transaction in a session that is not ours.
 pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 
 /// Ledger-first needs a commit to be durable, and the statements' races are closed under `read committed`.
@@ -60,7 +60,7 @@ pub(super) async fn begin(pool: &PgPool) -> sqlx::Result<Transaction<'static, Po
 }
 
 /// Bounds a statement that others wait on, since a connection can go silent and stay open.
-pub(super) async fn promptly<T>(
+pub(super) async fn with_timeout<T>(
     statement: impl Future<Output = Result<T, impl Into<Error>>>,
 ) -> Result<T, Error> {
     let answer = tokio::time::timeout(CONNECT_TIMEOUT * 2, statement).await;
@@ -84,11 +84,11 @@ async fn try_to_migrate(
     was_contended: bool,
 ) -> Result<(), MigrateError> {
     let mut tx = connection.begin_with(BEGIN).await?;
-    let turn = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0))";
-    sqlx::raw_sql(turn).execute(&mut *tx).await?;
+    let lock = "SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtextextended('migrate', 0))";
+    sqlx::raw_sql(lock).execute(&mut *tx).await?;
     let run = async {
         if was_contended {
-            // Autovacuum gives way only to one who has waited for a second. This lock holds up no renewal.
+            // Autovacuum yields only to a lock that has waited for a second. This one blocks no renewal.
             let evict = "SET LOCAL lock_timeout = '5s'; LOCK leases IN SHARE UPDATE EXCLUSIVE MODE";
             sqlx::raw_sql(evict).execute(&mut *tx).await?;
         }
@@ -97,7 +97,7 @@ async fn try_to_migrate(
     };
     match run.await {
         Ok(()) => Ok(tx.commit().await?),
-        // At once, since a rollback that a drop has queued would hold the locks through the pause.
+        // Dropping would only queue the rollback, and so hold the locks through the pause.
         Err(error) => tx.rollback().await.map_or_else(|cause| Err(cause.into()), |()| Err(error)),
     }
 }

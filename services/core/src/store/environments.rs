@@ -1,36 +1,30 @@
 //! Reading and locking environments. Writing one is in `revisions`, and deleting one in `deletion`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
-use sqlx::PgConnection;
+use sqlx::{PgConnection, PgExecutor, query_file, query_file_as};
 use time::OffsetDateTime;
 
-use super::batch::{Job, Mode, Outcomes};
+use super::batch::{Job, Outcomes, column};
+use super::connections::with_timeout;
 use super::events::NewEvent;
-use super::paging::{Listing, Page, Select, SortBy};
-use super::{Interval, Store, Written, promptly};
-use crate::error::{Error, Reason, Result};
+use super::paging::{Listing, Page};
+use super::{Error, Result, Store, Written};
 use crate::ids::{AccountId, EnvironmentId, ResourceId, RevisionId};
 use crate::states::EnvironmentState;
 
 /// What a tenant sets.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Spec {
     pub(crate) provider: String,
-    #[sqlx(json)]
     pub(crate) config: Map<String, Value>,
-    #[sqlx(json)]
     pub(crate) secrets: BTreeMap<String, String>,
-    #[sqlx(json)]
     pub(crate) secret_env: BTreeMap<String, String>,
-    #[sqlx(try_from = "Interval")]
     pub(crate) default_ttl: Duration,
-    #[sqlx(try_from = "Interval")]
     pub(crate) max_ttl: Duration,
-    #[sqlx(try_from = "Interval")]
     pub(crate) keep_duration: Duration,
     pub(crate) max_sandboxes: Option<i32>,
     pub(crate) warm_pool_size: i32,
@@ -38,61 +32,45 @@ pub(crate) struct Spec {
     pub(crate) protected: bool,
 }
 
-/// What the worker said of a spec.
-#[derive(Clone, Debug, sqlx::FromRow)]
-pub(crate) struct Findings {
+/// What the worker said when it validated a spec.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Validation {
     /// `None` if it cannot know.
     pub(crate) account: Option<String>,
     pub(crate) pinned_secrets: Vec<i64>,
     pub(crate) withheld_capabilities: Vec<String>,
-    #[sqlx(try_from = "Interval")]
     pub(crate) keep_alive_interval: Duration,
 }
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug)]
 pub(crate) struct Revision {
     pub(crate) id: RevisionId,
     pub(crate) tenant: String,
     pub(crate) number: i32,
+    /// Equal in two revisions of an environment exactly when their sandboxes are interchangeable.
     pub(crate) generation: i32,
     pub(crate) account_id: AccountId,
     pub(crate) created_at: OffsetDateTime,
-    #[sqlx(flatten)]
     pub(crate) spec: Spec,
-    #[sqlx(flatten)]
-    pub(crate) findings: Findings,
+    pub(crate) validation: Validation,
 }
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug)]
 pub(crate) struct Environment {
-    #[sqlx(rename = "environment_id")]
     pub(crate) id: EnvironmentId,
     pub(crate) name: String,
     pub(crate) state: EnvironmentState,
     pub(crate) pool_failures: i32,
     pub(super) tenant_has_quota: bool,
-    #[sqlx(rename = "environment_created_at")]
     pub(crate) created_at: OffsetDateTime,
-    #[sqlx(flatten)]
     pub(crate) revision: Revision,
 }
 
 impl Environment {
-    pub(crate) fn ensure_active(&self) -> Result<()> {
-        if self.state == EnvironmentState::Active {
-            return Ok(());
-        }
-        let message = format!(
-            "the environment {} is being deleted; use another, or create it anew once it is gone",
-            self.name
-        );
-        Err(Error::new(Reason::EnvironmentDeleting, message))
-    }
-
     /// Whether the two are alike in all that a new lease depends on.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        let essence = |it: &Self| (it.revision.id, it.state, it.tenant_has_quota);
-        essence(self) == essence(other)
+        let key = |it: &Self| (it.revision.id, it.state, it.tenant_has_quota);
+        key(self) == key(other)
     }
 
     pub(super) fn event<'a>(&'a self, kind: &'static str, actor: &'a str) -> NewEvent<'a> {
@@ -101,76 +79,85 @@ impl Environment {
     }
 }
 
-macro_rules! select_environments {
-    ($($condition:tt)*) => {
-        concat!(
-            "SELECT v.*, a.name AS account, e.tenant, e.name, e.state, e.pool_failures,
-                (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS tenant_has_quota,
-                e.created_at AS environment_created_at
-             FROM environments e JOIN revisions v ON v.id = e.revision_id
-                JOIN accounts a ON a.id = v.account_id
-             WHERE e.state <> 'deleted' AND ",
-            $($condition)*
-        )
-    };
+/// An environment whose revision has yet to be read. Revisions never change, so that can come later.
+struct Row {
+    id: EnvironmentId,
+    name: String,
+    state: EnvironmentState,
+    revision_id: RevisionId,
+    pool_failures: i32,
+    tenant_has_quota: bool,
+    created_at: OffsetDateTime,
 }
 
-/// How an environment's row is held until the transaction ends.
-#[derive(Clone, Copy)]
-pub(super) enum Hold {
-    /// For adding a lease or a resource: no edit or delete can pass.
-    Shared,
-    /// For an edit or a delete: nothing can be added.
-    Exclusive,
-}
-
-/// Locks the environment `$1` if `$condition` holds. The advisory lock only makes the queue fair:
-/// new sharers of a row pass an exclusive waiter, for as long as they keep coming.
-macro_rules! lock {
-    ($turn:literal, $strength:literal, $condition:literal) => {
-        concat!(
-            "WITH turn AS MATERIALIZED (SELECT ",
-            $turn,
-            "(hashtextextended($1::text, 0)))
-             SELECT FROM environments, turn WHERE id = $1 AND ",
-            $condition,
-            " FOR ",
-            $strength,
-            " OF environments"
-        )
-    };
-}
-
-/// Locks the environment, if it is still active and as it was read.
-pub(super) async fn hold(tx: &mut PgConnection, it: &Environment, hold: Hold) -> Result<Written> {
-    macro_rules! if_unchanged {
-        ($turn:literal, $strength:literal) => {
-            lock!(
-                $turn,
-                $strength,
-                "revision_id = $2 AND state = 'active'
-                 AND $3 = (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = tenant)"
-            )
-        };
-    }
-    let lock = sqlx::query(match hold {
-        Hold::Shared => if_unchanged!("pg_advisory_xact_lock_shared", "SHARE"),
-        Hold::Exclusive => if_unchanged!("pg_advisory_xact_lock", "UPDATE"),
+async fn revisions(
+    executor: impl PgExecutor<'_>,
+    ids: &[RevisionId],
+) -> Result<HashMap<RevisionId, Revision>> {
+    let query = query_file!("queries/revisions/get.sql", ids as _).map(|row| Revision {
+        id: row.id,
+        tenant: row.tenant,
+        number: row.number,
+        generation: row.generation,
+        account_id: row.account_id,
+        created_at: row.created_at,
+        spec: Spec {
+            provider: row.provider,
+            config: row.config.0,
+            secrets: row.secrets.0,
+            secret_env: row.secret_env.0,
+            default_ttl: row.default_ttl.into(),
+            max_ttl: row.max_ttl.into(),
+            keep_duration: row.keep_duration.into(),
+            max_sandboxes: row.max_sandboxes,
+            warm_pool_size: row.warm_pool_size,
+            template_id: row.template_id,
+            protected: row.protected,
+        },
+        validation: Validation {
+            account: row.account,
+            pinned_secrets: row.pinned_secrets,
+            withheld_capabilities: row.withheld_capabilities,
+            keep_alive_interval: row.keep_alive_interval.into(),
+        },
     });
-    Ok(lock.bind(it.id).bind(it.revision.id).bind(it.tenant_has_quota).execute(tx).await?.into())
+    Ok(query.fetch_all(executor).await?.into_iter().map(|it| (it.id, it)).collect())
 }
 
-/// Locks the environment exclusively, in whatever state.
-pub(super) async fn seize(tx: &mut PgConnection, id: EnvironmentId) -> Result<()> {
-    sqlx::query(lock!("pg_advisory_xact_lock", "UPDATE", "true")).bind(id).execute(tx).await?;
-    Ok(())
+async fn with_revisions(executor: impl PgExecutor<'_>, rows: Vec<Row>) -> Result<Vec<Environment>> {
+    if rows.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut revisions = revisions(executor, &column(&rows, |it| it.revision_id)).await?;
+    let complete = |row: Row| {
+        let Row { id, name, state, revision_id, pool_failures, tenant_has_quota, created_at } = row;
+        let revision = revisions.remove(&revision_id)?;
+        Some(Environment { id, name, state, pool_failures, tenant_has_quota, created_at, revision })
+    };
+    Ok(rows.into_iter().filter_map(complete).collect())
 }
 
-pub(super) async fn environment_by_id(
-    executor: impl sqlx::PgExecutor<'_>,
+pub(super) async fn get(tx: &mut PgConnection, id: EnvironmentId) -> Result<Option<Environment>> {
+    let query = query_file_as!(Row, "queries/environments/get.sql", id.0);
+    let rows = query.fetch_all(&mut *tx).await?;
+    Ok(with_revisions(tx, rows).await?.pop())
+}
+
+/// For adding a lease or a resource: no edit or delete can pass until the transaction ends. It is
+/// `Stale` if the environment is not active, or no longer as it was read.
+pub(super) async fn lock_shared(tx: &mut PgConnection, it: &Environment) -> Result<Written> {
+    let (revision, has_quota) = (it.revision.id.0, it.tenant_has_quota);
+    let query = query_file!("queries/environments/lock_shared.sql", it.id.0, revision, has_quota);
+    Ok(query.execute(tx).await?.into())
+}
+
+/// For an edit or a delete: nothing can be added. Returns the environment as it now is.
+pub(super) async fn lock_exclusive(
+    tx: &mut PgConnection,
     id: EnvironmentId,
 ) -> Result<Option<Environment>> {
-    Ok(sqlx::query_as(select_environments!("e.id = $1")).bind(id).fetch_optional(executor).await?)
+    query_file!("queries/environments/lock_exclusive.sql", id.0).execute(&mut *tx).await?;
+    get(tx, id).await
 }
 
 /// A tenant and a name. Those who ask for the same environment at once share the answer.
@@ -188,30 +175,23 @@ impl Job for Named {
 
     fn id(&self) {}
 
-    async fn run(connection: &mut PgConnection, jobs: &[Self], _: Mode) -> Result<Outcomes<Self>> {
+    async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
         let Self(tenant, name) = &jobs[0];
-        let select = sqlx::query_as(select_environments!("e.tenant = $1 AND e.name = $2"));
-        let found = select.bind(tenant).bind(name).fetch_optional(connection).await?;
+        let query = query_file_as!(Row, "queries/environments/get_by_name.sql", tenant, name);
+        let rows = query.fetch_all(&mut *connection).await?;
+        let found = with_revisions(connection, rows).await?;
         Ok(found.into_iter().map(|it| ((), Arc::new(it))).collect())
     }
 }
 
 impl Store {
-    pub(crate) async fn environment(&self, tenant: &str, name: &str) -> Result<Environment> {
-        self.shared_environment(tenant, name).await.map(Arc::unwrap_or_clone)
-    }
-
-    pub(crate) async fn shared_environment(
-        &self,
-        tenant: &str,
-        name: &str,
-    ) -> Result<Arc<Environment>> {
+    pub(crate) async fn environment(&self, tenant: &str, name: &str) -> Result<Arc<Environment>> {
         let found = self.batchers.environments.read(Named(tenant.into(), name.into())).await?;
-        found.ok_or_else(|| Error::not_found("environment", name))
+        found.ok_or_else(|| Error::NotFound("environment", name.into()))
     }
 
     pub(crate) async fn environment_by_id(&self, id: EnvironmentId) -> Result<Option<Environment>> {
-        environment_by_id(&self.pool, id).await
+        get(&mut *self.pool.acquire().await?, id).await
     }
 
     pub(crate) async fn list_environments(
@@ -219,30 +199,18 @@ impl Store {
         tenant: Option<String>,
         page: Page<EnvironmentId>,
     ) -> Result<Listing<Environment>> {
-        Select::new(select_environments!("true"))
-            .filter("e.tenant =", tenant)
-            .page(&self.pool, SortBy::Descending("e.id"), page, |it: &Environment| it.id)
-            .await
+        let (after, limit) = (page.after, page.limit());
+        let query = query_file_as!(Row, "queries/environments/list.sql", after as _, limit, tenant);
+        Ok(page.of(with_revisions(&self.pool, query.fetch_all(&self.pool).await?).await?))
     }
 
-    /// The environments whose warm pool is short, and not backing off.
-    pub(crate) async fn environments_to_refill(&self) -> Result<Vec<Environment>> {
-        let select = sqlx::query_as(select_environments!(
-            "e.state = 'active' AND e.pool_due_at <= now() AND v.warm_pool_size > 0
-             AND v.warm_pool_size > (SELECT count(*) FROM resources WHERE environment_id = e.id AND",
-            in_pool!(),
-            ")"
-        ));
-        Ok(select.fetch_all(&self.pool).await?)
+    pub(crate) async fn environments_with_short_pool(&self) -> Result<Vec<Environment>> {
+        let query = query_file_as!(Row, "queries/environments/list_with_short_pool.sql");
+        with_revisions(&self.pool, query.fetch_all(&self.pool).await?).await
     }
 
     pub(crate) async fn revision(&self, id: RevisionId) -> Result<Revision> {
-        let select = sqlx::query_as(
-            "SELECT v.*, a.name AS account, e.tenant
-             FROM revisions v JOIN environments e ON e.id = v.environment_id
-                JOIN accounts a ON a.id = v.account_id
-             WHERE v.id = $1",
-        );
-        promptly(select.bind(id).fetch_one(&self.reserve)).await
+        let found = with_timeout(revisions(&self.reserve, &[id])).await?.remove(&id);
+        found.ok_or_else(|| Error::Internal(format!("the revision {id} is missing")))
     }
 }

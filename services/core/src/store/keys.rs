@@ -1,26 +1,26 @@
 //! API keys. The store sees only their hashes.
 
-use sqlx::{FromRow, PgConnection, Row};
+use sqlx::{PgConnection, query_file_as};
 use time::OffsetDateTime;
 
-use super::batch::{Job, Mode, Outcomes, column};
+use super::batch::{Job, Outcomes};
+use super::connections::begin;
 use super::events::NewEvent;
-use super::paging::{Listing, Page, Select, SortBy};
+use super::paging::{Listing, Page};
 use super::tenants::ensure_tenant;
-use super::{Store, begin};
-use crate::caller::Caller;
-use crate::error::Result;
+use super::{Result, Store};
 use crate::ids::KeyId;
 use crate::states::Role;
 
 pub(crate) type TokenHash = [u8; 32];
 
-#[derive(sqlx::FromRow)]
+#[derive(Clone)]
 pub(crate) struct Key {
     pub(crate) id: KeyId,
     pub(crate) tenant: Option<String>,
     pub(crate) role: Role,
     pub(crate) description: String,
+    token_sha256: Vec<u8>,
     pub(crate) created_at: OffsetDateTime,
     pub(crate) revoked_at: Option<OffsetDateTime>,
 }
@@ -31,11 +31,11 @@ pub(crate) struct NewKey {
     pub(crate) description: String,
 }
 
-/// So any number of calls with made-up keys take one connection.
+/// Batched, so that any number of calls with made-up keys take one connection.
 impl Job for TokenHash {
     type Kind = ();
     type Id = Vec<u8>;
-    type Outcome = Caller;
+    type Outcome = Key;
 
     fn kind(&self) {}
 
@@ -43,15 +43,10 @@ impl Job for TokenHash {
         self.to_vec()
     }
 
-    async fn run(
-        connection: &mut PgConnection,
-        hashes: &[Self],
-        _: Mode,
-    ) -> Result<Outcomes<Self>> {
-        let select =
-            sqlx::query("SELECT * FROM keys WHERE token_sha256 = ANY($1) AND revoked_at IS NULL");
-        let rows = select.bind(column(hashes, |it| &it[..])).fetch_all(connection).await?;
-        rows.iter().map(|row| Ok((row.try_get("token_sha256")?, Caller::from_row(row)?))).collect()
+    async fn run(connection: &mut PgConnection, hashes: &[Self]) -> Result<Outcomes<Self>> {
+        let query = query_file_as!(Key, "queries/keys/get_by_token.sql", hashes as _);
+        let keys = query.fetch_all(connection).await?;
+        Ok(keys.into_iter().map(|key| (key.token_sha256.clone(), key)).collect())
     }
 }
 
@@ -59,40 +54,27 @@ impl Store {
     pub(crate) async fn insert_key(
         &self,
         actor: &str,
-        new: NewKey,
+        NewKey { tenant, role, description }: NewKey,
         hash: TokenHash,
     ) -> Result<Key> {
-        let mut tx = begin(&self.pool).await?;
-        if let Some(tenant) = &new.tenant {
+        let (mut tx, id, tenant) = (begin(&self.pool).await?, KeyId::generate(), tenant.as_deref());
+        if let Some(tenant) = tenant {
             ensure_tenant(&mut tx, tenant).await?;
         }
-        let key: Key = sqlx::query_as(
-            "INSERT INTO keys (id, tenant, role, description, token_sha256)
-             VALUES ($1, $2, $3, $4, $5) RETURNING *",
-        )
-        .bind(KeyId::generate())
-        .bind(new.tenant)
-        .bind(new.role)
-        .bind(new.description)
-        .bind(hash)
-        .fetch_one(&mut *tx)
-        .await?;
-        NewEvent {
-            kind: "key_created",
-            actor,
-            reason: &key.role.to_string(),
-            tenant: key.tenant.as_deref(),
-            subject: Some(&key.id.to_string()),
-            environment: None,
-        }
-        .record(&mut *tx)
-        .await?;
+        let query =
+            query_file_as!(Key, "queries/keys/insert.sql", id.0, tenant, role, description, &hash);
+        let key = query.fetch_one(&mut *tx).await?;
+        let (reason, subject) = (&role.to_string(), Some(&*id.to_string()));
+        let event =
+            NewEvent { kind: "key_created", actor, reason, tenant, subject, environment: None };
+        event.record(&mut tx).await?;
         tx.commit().await?;
         Ok(key)
     }
 
-    pub(crate) async fn caller_with_token(&self, hash: TokenHash) -> Result<Option<Caller>> {
-        self.batchers.callers.read(hash).await
+    /// `None` if it is unknown or revoked.
+    pub(crate) async fn key_with_token(&self, hash: TokenHash) -> Result<Option<Key>> {
+        self.batchers.keys.read(hash).await
     }
 
     pub(crate) async fn list_keys(
@@ -100,23 +82,13 @@ impl Store {
         tenant: Option<String>,
         page: Page<KeyId>,
     ) -> Result<Listing<Key>> {
-        Select::new("SELECT * FROM keys WHERE true")
-            .and(tenant.is_some(), "indexed_by('keys_of_tenant', id)")
-            .filter("tenant =", tenant)
-            .page(&self.pool, SortBy::Descending("id"), page, |key: &Key| key.id)
-            .await
+        let query =
+            query_file_as!(Key, "queries/keys/list.sql", page.after as _, page.limit(), tenant);
+        Ok(page.of(query.fetch_all(&self.pool).await?))
     }
 
     pub(crate) async fn revoke_key(&self, actor: &str, id: KeyId) -> Result<Option<Key>> {
-        let revoke = sqlx::query_as(
-            "WITH revoked AS (
-                UPDATE keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = $2 RETURNING *
-            ), recorded AS (
-                INSERT INTO new_events (type, actor, tenant, subject)
-                SELECT 'key_revoked', $1, tenant, id::text FROM revoked WHERE revoked_at = now()
-            )
-            SELECT * FROM revoked",
-        );
-        Ok(revoke.bind(actor).bind(id).fetch_optional(&self.pool).await?)
+        let query = query_file_as!(Key, "queries/keys/revoke.sql", id.0, actor);
+        Ok(query.fetch_optional(&self.pool).await?)
     }
 }

@@ -1,21 +1,23 @@
-//! Reading and renewing leases. Making one is in `placement`, and ending one in `endings`.
+//! Reading, activating and renewing leases. Adding one is in `placement`, and ending one in
+//! `lease_ends`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use sqlx::PgConnection;
 use sqlx::types::Json;
+use sqlx::{Connection, PgConnection, query_file, query_file_as, query_file_scalar};
 use time::OffsetDateTime;
 
-use super::batch::{Job, Mode, Outcomes};
-use super::ledger::Address;
+use super::batch::{Job, Outcomes, column};
+use super::claims::{Claim, Claimed, Created};
+use super::connections::{BEGIN, with_timeout};
+use super::locator::Locator;
 use super::paging::{Listing, Page};
-use super::{Interval, Store, Written, promptly};
-use crate::error::Result;
-use crate::ids::{LeaseId, ResourceId, RevisionId};
-use crate::states::{EndReason, KeepMode, LeaseState, Origin};
+use super::{BATCH, Result, Store, Written};
+use crate::ids::{AccountId, LeaseId, ResourceId, RevisionId};
+use crate::states::{EndReason, KeepMode, LeaseState, Origin, ResourceKind, ResourceState};
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug)]
 pub(crate) struct Lease {
     pub(crate) id: LeaseId,
     pub(crate) tenant: String,
@@ -25,13 +27,11 @@ pub(crate) struct Lease {
     pub(crate) origin: Origin,
     pub(crate) replace_reason: Option<String>,
     pub(crate) holder: Option<String>,
-    #[sqlx(json)]
-    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) labels: Json<BTreeMap<String, String>>,
     pub(crate) request_id: Option<String>,
     pub(crate) request_sha256: Option<Vec<u8>>,
     pub(crate) reuse_key: Option<String>,
     pub(crate) on_expiry: Option<KeepMode>,
-    #[sqlx(try_from = "Interval")]
     pub(crate) ttl: Duration,
     pub(crate) state: LeaseState,
     pub(crate) end_reason: Option<EndReason>,
@@ -42,43 +42,63 @@ pub(crate) struct Lease {
     pub(crate) max_expires_at: OffsetDateTime,
     pub(crate) recovered_at: Option<OffsetDateTime>,
     pub(crate) ended_at: Option<OffsetDateTime>,
-    #[sqlx(flatten)]
-    pub(crate) sandbox: Address,
+    pub(crate) read_at: OffsetDateTime,
+
+    // The rest is its sandbox's.
+    pub(crate) sandbox_id: ResourceId,
+    pub(crate) handle: String,
+    pub(crate) provider: String,
+    pub(crate) account_id: AccountId,
+    pub(crate) revision_id: RevisionId,
+    pub(crate) pinned_secrets: Vec<i64>,
     pub(crate) template_id: Option<ResourceId>,
     pub(crate) work_dir: String,
     pub(crate) shell: String,
 }
 
-/// The columns of a [`Lease`], from a lease `l` and its sandbox `r`.
-macro_rules! lease_columns {
-    () => {
-        concat!(
-            " l.*, r.source_id AS template_id, r.work_dir, r.shell,
-              (SELECT revision_id FROM environments WHERE id = l.environment_id) AS current_revision_id,",
-            address_columns!()
-        )
-    };
+impl Lease {
+    pub(crate) fn sandbox(&self) -> Locator<'_> {
+        Locator {
+            id: self.sandbox_id,
+            kind: ResourceKind::Sandbox,
+            handle: &self.handle,
+            provider: &self.provider,
+            account_id: self.account_id,
+            revision_id: self.revision_id,
+            pinned_secrets: &self.pinned_secrets,
+        }
+    }
 }
 
-pub(super) use lease_columns;
-
-macro_rules! select_leases {
-    ($($condition:tt)*) => {
-        concat!(
-            "SELECT",
-            lease_columns!(),
-            "FROM leases l JOIN resources r ON r.id = l.sandbox_id WHERE ",
-            $($condition)*
-        )
-    };
+/// A locked lease, with what it takes to decide how it ends.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EndingLease {
+    pub(crate) id: LeaseId,
+    pub(crate) state: LeaseState,
+    pub(crate) has_reuse_key: bool,
+    pub(crate) on_expiry: Option<KeepMode>,
+    pub(crate) sandbox_state: ResourceState,
+    /// How its sandbox was kept before this lease.
+    pub(crate) last_kept_as: Option<KeepMode>,
 }
 
+#[derive(Default)]
 pub(crate) struct LeaseFilter {
     pub(crate) tenant: Option<String>,
     pub(crate) environment: Option<String>,
     pub(crate) holder: Option<String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) include_ended: bool,
+}
+
+/// Locks those of the leases that have not ended, and their sandboxes.
+pub(super) async fn lock(
+    tx: &mut PgConnection,
+    ids: &[LeaseId],
+    tenant: Option<&str>,
+) -> Result<Vec<EndingLease>> {
+    let query = query_file_as!(EndingLease, "queries/leases/lock.sql", ids as _, tenant);
+    Ok(query.fetch_all(tx).await?)
 }
 
 impl Job for LeaseId {
@@ -92,27 +112,62 @@ impl Job for LeaseId {
         *self
     }
 
-    async fn run(connection: &mut PgConnection, ids: &[Self], _: Mode) -> Result<Outcomes<Self>> {
-        let select = sqlx::query_as::<_, Lease>(select_leases!("l.id = ANY($1)")).bind(ids);
-        Ok(select.fetch_all(connection).await?.into_iter().map(|lease| (lease.id, lease)).collect())
+    async fn run(connection: &mut PgConnection, ids: &[Self]) -> Result<Outcomes<Self>> {
+        let query = query_file_as!(Lease, "queries/leases/get.sql", ids as _);
+        Ok(query.fetch_all(connection).await?.into_iter().map(|it| (it.id, it)).collect())
     }
 }
 
-/// Those of a tenant's request ids that have a lease.
-pub(super) async fn used_request_ids(
-    tx: &mut PgConnection,
-    tenant: &str,
-    ids: Vec<&str>,
-) -> Result<Vec<String>> {
-    if ids.is_empty() {
-        return Ok(Vec::new());
+/// A sandbox that is ready for its lease.
+pub(super) struct Activation {
+    claim: Claim,
+    lease_id: Option<LeaseId>,
+    /// Of earlier creates, which the answer to this one does not clear.
+    create_settles_at: Option<OffsetDateTime>,
+    created: Option<Created>,
+}
+
+impl Job for Activation {
+    type Kind = ();
+    type Id = Claim;
+    type Outcome = Lease;
+    const LINGERS: bool = true;
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Claim {
+        self.claim
     }
-    // As `= ANY`, a plan made while the table was small would read all of the tenant's.
-    let select = sqlx::query_scalar(
-        "SELECT wanted FROM unnest($2) wanted
-         WHERE (SELECT true FROM leases WHERE tenant = $1 AND request_id = wanted)",
-    );
-    Ok(select.bind(tenant).bind(ids).fetch_all(tx).await?)
+
+    async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
+        // One job for each sandbox, so that an outcome shows whose claim held.
+        let by_sandbox: HashMap<_, _> = jobs.iter().map(|it| (it.claim.id, it)).collect();
+        let jobs = Vec::from_iter(by_sandbox.values());
+        let created = column(&jobs, |it| it.created.as_ref());
+        let query = query_file_as!(
+            Lease,
+            "queries/leases/activate.sql",
+            &column(&jobs, |it| it.claim.id.0),
+            &column(&jobs, |it| it.claim.token.0),
+            column(&jobs, |it| it.lease_id) as _,
+            column(&jobs, |it| it.create_settles_at) as _,
+            column(&created, |it| it.map(|it| &*it.handle)) as _,
+            column(&created, |it| it.map(|it| &*it.work_dir)) as _,
+            column(&created, |it| it.map(|it| &*it.shell)) as _,
+            column(&created, |it| it.and_then(|it| it.hard_deadline)) as _,
+            column(&created, |it| it.and_then(|it| it.usable_until)) as _,
+        );
+        let leases = query.fetch_all(connection).await?;
+        Ok(leases.into_iter().map(|it| (by_sandbox[&it.sandbox_id].claim, it)).collect())
+    }
+
+    async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
+        let mut tx = connection.begin_with(BEGIN).await?;
+        lock(&mut tx, self.lease_id.as_slice(), None).await?;
+        let outcomes = Self::run(&mut tx, &[self]).await?;
+        tx.commit().await?;
+        Ok(outcomes)
+    }
 }
 
 impl Store {
@@ -121,8 +176,21 @@ impl Store {
     }
 
     pub(crate) async fn lease_for_request(&self, tenant: &str, id: &str) -> Result<Option<Lease>> {
-        let select = sqlx::query_as(select_leases!("l.tenant = $1 AND l.request_id = $2"));
-        promptly(select.bind(tenant).bind(id).fetch_optional(&self.pool)).await
+        let query = query_file_scalar!("queries/leases/find_by_request.sql", tenant, id);
+        match with_timeout(query.fetch_optional(&self.pool)).await? {
+            Some(id) => self.lease(id).await,
+            None => Ok(None),
+        }
+    }
+
+    /// A batch of a holder's unended leases.
+    pub(crate) async fn leases_of_holder(
+        &self,
+        tenant: &str,
+        holder: &str,
+    ) -> Result<Vec<LeaseId>> {
+        let query = query_file_scalar!("queries/leases/find_by_holder.sql", tenant, holder, BATCH);
+        Ok(query.fetch_all(&self.reserve).await?)
     }
 
     pub(crate) async fn list_leases(
@@ -141,73 +209,69 @@ impl Store {
             LeaseFilter { tenant: Some(_), .. } => "tenant",
             _ => "state",
         };
-        let select = sqlx::query_as(select_leases!(
-            "l.id = ANY(ARRAY(",
-            include_str!("list_leases.sql"),
-            ")) ORDER BY l.id DESC"
-        ))
-        .bind(page.after)
-        .bind(page.limit())
-        .bind(filter.include_ended)
-        .bind(filter.tenant)
-        .bind(filter.environment)
-        .bind(filter.holder)
-        .bind(Json(filter.labels))
-        .bind(index);
-        Ok(Listing::new(select.fetch_all(&self.pool).await?, &page, |lease: &Lease| lease.id))
+        let query = query_file_as!(
+            Lease,
+            "queries/leases/list.sql",
+            page.after as _,
+            page.limit(),
+            filter.include_ended,
+            filter.tenant,
+            filter.environment,
+            filter.holder,
+            Json(filter.labels) as _,
+            index,
+        );
+        Ok(page.of(query.fetch_all(&self.pool).await?))
     }
 
-    /// Renews a lease unless it has ended, is at its end of life, or is another tenant's.
-    ///
-    /// Expiry updates the same row, so one of the two wins whole. While a lease is acquiring its
-    /// TTL has not begun to run, and only the TTL's length can change.
+    /// Makes a lease active, now that its sandbox has been created, or else resumed. `None` if the
+    /// claim is stale.
+    pub(crate) async fn activate_lease(
+        &self,
+        row: &Claimed,
+        created: Option<&Created>,
+    ) -> Result<Option<Lease>> {
+        let (claim, created) = (row.claim(), created.cloned());
+        let Claimed { lease_id, create_settles_at, .. } = *row;
+        let activation = Activation { claim, lease_id, create_settles_at, created };
+        self.batchers.activations.write(activation).await
+    }
+
+    /// `None` if the lease has ended, is at its end of life, or is another tenant's.
     pub(crate) async fn renew_lease(
         &self,
         tenant: Option<&str>,
         id: LeaseId,
         ttl: Option<Duration>,
     ) -> Result<Option<Lease>> {
-        let renew = sqlx::query_as(concat!(
-            "WITH l AS (
-                UPDATE leases SET ttl = coalesce($3, ttl), expires_at = CASE state
-                    WHEN 'active' THEN least(now() + coalesce($3, ttl), max_expires_at)
-                    ELSE expires_at
-                END
-                WHERE id = $1 AND tenant = coalesce($2, tenant)
-                    AND ended_at IS NULL AND max_expires_at > now()
-                RETURNING *
-            )
-            SELECT",
-            lease_columns!(),
-            "FROM l JOIN resources r ON r.id = l.sandbox_id"
-        ));
-        Ok(renew.bind(id).bind(tenant).bind(ttl).fetch_optional(&self.reserve).await?)
+        let query = query_file_as!(Lease, "queries/leases/renew.sql", id.0, tenant, ttl);
+        Ok(query.fetch_optional(&self.reserve).await?)
     }
 
-    pub(crate) async fn note_recovery(&self, id: LeaseId) -> Result<Written> {
-        let note = sqlx::query(
-            "WITH l AS (
-                UPDATE leases SET recovered_at = now() WHERE id = $1 AND state <> 'ended' RETURNING *
-            )
-            INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id)
-            SELECT 'sandbox_recovered', 'system', 'recent writes may have been lost',
-                tenant, environment, id, sandbox_id FROM l",
-        );
-        Ok(note.bind(id).execute(&self.pool).await?.into())
+    /// Gives a fresh TTL to a batch of the due leases that an outage touched, and says how many.
+    pub(crate) async fn extend_leases_after_outage(&self) -> Result<u64> {
+        let query = query_file!("queries/leases/extend_after_outage.sql", BATCH);
+        Ok(with_timeout(query.execute(&self.reserve)).await?.rows_affected())
     }
 
-    pub(crate) async fn note_access(
+    pub(crate) async fn set_reuse_key(&self, id: LeaseId, key: &str) -> Result<()> {
+        query_file!("queries/leases/set_reuse_key.sql", id.0, key).execute(&self.reserve).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn record_recovery(&self, id: LeaseId) -> Result<()> {
+        query_file!("queries/leases/record_recovery.sql", id.0).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// It is `Stale` if the lease is not active.
+    pub(crate) async fn record_access(
         &self,
         actor: &str,
         id: LeaseId,
-        ttl: Duration,
+        how: &str,
     ) -> Result<Written> {
-        let note = sqlx::query(
-            "INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id)
-             SELECT 'access_granted', $1, 'by SSH, for ' || $3, tenant, environment, id, sandbox_id
-             FROM leases WHERE id = $2 AND state = 'active'",
-        );
-        let ttl = humantime::format_duration(ttl).to_string();
-        Ok(note.bind(actor).bind(id).bind(ttl).execute(&self.pool).await?.into())
+        let query = query_file!("queries/leases/record_access.sql", id.0, actor, how);
+        Ok(query.execute(&self.pool).await?.into())
     }
 }

@@ -1,32 +1,29 @@
-//! The transactions that add to the ledger: leases, replacements and templates.
+//! The transactions that add to the ledger: leases, replacement sandboxes and templates.
 //!
-//! Each holds its environment, so that no delete or edit can slip between its check and its
-//! commit, and each commits before the provider hears of anything.
+//! Each keeps deletes and edits of its environment out between its check and its commit, and each
+//! commits before the provider hears of anything.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use leasehold_telemetry::TraceParent;
 use sqlx::types::Json;
-use sqlx::{Connection, PgConnection};
+use sqlx::{Connection, PgConnection, query_file, query_file_as, query_file_scalar};
 
-use super::batch::{Job, Mode, Outcomes, column};
-use super::connections::BEGIN;
-use super::environments::{Hold, hold};
-use super::leases::{Lease, lease_columns, used_request_ids};
-use super::quotas::{Quotas, Room, hold_quotas};
-pub(crate) use super::sourcing::Blueprint;
-use super::sourcing::{
-    Kept, SPENT, Tenancy, insert_sandboxes, or_key_busy, take_kept, take_pooled,
-};
-use super::work::{Claim, Work, claim_one};
-use super::{Store, Written, begin, violates};
-use crate::caller::SYSTEM;
-use crate::error::{Error, Result};
+use super::batch::{Job, Outcomes, column};
+use super::claims::{Claimed, claim};
+use super::connections::{BEGIN, begin};
+use super::environments::lock_shared;
+use super::error::violated;
+use super::leases::Lease;
+use super::quotas::{Quotas, lock_quotas};
+use super::resources::send_to_cleanup;
+use super::sourcing::{self, Kept, Recipient, SandboxPlan};
+use super::{Error, Quota, Result, SYSTEM, Store, Written};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
 use crate::states::{KeepMode, Origin};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct NewLease {
     pub(crate) holder: Option<String>,
     pub(crate) labels: BTreeMap<String, String>,
@@ -36,30 +33,42 @@ pub(crate) struct NewLease {
     pub(crate) on_expiry: Option<KeepMode>,
 }
 
-#[derive(Clone)]
+/// A lease that is to be given a sandbox.
+pub(crate) struct Placement {
+    pub(crate) id: LeaseId,
+    pub(crate) actor: String,
+    pub(crate) trace_parent: Option<String>,
+    pub(crate) plan: SandboxPlan,
+    pub(crate) lease: NewLease,
+    pub(crate) ttl: Duration,
+    /// How long an idle sandbox must still be usable.
+    pub(crate) needed: Duration,
+    pub(crate) reuse: fn(&Kept) -> Reuse,
+}
+
+/// What to do with the sandbox that has the lease's reuse key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reuse {
+    Resume,
+    /// Send it to cleanup for this reason, and find another.
+    Replace(&'static str),
+    /// Place nothing.
+    Leave,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) enum Placed {
-    /// Committed. There is work if the sandbox has yet to be created or resumed.
-    Lease(Box<(Lease, Option<Work>)>),
-    /// The sandbox kept under the reuse key is still being stopped.
-    Parking(ResourceId),
+    /// Committed. The sandbox is claimed if it has yet to be created or resumed.
+    Lease(Box<(Lease, Option<Claimed>)>),
+    /// After [`Reuse::Leave`].
+    KeyTaken(Kept),
     /// The environment changed, or the request id is taken. Look again.
     Stale,
 }
 
-/// A lease to be placed.
-pub(super) struct Order {
-    id: LeaseId,
-    actor: String,
-    trace_parent: Option<String>,
-    blueprint: Blueprint,
-    new: NewLease,
-    ttl: Duration,
-    needed: Duration,
-}
-
-/// An order, and the sandbox that has been found for it.
+/// A placement, and the sandbox that has been found for it.
 struct Match<'a> {
-    order: &'a Order,
+    job: &'a Placement,
     sandbox: ResourceId,
     origin: Origin,
 }
@@ -67,33 +76,33 @@ struct Match<'a> {
 #[derive(Default)]
 struct Found<'a> {
     matches: Vec<Match<'a>>,
-    work: Vec<Work>,
-    /// For the orders that have no match.
-    refusal: Option<Error>,
+    claimed: Vec<Claimed>,
+    /// What refuses the placements that have no match.
+    quota: Option<Quota>,
 }
 
-impl Order {
-    fn tenancy(&self) -> Tenancy<'_> {
-        Tenancy {
+impl Placement {
+    fn recipient(&self) -> Recipient<'_> {
+        Recipient {
             actor: &self.actor,
             lease: Some(self.id),
-            reuse_key: self.new.reuse_key.as_deref(),
+            reuse_key: self.lease.reuse_key.as_deref(),
             trace_parent: self.trace_parent.as_deref(),
         }
     }
 }
 
-/// Orders wait for their environment's lock even together, since they all have the same one. An order
-/// with a reuse key runs alone.
-impl Job for Order {
+/// A batch waits for its environment's lock, since all its jobs need the same one. A placement with
+/// a reuse key runs alone.
+impl Job for Placement {
     type Kind = (RevisionId, bool, Duration);
     type Id = LeaseId;
-    /// A refusal is an outcome too, or a tenant at its quota would have every order run again alone.
+    /// A refusal is an outcome too, or a tenant at its quota would have every job run again alone.
     type Outcome = Result<Placed>;
-    const GATHERS: bool = true;
+    const LINGERS: bool = true;
 
     fn kind(&self) -> Self::Kind {
-        let environment = &self.blueprint.environment;
+        let environment = &self.plan.environment;
         (environment.revision.id, environment.tenant_has_quota, self.needed)
     }
 
@@ -101,151 +110,136 @@ impl Job for Order {
         self.id
     }
 
-    async fn run(
-        connection: &mut PgConnection,
-        orders: &[Self],
-        _: Mode,
-    ) -> Result<Outcomes<Self>> {
-        let Self { blueprint, needed, .. } = &orders[0];
-        // An order stays stale unless something else is found for it.
+    async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
+        let Self { plan, needed, .. } = &jobs[0];
+        // A job stays stale unless something else is found for it.
         let mut outcomes: Outcomes<Self> =
-            orders.iter().map(|it| (it.id, Ok(Placed::Stale))).collect();
+            jobs.iter().map(|it| (it.id, Ok(Placed::Stale))).collect();
         let mut tx = connection.begin_with(BEGIN).await?;
-        if hold(&mut tx, &blueprint.environment, Hold::Shared).await? == Written::Stale {
+        if lock_shared(&mut tx, &plan.environment).await? == Written::Stale {
             return Ok(outcomes);
         }
-        let orders = without_repeats(&mut tx, orders).await?;
-        let Some(first) = orders.first() else { return Ok(outcomes) };
-        let quotas = hold_quotas(&mut tx, &blueprint.environment).await?;
+        let jobs = without_repeats(&mut tx, jobs).await?;
+        let Some(&first) = jobs.first() else { return Ok(outcomes) };
+        let quotas = lock_quotas(&mut tx, &plan.environment).await?;
 
-        let kept = take_kept(&mut tx, &blueprint.environment, &first.tenancy(), *needed).await?;
-        let Found { matches, mut work, refusal } = match kept {
-            Kept::Parking(sandbox) => return Ok([(first.id, Ok(Placed::Parking(sandbox)))].into()),
-            Kept::Taken(sandbox) => Found {
-                matches: vec![Match { order: first, sandbox, origin: Origin::Resumed }],
-                ..Found::default()
-            },
-            Kept::Nothing | Kept::Spent => find_sandboxes(&mut tx, &orders, quotas).await?,
+        let key = first.lease.reuse_key.as_deref();
+        let kept = sourcing::lock_kept(&mut tx, &plan.environment, key, *needed).await?;
+        let (mut resumed, mut replace_reason) = (None, None);
+        match kept.map(|kept| ((first.reuse)(&kept), kept)) {
+            Some((Reuse::Leave, kept)) => {
+                return Ok([(first.id, Ok(Placed::KeyTaken(kept)))].into());
+            }
+            Some((Reuse::Resume, kept)) => resumed = Some(kept.id),
+            Some((Reuse::Replace(why), kept)) => {
+                send_to_cleanup(&mut *tx, (kept.id, kept.version), &first.actor, why, None).await?;
+                replace_reason = Some(why);
+            }
+            None => {}
+        }
+        let Found { matches, mut claimed, quota } = match resumed {
+            Some(sandbox) => {
+                sourcing::take_kept(&mut tx, sandbox, first.recipient()).await?;
+                let matches = vec![Match { job: first, sandbox, origin: Origin::Resumed }];
+                Found { matches, ..Found::default() }
+            }
+            None => find_sandboxes(&mut tx, &jobs, quotas).await?,
         };
-        let refused =
-            refusal.iter().flat_map(|it| orders.iter().map(|order| (order.id, Err(it.clone()))));
-        outcomes.extend(refused);
+        if let Some(quota) = quota {
+            outcomes
+                .extend(jobs.iter().map(|it| (it.id, Err(Error::QuotaExceeded(quota.clone())))));
+        }
         if matches.is_empty() {
             return Ok(outcomes);
         }
-        let replace_reason = matches!(kept, Kept::Spent).then_some(SPENT);
-        let leases =
-            insert_leases(&mut tx, &matches, replace_reason, blueprint.acquire_timeout).await;
-        if leases.as_ref().is_err_and(|error| violates(error, "one_lease_for_a_request")) {
-            return Ok(Outcomes::<Self>::new());
-        }
-        let leases = leases.map_err(or_key_busy)?;
-        if let Kept::Taken(sandbox) = kept {
-            work.extend(claim_one(&mut tx, sandbox, blueprint.claim_ttl).await?);
+        let leases = match insert_leases(&mut tx, &matches, replace_reason, plan).await {
+            Err(error) if violated(&error) == Some("one_lease_for_a_request") => {
+                return Ok(Outcomes::<Self>::new());
+            }
+            leases => leases?,
+        };
+        if let Some(sandbox) = resumed {
+            claimed.extend(claim(&mut tx, sandbox, plan.claim_ttl).await?);
         }
         tx.commit().await?;
 
-        let mut work: HashMap<_, _> = work.into_iter().map(|it| (it.claim.id, it)).collect();
-        let placed = leases.into_iter().map(|lease| {
-            let work = work.remove(&lease.sandbox.id);
-            (lease.id, Ok(Placed::Lease(Box::new((lease, work)))))
-        });
-        outcomes.extend(placed);
+        let mut claimed: HashMap<_, _> = claimed.into_iter().map(|it| (it.id, it)).collect();
+        for lease in leases {
+            let row = claimed.remove(&lease.sandbox_id);
+            outcomes.insert(lease.id, Ok(Placed::Lease(Box::new((lease, row)))));
+        }
         Ok(outcomes)
     }
 }
 
-/// The orders whose request ids are unused.
-async fn without_repeats<'a>(tx: &mut PgConnection, orders: &'a [Order]) -> Result<Vec<&'a Order>> {
-    let tenant = &orders[0].blueprint.environment.revision.tenant;
-    let ids = orders.iter().filter_map(|it| it.new.request_id.as_deref()).collect();
-    let used = used_request_ids(tx, tenant, ids).await?;
-    let is_new = |it: &&Order| it.new.request_id.as_ref().is_none_or(|id| !used.contains(id));
-    Ok(orders.iter().filter(is_new).collect())
+/// The placements whose request ids are unused.
+async fn without_repeats<'a>(
+    tx: &mut PgConnection,
+    jobs: &'a [Placement],
+) -> Result<Vec<&'a Placement>> {
+    let tenant = &jobs[0].plan.environment.revision.tenant;
+    let mut ids: Vec<_> = jobs.iter().filter_map(|it| it.lease.request_id.clone()).collect();
+    if !ids.is_empty() {
+        let used = query_file_scalar!("queries/placement/used_request_ids.sql", tenant, &ids);
+        ids = used.fetch_all(tx).await?;
+    }
+    let is_new = |it: &&Placement| it.lease.request_id.as_ref().is_none_or(|id| !ids.contains(id));
+    Ok(jobs.iter().filter(is_new).collect())
 }
 
 /// From the pool, and then new rows.
 async fn find_sandboxes<'a>(
     tx: &mut PgConnection,
-    orders: &[&'a Order],
+    jobs: &[&'a Placement],
     quotas: Quotas,
 ) -> Result<Found<'a>> {
-    let Order { blueprint, needed, .. } = orders[0];
-    let mut tenancies = column(orders, |it| it.tenancy());
-    let pooled = take_pooled(tx, blueprint, &tenancies, *needed).await?;
-    tenancies.retain(|it| it.lease.is_some_and(|lease| !pooled.contains_key(&lease)));
-    let room =
-        if tenancies.is_empty() { None } else { quotas.room(tx, &blueprint.environment).await? };
-    tenancies.truncate(room.as_ref().map_or(usize::MAX, |it| it.left));
-    let work = insert_sandboxes(tx, blueprint, &tenancies).await?;
-    let created: HashMap<_, _> = work.iter().map(|it| (it.lease_id, it.claim.id)).collect();
-    let matches = orders.iter().filter_map(|order| match pooled.get(&order.id) {
-        Some(&sandbox) => Some(Match { order, sandbox, origin: Origin::Pool }),
-        None => {
-            Some(Match { order, sandbox: *created.get(&Some(order.id))?, origin: Origin::Created })
-        }
+    let Placement { plan, needed, .. } = jobs[0];
+    let mut recipients = column(jobs, |it| it.recipient());
+    let pooled = sourcing::take_pooled(tx, plan, &recipients, *needed).await?;
+    recipients.retain(|it| it.lease.is_some_and(|lease| !pooled.contains_key(&lease)));
+    let quota =
+        if recipients.is_empty() { None } else { quotas.tightest(tx, &plan.environment).await? };
+    recipients.truncate(quota.as_ref().map_or(usize::MAX, Quota::room));
+    let claimed = sourcing::insert_sandboxes(tx, plan, &recipients).await?;
+    let created: HashMap<_, _> = claimed.iter().map(|it| (it.lease_id, it.id)).collect();
+    let matches = jobs.iter().filter_map(|job| match pooled.get(&job.id) {
+        Some(&sandbox) => Some(Match { job, sandbox, origin: Origin::Pool }),
+        None => Some(Match { job, sandbox: *created.get(&Some(job.id))?, origin: Origin::Created }),
     });
-    Ok(Found { matches: matches.collect(), work, refusal: room.map(|it| it.refusal) })
+    Ok(Found { matches: matches.collect(), claimed, quota })
 }
 
-/// A lease from the pool is active at once. One that resumes a sandbox keeps it again if it lapses.
 async fn insert_leases(
     tx: &mut PgConnection,
     matches: &[Match<'_>],
     replace_reason: Option<&str>,
-    acquire_timeout: Duration,
+    plan: &SandboxPlan,
 ) -> sqlx::Result<Vec<Lease>> {
-    let new = column(matches, |it| &it.order.new);
-    sqlx::query_as(concat!(
-        "WITH l AS (
-            INSERT INTO leases (id, sandbox_id, holder, labels, request_id, request_sha256, on_expiry, ttl,
-                origin, replace_reason, tenant, environment_id, environment, reuse_key, actor, state,
-                expires_at, max_expires_at)
-            SELECT new.id, r.id, holder, labels, request_id, request_sha256,
-                coalesce(on_expiry, keep_mode), ttl, CASE WHEN $10 IS NULL THEN origin ELSE 'replaced' END, $10,
-                tenant, environment_id, environment, reuse_key, actor,
-                CASE origin WHEN 'pool' THEN 'active' ELSE 'acquiring' END::lease_state,
-                least(now() + CASE origin WHEN 'pool' THEN ttl ELSE $11 END, usable_until), usable_until
-            FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9) AS new (id, sandbox_id, holder, labels,
-                    request_id, request_sha256, on_expiry, ttl, origin)
-                JOIN resources r ON r.id = new.sandbox_id
-            RETURNING *
-        )
-        SELECT",
-        lease_columns!(),
-        "FROM l JOIN resources r ON r.id = l.sandbox_id"
-    ))
-    .bind(column(matches, |it| it.order.id))
-    .bind(column(matches, |it| it.sandbox))
-    .bind(column(&new, |it| it.holder.as_deref()))
-    .bind(column(&new, |it| Json(&it.labels)))
-    .bind(column(&new, |it| it.request_id.as_deref()))
-    .bind(column(&new, |it| it.request_id.as_ref().map(|_| &it.request_sha256[..])))
-    .bind(column(&new, |it| it.on_expiry))
-    .bind(column(matches, |it| it.order.ttl))
-    .bind(column(matches, |it| it.origin))
-    .bind(replace_reason)
-    .bind(acquire_timeout)
-    .fetch_all(tx)
-    .await
+    let new = column(matches, |it| &it.job.lease);
+    let query = query_file_as!(
+        Lease,
+        "queries/placement/insert_leases.sql",
+        &column(matches, |it| it.job.id.0),
+        &column(matches, |it| it.sandbox.0),
+        column(&new, |it| it.holder.as_deref()) as _,
+        column(&new, |it| Json(&it.labels)) as _,
+        column(&new, |it| it.request_id.as_deref()) as _,
+        column(&new, |it| it.request_id.as_ref().map(|_| &it.request_sha256[..])) as _,
+        column(&new, |it| it.on_expiry) as _,
+        column(matches, |it| it.job.ttl) as _,
+        column(matches, |it| it.origin) as _,
+        replace_reason,
+        plan.acquire_timeout,
+    );
+    query.fetch_all(tx).await
 }
 
 impl Store {
-    /// Gives a new lease the kept sandbox, else one from the pool, else a new row. A waiting
-    /// sandbox must be usable for `needed` from now.
-    pub(crate) async fn place_lease(
-        &self,
-        actor: &str,
-        blueprint: Blueprint,
-        new: &NewLease,
-        ttl: Duration,
-        needed: Duration,
-    ) -> Result<Placed> {
-        let (id, actor, trace_parent) = (LeaseId::generate(), actor.to_owned(), trace_parent());
-        let order = Order { id, actor, trace_parent, blueprint, new: new.clone(), ttl, needed };
-        let placed = match new.reuse_key {
-            Some(_) => self.batchers.placements.alone(order).await,
-            None => self.batchers.placements.write(order).await,
+    /// Gives a new lease the kept sandbox, else one from the pool, else a new row.
+    pub(crate) async fn place_lease(&self, placement: Placement) -> Result<Placed> {
+        let placed = match placement.lease.reuse_key {
+            Some(_) => self.batchers.placements.alone(placement).await,
+            None => self.batchers.placements.write(placement).await,
         };
         placed?.unwrap_or(Ok(Placed::Stale))
     }
@@ -253,94 +247,67 @@ impl Store {
     /// Sends the kept sandbox of an acquiring lease to cleanup, and gives the lease a new row.
     pub(crate) async fn replace_sandbox(
         &self,
-        blueprint: &Blueprint,
+        plan: &SandboxPlan,
         lease: LeaseId,
-        dead: Claim,
+        dead: &Claimed,
         reason: &str,
-    ) -> Result<Option<Work>> {
+    ) -> Result<Option<Claimed>> {
         let mut tx = begin(&self.pool).await?;
-        if hold(&mut tx, &blueprint.environment, Hold::Shared).await? == Written::Stale {
-            return Err(Error::conflict("the environment"));
+        if lock_shared(&mut tx, &plan.environment).await? == Written::Stale {
+            return Err(Error::Conflict("the environment"));
         }
-        let quotas = hold_quotas(&mut tx, &blueprint.environment).await?;
-        let retired: Option<Option<String>> = sqlx::query_scalar(concat!(
-            "WITH lease AS (SELECT FROM leases WHERE id = $3 AND state = 'acquiring' FOR UPDATE)
-             UPDATE resources SET ",
-            owe_teardown!("'it was replaced: ' || $2"),
-            "WHERE id = $4 AND claim = $5 AND EXISTS (SELECT FROM lease) RETURNING reuse_key"
-        ))
-        .bind(SYSTEM)
-        .bind(reason)
-        .bind(lease)
-        .bind(dead.id)
-        .bind(dead.token)
-        .fetch_optional(&mut *tx)
-        .await?;
-        let Some(reuse_key) = retired else { return Ok(None) };
-        if let Some(Room { left: 0, refusal }) =
-            quotas.room(&mut tx, &blueprint.environment).await?
-        {
-            return Err(refusal);
+        let quotas = lock_quotas(&mut tx, &plan.environment).await?;
+        let query = query_file_scalar!(
+            "queries/placement/send_replaced_to_cleanup.sql",
+            dead.id.0,
+            dead.token.0,
+            lease.0,
+            reason,
+        );
+        let Some(reuse_key) = query.fetch_optional(&mut *tx).await? else { return Ok(None) };
+        let quota = quotas.tightest(&mut tx, &plan.environment).await?;
+        if let Some(full) = quota.filter(|it| it.room() == 0) {
+            return Err(Error::QuotaExceeded(full));
         }
 
-        let (reuse_key, trace_parent) = (reuse_key.as_deref(), trace_parent());
-        let tenancy = Tenancy {
-            actor: SYSTEM,
-            lease: Some(lease),
-            reuse_key,
-            trace_parent: trace_parent.as_deref(),
-        };
-        let work = insert_sandboxes(&mut tx, blueprint, &[tenancy]).await?.pop();
-        sqlx::query(
-            "UPDATE leases SET sandbox_id = $2, origin = 'replaced', replace_reason = $3,
-                max_expires_at = (SELECT usable_until FROM resources WHERE id = $2)
-             WHERE id = $1",
-        )
-        .bind(lease)
-        .bind(work.as_ref().map(|it| it.claim.id))
-        .bind(reason)
-        .execute(&mut *tx)
-        .await?;
+        let trace_parent = trace_parent();
+        let (reuse_key, trace_parent) = (reuse_key.as_deref(), trace_parent.as_deref());
+        let recipient = Recipient { actor: SYSTEM, lease: Some(lease), reuse_key, trace_parent };
+        let row = sourcing::insert_sandboxes(&mut tx, plan, &[recipient]).await?.pop();
+        let id = row.as_ref().map(|it| it.id.0);
+        let query = query_file!("queries/placement/replace_sandbox.sql", lease.0, id, reason);
+        query.execute(&mut *tx).await?;
         tx.commit().await?;
-        Ok(work)
+        Ok(row)
     }
 
-    /// Records a capture of an active lease's sandbox. `None` if the lease is not active.
+    /// Adds a template of an active lease's sandbox, claimed. `None` if the lease is not active.
     pub(crate) async fn place_template(
         &self,
         actor: &str,
-        of: &Lease,
+        lease: LeaseId,
         label: &str,
         timeout: Duration,
         claim_ttl: Duration,
-    ) -> Result<Option<Work>> {
-        let mut tx = begin(&self.pool).await?;
-        // A delete revokes the lease before it looks for templates, so holding the lease is enough.
-        let id = ResourceId::generate();
-        sqlx::query(
-            "INSERT INTO resources (id, kind, tenant, environment_id, environment, provider,
-                account_id, revision_id, pinned_secrets, state, actor, reason, due_at, expires_at,
-                source_id, label, trace_parent)
-             SELECT $1, 'template', tenant, environment_id, environment, provider, account_id,
-                revision_id, pinned_secrets, 'creating', $2, 'a capture was asked for', now(),
-                now() + $3, id, $4, $6
-             FROM resources
-             WHERE id = (SELECT sandbox_id FROM leases WHERE id = $5 AND state = 'active' FOR SHARE)",
-        )
-        .bind(id)
-        .bind(actor)
-        .bind(timeout)
-        .bind(label)
-        .bind(of.id)
-        .bind(trace_parent())
-        .execute(&mut *tx)
-        .await?;
-        let work = claim_one(&mut tx, id, claim_ttl).await?;
+    ) -> Result<Option<Claimed>> {
+        let (mut tx, id) = (begin(&self.pool).await?, ResourceId::generate());
+        let query = query_file!(
+            "queries/placement/insert_template.sql",
+            id.0,
+            actor,
+            lease.0,
+            label,
+            timeout,
+            trace_parent(),
+        );
+        query.execute(&mut *tx).await?;
+        let row = claim(&mut tx, id, claim_ttl).await?;
         tx.commit().await?;
-        Ok(work)
+        Ok(row)
     }
 }
 
-fn trace_parent() -> Option<String> {
+/// The current span, in the form in which the ledger keeps it.
+pub(crate) fn trace_parent() -> Option<String> {
     TraceParent::current().map(|it| it.to_string())
 }

@@ -1,51 +1,44 @@
 //! The registry of providers.
 
-use sqlx::Postgres;
-use sqlx::postgres::PgArguments;
-use sqlx::query::QueryAs;
+use sqlx::{query_file, query_file_as};
 use time::OffsetDateTime;
 
+use super::connections::{begin, with_timeout};
+use super::dependents::{Dependency, ensure_unused};
+use super::error::violated;
 use super::events::NewEvent;
-use super::needs::{Needed, first_need};
-use super::paging::{Listing, Page, Select, SortBy};
-use super::{Store, begin, promptly, violates};
-use crate::error::{Error, Reason, Result};
-
-#[derive(Clone, sqlx::FromRow)]
-pub(crate) struct Provider {
-    pub(crate) name: String,
-    #[sqlx(flatten)]
-    pub(crate) reach: Reach,
-    pub(crate) created_at: OffsetDateTime,
-    pub(crate) updated_at: OffsetDateTime,
-}
+use super::paging::{Listing, Page};
+use super::{Error, Result, Store};
 
 /// Where a provider's workers are, and the credentials for them.
-#[derive(Clone, Default, sqlx::FromRow)]
-pub(crate) struct Reach {
+#[derive(Clone)]
+pub(crate) struct Provider {
+    pub(crate) name: String,
     pub(crate) endpoints: Vec<String>,
     pub(crate) sealed_token: Option<Vec<u8>>,
     pub(crate) ca_cert: Option<String>,
     pub(crate) client_cert: Option<String>,
     pub(crate) sealed_client_key: Option<Vec<u8>>,
     pub(crate) allow_plaintext: bool,
+    /// The database sets these two.
+    pub(crate) created_at: OffsetDateTime,
+    pub(crate) updated_at: OffsetDateTime,
 }
 
-impl Reach {
-    /// `$1` is the provider's name, and the rest are the fields in order.
-    fn write<'a>(
-        &'a self,
-        sql: &'static str,
-        name: &'a str,
-    ) -> QueryAs<'a, Postgres, Provider, PgArguments> {
-        sqlx::query_as(sql)
-            .bind(name)
-            .bind(&self.endpoints)
-            .bind(&self.sealed_token)
-            .bind(&self.ca_cert)
-            .bind(&self.client_cert)
-            .bind(&self.sealed_client_key)
-            .bind(self.allow_plaintext)
+impl Provider {
+    /// One with no endpoint and no credentials.
+    pub(crate) fn named(name: String) -> Self {
+        Self {
+            name,
+            endpoints: Vec::new(),
+            sealed_token: None,
+            ca_cert: None,
+            client_cert: None,
+            sealed_client_key: None,
+            allow_plaintext: false,
+            created_at: OffsetDateTime::UNIX_EPOCH,
+            updated_at: OffsetDateTime::UNIX_EPOCH,
+        }
     }
 }
 
@@ -55,71 +48,79 @@ fn event<'a>(kind: &'static str, actor: &'a str, provider: &'a str) -> NewEvent<
 
 impl Store {
     pub(crate) async fn provider(&self, name: &str) -> Result<Option<Provider>> {
-        let select = sqlx::query_as("SELECT * FROM providers WHERE name = $1");
-        promptly(select.bind(name).fetch_optional(&self.reserve)).await
+        let query = query_file_as!(Provider, "queries/providers/get.sql", name);
+        with_timeout(query.fetch_optional(&self.reserve)).await
     }
 
     pub(crate) async fn list_providers(&self, page: Page<String>) -> Result<Listing<Provider>> {
-        Select::new("SELECT * FROM providers WHERE true")
-            .page(&self.pool, SortBy::Ascending("name"), page, |it: &Provider| it.name.clone())
-            .await
+        let query =
+            query_file_as!(Provider, "queries/providers/list.sql", page.after, page.limit());
+        Ok(page.of(query.fetch_all(&self.pool).await?))
     }
 
-    pub(crate) async fn insert_provider(
-        &self,
-        actor: &str,
-        name: &str,
-        reach: &Reach,
-    ) -> Result<Provider> {
+    pub(crate) async fn insert_provider(&self, actor: &str, new: Provider) -> Result<Provider> {
         let mut tx = begin(&self.pool).await?;
-        let insert = "INSERT INTO providers (name, endpoints, sealed_token, ca_cert, client_cert,
-                          sealed_client_key, allow_plaintext)
-                      VALUES ($1, $2, $3, $4, $5, $6, $7) RETURNING *";
-        let inserted = reach.write(insert, name).fetch_one(&mut *tx).await;
-        if inserted.as_ref().is_err_and(|error| violates(error, "providers_pkey")) {
-            let message = format!("the provider {name} exists; update it, or choose another name");
-            return Err(Error::new(Reason::AlreadyExists, message));
-        }
-        let provider = inserted?;
-        event("provider_created", actor, name).record(&mut *tx).await?;
+        let query = query_file_as!(
+            Provider,
+            "queries/providers/insert.sql",
+            new.name,
+            &new.endpoints,
+            new.sealed_token,
+            new.ca_cert,
+            new.client_cert,
+            new.sealed_client_key,
+            new.allow_plaintext,
+        );
+        let provider = match query.fetch_one(&mut *tx).await {
+            Err(error) if violated(&error) == Some("providers_pkey") => {
+                return Err(Error::AlreadyExists("provider", new.name));
+            }
+            provider => provider?,
+        };
+        event("provider_created", actor, &new.name).record(&mut tx).await?;
         tx.commit().await?;
         Ok(provider)
     }
 
-    pub(crate) async fn update_provider(
+    /// Replaces a provider by what `edit` makes of it, unless that refuses.
+    pub(crate) async fn update_provider<E>(
         &self,
         actor: &str,
         name: &str,
-        edit: impl FnOnce(Reach) -> Result<Reach>,
-    ) -> Result<Provider> {
+        edit: impl FnOnce(Provider) -> Result<Provider, E>,
+    ) -> Result<Result<Provider, E>> {
         let mut tx = begin(&self.pool).await?;
-        let select = sqlx::query_as("SELECT * FROM providers WHERE name = $1 FOR NO KEY UPDATE");
-        let reach = select.bind(name).fetch_optional(&mut *tx).await?;
-        let reach = edit(reach.ok_or_else(|| Error::not_found("provider", name))?)?;
-        let update = "UPDATE providers SET endpoints = $2, sealed_token = $3, ca_cert = $4,
-                          client_cert = $5, sealed_client_key = $6, allow_plaintext = $7, updated_at = now()
-                      WHERE name = $1 RETURNING *";
-        let provider = reach.write(update, name).fetch_one(&mut *tx).await?;
-        event("provider_updated", actor, name).record(&mut *tx).await?;
+        let lock = query_file_as!(Provider, "queries/providers/lock.sql", name);
+        let old = lock.fetch_optional(&mut *tx).await?;
+        let new = match edit(old.ok_or_else(|| Error::NotFound("provider", name.into()))?) {
+            Ok(new) => new,
+            refusal => return Ok(refusal),
+        };
+        let query = query_file_as!(
+            Provider,
+            "queries/providers/update.sql",
+            name,
+            &new.endpoints,
+            new.sealed_token,
+            new.ca_cert,
+            new.client_cert,
+            new.sealed_client_key,
+            new.allow_plaintext,
+        );
+        let provider = query.fetch_one(&mut *tx).await?;
+        event("provider_updated", actor, name).record(&mut tx).await?;
         tx.commit().await?;
-        Ok(provider)
+        Ok(Ok(provider))
     }
 
     pub(crate) async fn delete_provider(&self, actor: &str, name: &str) -> Result<()> {
         let mut tx = begin(&self.pool).await?;
-        // Deleting first waits for those who are about to use it, so the check below sees them.
-        let delete = sqlx::query("DELETE FROM providers WHERE name = $1").bind(name);
+        let delete = query_file!("queries/providers/delete.sql", name);
         if delete.execute(&mut *tx).await?.rows_affected() == 0 {
-            return Err(Error::not_found("provider", name));
+            return Err(Error::NotFound("provider", name.into()));
         }
-        let need = first_need(&mut tx, Needed::Provider(name)).await?;
-        if let Some(need) = need {
-            return Err(Error::new(
-                Reason::InUse,
-                format!("the provider {name} is needed by {need}"),
-            ));
-        }
-        event("provider_deleted", actor, name).record(&mut *tx).await?;
+        ensure_unused(&mut tx, Dependency::Provider(name)).await?;
+        event("provider_deleted", actor, name).record(&mut tx).await?;
         Ok(tx.commit().await?)
     }
 }

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use leasehold_proto::provider::v1::ErrorReason;
 use secrecy::ExposeSecret;
 
-use super::{Fault, Workers};
+use super::{CallError, Workers};
 use crate::error::{Error, Result};
+use crate::keyring::Owner;
 use crate::store::environments::Revision;
-use crate::store::secrets::{SecretVersion, secret_owner};
+use crate::store::secrets::SecretVersion;
 
 /// Values, by the names under which they are passed on.
 pub(crate) type Secrets = BTreeMap<String, String>;
@@ -16,13 +17,14 @@ pub(crate) type Secrets = BTreeMap<String, String>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     /// The call brings the resource into being.
-    Make,
-    Reach,
+    Create,
+    /// The resource may already exist.
+    Use,
 }
 
 pub(super) struct Candidate {
     pub(super) secrets: Secrets,
-    /// Whether "not found" means anything when said to these credentials.
+    /// Whether a "not found" in answer to these credentials is evidence.
     pub(super) proves_absence: bool,
 }
 
@@ -36,25 +38,25 @@ impl Workers {
         revision: &Revision,
         pinned: &[i64],
         purpose: Purpose,
-    ) -> Result<Vec<Candidate>, Fault> {
+    ) -> Result<Vec<Candidate>, CallError> {
         let (tenant, references) = (&revision.tenant, &revision.spec.secrets);
-        let pins = [pinned, &revision.findings.pinned_secrets];
+        let pins = [pinned, &revision.validation.pinned_secrets];
         let versions = self.versions(tenant, references, &pins.concat()).await?;
         let open = |is_chosen: &dyn Fn(&SecretVersion) -> bool| {
             let opened = self.open(tenant, references, &versions, is_chosen).map(Result::ok);
             opened.map_err(|error| {
-                Fault::new(ErrorReason::Credentials, &revision.spec.provider, error.message)
+                CallError::new(ErrorReason::Credentials, &revision.spec.provider, error.message)
             })
         };
         let newest = open(&|it| it.is_newest)?;
         let of_row = open(&|it| pins[0].contains(&it.id))?;
         let of_revision = open(&|it| pins[1].contains(&it.id))?;
 
-        let knows_account = revision.findings.account.is_some();
+        let knows_account = revision.validation.account.is_some();
         let order = match purpose {
             _ if knows_account => [newest, of_row.clone(), of_revision],
-            Purpose::Reach => [newest, of_row.clone(), None],
-            Purpose::Make => [of_row.clone(), None, None],
+            Purpose::Use => [newest, of_row.clone(), None],
+            Purpose::Create => [of_row.clone(), None, None],
         };
         let mut candidates: Vec<Candidate> = Vec::new();
         for secrets in order.into_iter().flatten() {
@@ -87,8 +89,8 @@ impl Workers {
         if references.is_empty() {
             return Ok(Vec::new());
         }
-        let names: Vec<_> = references.values().map(String::as_str).collect();
-        self.store.secret_versions(tenant, &names, pinned).await
+        let names: Vec<_> = references.values().cloned().collect();
+        Ok(self.store.secret_versions(tenant, &names, pinned).await?)
     }
 
     /// Decrypts the chosen version of each secret, or else names one that has no such version.
@@ -104,7 +106,7 @@ impl Workers {
             let Some(version) = versions.iter().find(|it| it.name == *name && is_chosen(it)) else {
                 return Ok(Err(name));
             };
-            let value = self.keyring.open(&secret_owner(tenant, name), &version.sealed)?;
+            let value = self.keyring.open(Owner::Secret { tenant, name }, &version.sealed)?;
             secrets.insert(key.clone(), value.expose_secret().to_owned());
         }
         Ok(Ok(secrets))

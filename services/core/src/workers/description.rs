@@ -8,11 +8,12 @@ use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason};
 use leasehold_transport::json;
 use prost::Message;
 
-use super::fault::scrub;
-use super::{Fault, Workers};
+use super::error::scrub;
+use super::{CallError, Workers};
+use crate::cache;
 use crate::error::{Error, Reason, Result};
-use crate::ids::ResourceId;
-use crate::store::environments::{Findings, Spec};
+use crate::ids::{ResourceId, RevisionId};
+use crate::store::environments::{Spec, Validation};
 
 const DEFAULT_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_ACCOUNT_LEN: usize = 512;
@@ -34,9 +35,9 @@ pub(crate) struct Description {
 
 impl Description {
     /// The same, less what a config cannot do.
-    pub(crate) fn narrowed(&self, findings: &Findings) -> Self {
+    pub(crate) fn narrowed(&self, validation: &Validation) -> Self {
         let is_withheld = |it: &Capability| {
-            findings.withheld_capabilities.iter().any(|name| name == it.short_name())
+            validation.withheld_capabilities.iter().any(|name| name == it.short_name())
         };
         Self {
             capabilities: self.capabilities.iter().copied().filter(|it| !is_withheld(it)).collect(),
@@ -73,14 +74,20 @@ impl Description {
 
 impl Workers {
     /// Fails if no worker is ready, even when the answer is known.
-    pub(crate) async fn describe(&self, provider: &str) -> Result<Arc<Description>, Fault> {
+    pub(crate) async fn describe(&self, provider: &str) -> Result<Arc<Description>, CallError> {
         let endpoint = self.endpoint(provider).await?;
         let (timeout, default_window) = (self.settings.call_timeout, self.settings.settle_window);
-        let ask = || async move {
+        let ask = async move {
             let provider = endpoint.provider.clone();
-            let answer = endpoint.client(timeout).describe(pb::DescribeRequest {}).await;
-            let answer =
-                answer.map_err(|status| Fault::from_status(&provider, &status, &[]))?.into_inner();
+            let silent = |_| {
+                CallError::new(ErrorReason::Transient, &provider, "it does not describe itself")
+            };
+            let mut client = endpoint.client(timeout);
+            let answer = tokio::time::timeout(timeout, client.describe(pb::DescribeRequest {}));
+            let answer = answer.await.map_err(silent)?;
+            let answer = answer
+                .map_err(|status| CallError::from_status(&provider, &status, &[]))?
+                .into_inner();
             Ok(Arc::new(Description {
                 worker: scrub(format!("{} {}", answer.name, answer.version).trim(), &[]),
                 capabilities: answer.capabilities().collect::<BTreeSet<_>>().into_iter().collect(),
@@ -90,26 +97,20 @@ impl Workers {
                 provider,
             }))
         };
-        let silent = Fault::new(ErrorReason::Transient, provider, "it does not describe itself");
-        let ask = || {
-            futures::FutureExt::map(tokio::time::timeout(timeout, ask()), |it| {
-                it.unwrap_or(Err(silent))
-            })
-        };
-        self.descriptions.get(provider.to_owned(), ask).await
+        cache::get_or_load(&self.descriptions, self.endpoints.key(provider), || ask).await
     }
 
-    /// What the provider can do for the resources of one revision.
+    /// What the provider can do for the resources of a revision.
     pub(crate) async fn describe_for(
         &self,
-        address: &crate::store::ledger::Address,
-    ) -> Result<Description, Fault> {
-        let revision = self.revision(address.revision_id).await?;
-        Ok(self.describe(&address.provider).await?.narrowed(&revision.findings))
+        revision: RevisionId,
+    ) -> Result<Description, CallError> {
+        let revision = self.revision(revision).await?;
+        Ok(self.describe(&revision.spec.provider).await?.narrowed(&revision.validation))
     }
 
     /// Has the worker check a spec with the newest secrets, and normalize its config.
-    pub(crate) async fn validate(&self, tenant: &str, spec: &mut Spec) -> Result<Findings> {
+    pub(crate) async fn validate(&self, tenant: &str, spec: &mut Spec) -> Result<Validation> {
         let endpoint = self.endpoint(&spec.provider).await?;
         let (secrets, pinned_secrets) = self.newest_secrets(tenant, &spec.secrets).await?;
         let values: Vec<_> = secrets.values().cloned().collect();
@@ -139,7 +140,7 @@ impl Workers {
             || stored.contains('\0')
             || stored.contains("\\u0000")
         {
-            return Err(Fault::nonsense(
+            return Err(CallError::invalid_response(
                 &spec.provider,
                 "an account or config that cannot be stored",
             )
@@ -147,10 +148,14 @@ impl Workers {
         }
         // Short values are bound to turn up by chance.
         if values.iter().filter(|value| value.len() >= 16).any(is_new_secret) {
-            return Err(Fault::nonsense(&spec.provider, "a secret in the account or config").into());
+            return Err(CallError::invalid_response(
+                &spec.provider,
+                "a secret in the account or config",
+            )
+            .into());
         }
         spec.config = config;
-        Ok(Findings {
+        Ok(Validation {
             account: Some(answer.account).filter(|account| !account.is_empty()),
             pinned_secrets,
             withheld_capabilities: withheld,
@@ -162,11 +167,11 @@ impl Workers {
 
     /// Destroys a sandbox that never existed, to learn before anything is made that it can be
     /// torn down.
-    pub(crate) async fn rehearse_destroy(
+    pub(crate) async fn check_destroy(
         &self,
         tenant: &str,
         spec: &Spec,
-        findings: &Findings,
+        validation: &Validation,
     ) -> Result<()> {
         let endpoint = self.endpoint(&spec.provider).await?;
         let (secrets, _) = self.newest_secrets(tenant, &spec.secrets).await?;
@@ -176,7 +181,7 @@ impl Workers {
                 deployment_id: self.store.identity().deployment_id.to_string(),
                 config: Some(json::to_struct(spec.config.clone())),
                 secrets,
-                account: findings.account.clone().unwrap_or_default(),
+                account: validation.account.clone().unwrap_or_default(),
             }),
             sandbox: Some(pb::Ref {
                 id: ResourceId::generate().to_string(),
@@ -186,8 +191,8 @@ impl Workers {
         let timeout = self.settings.call_timeout;
         let mut client = endpoint.client(timeout);
         match self.answer(&endpoint, timeout, &values, client.destroy(request)).await {
-            Err(fault) if fault.reason() != Some(ErrorReason::NotFound) => {
-                Err(fault.of_teardown(&spec.provider))
+            Err(error) if error.reason() != Some(ErrorReason::NotFound) => {
+                Err(error.into_destroy_error(&spec.provider))
             }
             _ => Ok(()),
         }

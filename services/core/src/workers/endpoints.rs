@@ -1,7 +1,9 @@
 //! Finds a worker of a provider that is ready, and keeps the connection to it.
 
+use std::future::ready;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use leasehold_proto::provider::v1::ErrorReason;
@@ -21,12 +23,12 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 use super::connection::{self, Connection};
-use super::{Fault, Workers, fault};
-use crate::cache::{Cache, if_ok};
+use super::{CallError, Workers, error};
+use crate::cache::{self, Cache};
 use crate::error::{Error, Result};
-use crate::keyring::Keyring;
-use crate::store::providers::{Provider, Reach};
-use crate::store::secrets::{client_key_owner, token_owner};
+use crate::keyring::{Keyring, Owner};
+use crate::refusals::ensure_confirmed;
+use crate::store::providers::Provider;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const READY_FOR: Duration = Duration::from_millis(500);
@@ -34,22 +36,53 @@ const UNREADY_FOR: Duration = Duration::from_millis(100);
 
 pub(crate) type Client = WorkerServiceClient<InterceptedService<Connection, Headers>>;
 
-/// What a replica remembers of the ways to its workers.
+/// A provider's name, and how many changes to providers came before. With the count in the key, a
+/// read that began before a change cannot answer a call that comes after it.
+pub(super) type ProviderKey = (String, u64);
+
+/// The outcome of a health check.
+type Health = Result<(), String>;
+
+/// What a replica remembers of its workers.
 pub(super) struct Endpoints {
-    providers: Cache<String, Result<Option<Arc<Provider>>>>,
+    changes: AtomicU64,
+    providers: Cache<ProviderKey, Option<Arc<Provider>>>,
     /// Kept apart from `connected`, since setting up TLS costs more than a connection does.
-    dialers: Cache<Route, Result<Arc<Dialer>>>,
-    connected: Cache<Route, Result<Endpoint>>,
-    probes: Cache<Route, Result<(), String>>,
+    dialers: Cache<Route, Arc<Dialer>>,
+    connected: Cache<Route, Endpoint>,
+    health: Cache<Route, Health>,
+}
+
+struct HealthExpiry;
+
+impl moka::Expiry<Route, Health> for HealthExpiry {
+    fn expire_after_create(&self, _: &Route, health: &Health, _: Instant) -> Option<Duration> {
+        Some(if health.is_ok() { READY_FOR } else { UNREADY_FOR })
+    }
+
+    /// An entry that has expired but is not yet evicted is updated, not created.
+    fn expire_after_update(
+        &self,
+        route: &Route,
+        health: &Health,
+        now: Instant,
+        _: Option<Duration>,
+    ) -> Option<Duration> {
+        self.expire_after_create(route, health, now)
+    }
 }
 
 impl Default for Endpoints {
     fn default() -> Self {
         Self {
-            providers: Cache::new(if_ok::<_, _, 1_000>),
-            dialers: Cache::new(if_ok::<_, _, 3_600_000>),
-            connected: Cache::new(if_ok::<_, _, 3_600_000>),
-            probes: Cache::new(|probe| if probe.is_ok() { READY_FOR } else { UNREADY_FOR }),
+            changes: AtomicU64::new(0),
+            providers: cache::with_ttl(Duration::from_secs(1)),
+            dialers: cache::with_ttl(Duration::from_hours(1)),
+            connected: cache::with_ttl(Duration::from_hours(1)),
+            health: Cache::builder()
+                .max_capacity(cache::CAPACITY)
+                .expire_after(HealthExpiry)
+                .build(),
         }
     }
 }
@@ -107,54 +140,58 @@ impl Endpoint {
 }
 
 impl Endpoints {
-    pub(super) fn forget_provider(&self, name: &str) {
-        self.providers.forget(&name.to_owned());
+    pub(super) fn key(&self, provider: &str) -> ProviderKey {
+        (provider.to_owned(), self.changes.load(Ordering::Relaxed))
     }
 
-    pub(super) fn doubt(&self, endpoint: &Endpoint) {
-        self.probes.forget(&endpoint.route);
+    pub(super) fn forget_providers(&self) {
+        self.changes.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Makes the next call check the endpoint's health first.
+    pub(super) async fn recheck(&self, endpoint: &Endpoint) {
+        self.health.invalidate(&*endpoint.route).await;
     }
 }
 
 impl Workers {
     /// Refuses a registration under which some worker could never be dialled.
-    pub(crate) fn check_reach(&self, provider: &str, reach: &Reach) -> Result<()> {
-        reach
-            .endpoints
-            .iter()
-            .try_for_each(|it| dialer(&self.keyring, provider, reach, it).map(drop))
+    pub(crate) fn check_dialable(&self, provider: &Provider) -> Result<()> {
+        provider.endpoints.iter().try_for_each(|it| dialer(&self.keyring, provider, it).map(drop))
     }
 
     /// Any of the provider's endpoints that is ready.
-    pub(super) async fn endpoint(&self, name: &str) -> Result<Endpoint, Fault> {
-        self.store.identity().ensure_confirmed()?;
-        let look_up = || {
+    pub(super) async fn endpoint(&self, name: &str) -> Result<Endpoint, CallError> {
+        ensure_confirmed(&self.store)?;
+        let load = || {
             let (store, name) = (self.store.clone(), name.to_owned());
-            async move { Ok(store.provider(&name).await?.map(Arc::new)) }
+            async move { store.provider(&name).await.map(|found| found.map(Arc::new)) }
         };
-        let Some(provider) = self.endpoints.providers.get(name.to_owned(), look_up).await? else {
+        let Some(provider) =
+            cache::get_or_load(&self.endpoints.providers, self.endpoints.key(name), load).await?
+        else {
             let message = "it has no worker registered; `leasehold provider add` registers one";
-            return Err(Fault::new(ErrorReason::NotRunning, name, message));
+            return Err(CallError::new(ErrorReason::NotRunning, name, message));
         };
-        // The schema sees to it that there is one.
-        let addresses = &provider.reach.endpoints;
+        // A constraint in the schema ensures that there is at least one.
+        let addresses = &provider.endpoints;
         let (before, after) = addresses.split_at(rand::random_range(0..addresses.len()));
         let probes =
             after.iter().chain(before).map(|address| self.probe(&provider, address).boxed());
         futures::future::select_ok(probes).await.map(|(endpoint, _)| endpoint)
     }
 
-    async fn probe(&self, provider: &Provider, address: &str) -> Result<Endpoint, Fault> {
-        let (Provider { name, reach, updated_at, .. }, known) = (provider, &self.endpoints);
+    async fn probe(&self, provider: &Provider, address: &str) -> Result<Endpoint, CallError> {
+        let (Provider { name, updated_at, .. }, known) = (provider, &self.endpoints);
         let route = Route { provider: name.clone(), version: *updated_at, address: address.into() };
-        // Waiting does not mend credentials, so the attempt must run and be seen to fail.
-        let unusable = |error: Error| Fault::new(ErrorReason::Credentials, name, error.message);
+        // Waiting does not fix credentials, so the attempt must run and be observed to fail.
+        let unusable = |error: Error| CallError::new(ErrorReason::Credentials, name, error.message);
 
-        let set_up =
-            || std::future::ready(dialer(&self.keyring, name, reach, address).map(Arc::new));
-        let dialer = known.dialers.get(route.clone(), set_up).await.map_err(unusable)?;
+        let set_up = || ready(dialer(&self.keyring, provider, address).map(Arc::new));
+        let dialer = cache::get_or_load(&known.dialers, route.clone(), set_up).await;
+        let dialer = dialer.map_err(unusable)?;
         let connect = || {
-            std::future::ready(token(&self.keyring, provider).map(|token| Endpoint {
+            ready(token(&self.keyring, provider).map(|token| Endpoint {
                 provider: name.clone(),
                 route: Arc::new(route.clone()),
                 channel: dialer.channel(),
@@ -162,23 +199,25 @@ impl Workers {
                 token,
             }))
         };
-        let endpoint = known.connected.get(route.clone(), connect).await.map_err(unusable)?;
-        match known.probes.get(route, || check_health(endpoint.channel.clone())).await {
-            Ok(()) => Ok(endpoint),
-            Err(cause) => {
-                // The connection may be to a peer that vanished without closing it.
-                known.connected.forget(&endpoint.route);
-                Err(Fault::not_ready(name, &cause))
-            }
+        let endpoint = cache::get_or_load(&known.connected, route.clone(), connect).await;
+        let endpoint = endpoint.map_err(unusable)?;
+        let check = || check_health(endpoint.channel.clone()).never_error();
+        let Ok(health) = cache::get_or_load(&known.health, route, check).await;
+        if let Err(cause) = health {
+            // The connection may be to a peer that vanished without closing it.
+            known.connected.invalidate(&*endpoint.route).await;
+            return Err(CallError::not_ready(name, &cause));
         }
+        Ok(endpoint)
     }
 }
 
-fn dialer(keyring: &Keyring, provider: &str, reach: &Reach, address: &str) -> Result<Dialer> {
+fn dialer(keyring: &Keyring, provider: &Provider, address: &str) -> Result<Dialer> {
     let mut security = ClientSecurity::default();
-    (security.ca_cert, security.allow_plaintext) = (reach.ca_cert.clone(), reach.allow_plaintext);
-    if let (Some(cert), Some(sealed)) = (&reach.client_cert, &reach.sealed_client_key) {
-        let key = keyring.open(&client_key_owner(provider), sealed)?;
+    (security.ca_cert, security.allow_plaintext) =
+        (provider.ca_cert.clone(), provider.allow_plaintext);
+    if let (Some(cert), Some(sealed)) = (&provider.client_cert, &provider.sealed_client_key) {
+        let key = keyring.open(Owner::ClientKey(&provider.name), sealed)?;
         security.identity = Some(ClientIdentity::from_pem(cert, key.expose_secret()));
     }
     let address: Address = address.parse().map_err(Error::internal)?;
@@ -192,15 +231,15 @@ fn dialer(keyring: &Keyring, provider: &str, reach: &Reach, address: &str) -> Re
 }
 
 fn token(keyring: &Keyring, provider: &Provider) -> Result<Option<AsciiMetadataValue>> {
-    let Some(sealed) = &provider.reach.sealed_token else { return Ok(None) };
-    let token = keyring.open(&token_owner(&provider.name), sealed)?;
+    let Some(sealed) = &provider.sealed_token else { return Ok(None) };
+    let token = keyring.open(Owner::Token(&provider.name), sealed)?;
     let mut value: AsciiMetadataValue =
         format!("Bearer {}", token.expose_secret()).parse().map_err(Error::internal)?;
     value.set_sensitive(true);
     Ok(Some(value))
 }
 
-async fn check_health(channel: Channel) -> Result<(), String> {
+async fn check_health(channel: Channel) -> Health {
     let mut client = HealthClient::new(connection::for_calls(channel));
     match tokio::time::timeout(PROBE_TIMEOUT, client.check(HealthCheckRequest::default())).await {
         Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => Ok(()),
@@ -211,7 +250,7 @@ async fn check_health(channel: Channel) -> Result<(), String> {
             | Code::NotFound
             | Code::Unauthenticated
             | Code::PermissionDenied => Ok(()),
-            _ => Err(fault::scrub(&fault::root_cause(&status), &[])),
+            _ => Err(error::scrub(&error::root_cause(&status), &[])),
         },
         Err(_) => Err("it does not answer".into()),
     }

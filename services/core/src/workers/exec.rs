@@ -15,12 +15,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Status};
 
 use super::credentials::Purpose;
-use super::{Endpoint, Fault, Workers};
-use crate::store::ledger::Address;
+use super::{CallError, Endpoint, Workers};
+use crate::store::locator::Locator;
 
 /// Shorter values of variables are no secrets, and hiding them would garble every message.
 const SHORTEST_SECRET: usize = 4;
-const MAX_OVERTIME_BYTES: usize = 256 << 20;
+const MAX_GRACE_BYTES: usize = 256 << 20;
 
 type Received = Result<Option<pb::ExecResponse>, Status>;
 
@@ -29,28 +29,28 @@ pub(crate) struct Outputs {
     stream: Watched<pb::ExecResponse>,
     provider: String,
     secrets: Vec<String>,
-    overtime: Option<Overtime>,
+    grace: Option<Grace>,
     connection: Exclusive,
 }
 
 /// What a worker is still allowed once a command's timeout has passed. A slow reader uses up none of it.
-struct Overtime {
+struct Grace {
     begins_at: Instant,
     /// How long it may keep us waiting, in all.
-    patience: Duration,
+    wait: Duration,
     /// How much more it may send. This is far more than all the buffers on the way can hold.
     bytes: usize,
 }
 
-impl Overtime {
+impl Grace {
     /// `None` once it is used up.
     async fn next(&mut self, stream: &mut Watched<pb::ExecResponse>) -> Option<Received> {
         let waiting_since = self.begins_at.max(Instant::now());
-        let received = timeout_at(waiting_since + self.patience, stream.message()).await.ok()?;
+        let received = timeout_at(waiting_since + self.wait, stream.message()).await.ok()?;
         if let (Some(waited), Ok(Some(message))) =
             (Instant::now().checked_duration_since(waiting_since), &received)
         {
-            self.patience = self.patience.checked_sub(waited)?;
+            self.wait = self.wait.checked_sub(waited)?;
             self.bytes = self.bytes.checked_sub(message.encoded_len() + 1)?;
         }
         Some(received)
@@ -61,10 +61,10 @@ impl Workers {
     /// Starts a command, and returns once the worker says that it runs.
     pub(crate) async fn exec(
         &self,
-        address: &Address,
+        resource: Locator<'_>,
         start: &pb::ExecStart,
-    ) -> Result<(mpsc::Sender<Input>, Outputs), Fault> {
-        let patience = self.settings.call_timeout;
+    ) -> Result<(mpsc::Sender<Input>, Outputs), CallError> {
+        let call_timeout = self.settings.call_timeout;
         let timeout = start.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
         let send = |endpoint: Endpoint, scope: pb::Scope| async move {
             let variables = start.env.values().filter(|value| value.len() >= SHORTEST_SECRET);
@@ -72,7 +72,7 @@ impl Workers {
             let (mut client, connection) = endpoint.stream_client();
 
             let start =
-                pb::ExecStart { scope: Some(scope), sandbox: address.to_ref(), ..start.clone() };
+                pb::ExecStart { scope: Some(scope), sandbox: resource.to_ref(), ..start.clone() };
             let (inputs, later) = mpsc::channel(1);
             let requests = futures::stream::iter([Input::Start(start)])
                 .chain(ReceiverStream::new(later))
@@ -96,17 +96,17 @@ impl Workers {
                 Ok(stream) => stream,
                 Err(status) => return Err(scrubbed(status, &secrets)),
             };
-            let overtime = timeout.map(|timeout| Overtime {
+            let grace = timeout.map(|timeout| Grace {
                 begins_at: Instant::now() + timeout,
-                patience,
-                bytes: MAX_OVERTIME_BYTES,
+                wait: call_timeout,
+                bytes: MAX_GRACE_BYTES,
             });
             Ok((
                 inputs,
-                Outputs { stream, provider: endpoint.provider, secrets, overtime, connection },
+                Outputs { stream, provider: endpoint.provider, secrets, grace, connection },
             ))
         };
-        self.scoped(address, Purpose::Reach, patience, send).await
+        self.scoped(resource, Purpose::Use, call_timeout, send).await
     }
 }
 
@@ -119,7 +119,7 @@ fn scrubbed(status: Status, secrets: &[String]) -> Status {
     if std::error::Error::source(&status).is_some() {
         return status;
     }
-    let message = super::fault::scrub(status.message(), secrets);
+    let message = super::error::scrub(status.message(), secrets);
     Status::with_details(status.code(), message, status.details().to_vec().into())
 }
 
@@ -130,7 +130,7 @@ impl Outputs {
     }
 
     /// The next chunk, or the result. It must not be called again after the result.
-    pub(crate) async fn next(&mut self) -> Result<Output, Fault> {
+    pub(crate) async fn next(&mut self) -> Result<Output, CallError> {
         loop {
             let output = self.receive().await?;
             if !is_heartbeat(&output) {
@@ -139,21 +139,21 @@ impl Outputs {
         }
     }
 
-    async fn receive(&mut self) -> Result<Output, Fault> {
-        let cut = |message| Fault::new(ErrorReason::Transient, &self.provider, message);
-        let message = match &mut self.overtime {
+    async fn receive(&mut self) -> Result<Output, CallError> {
+        let cut = |message| CallError::new(ErrorReason::Transient, &self.provider, message);
+        let message = match &mut self.grace {
             None => self.stream.message().await,
-            Some(overtime) => (overtime.next(&mut self.stream).await)
+            Some(grace) => (grace.next(&mut self.stream).await)
                 .ok_or_else(|| cut("its worker did not end the command at its timeout"))?,
         };
         match message
-            .map_err(|status| Fault::from_status(&self.provider, &status, &self.secrets))?
+            .map_err(|status| CallError::from_status(&self.provider, &status, &self.secrets))?
         {
             None => Err(cut("the command's stream ended without a result")),
             Some(pb::ExecResponse { output: Some(output) }) => match &output {
                 Output::Stdout(_) | Output::Stderr(_) => Ok(output),
                 Output::Result(result) if result.status.is_some() => Ok(output),
-                _ => Err(Fault::nonsense(
+                _ => Err(CallError::invalid_response(
                     &self.provider,
                     "a message out of place in a command's stream",
                 )),

@@ -6,8 +6,8 @@ mod connection;
 mod credentials;
 mod description;
 mod endpoints;
+mod error;
 pub(crate) mod exec;
-mod fault;
 pub(crate) mod sync;
 
 use std::sync::Arc;
@@ -17,58 +17,60 @@ use leasehold_proto::provider::v1::{ErrorReason, Scope};
 use leasehold_transport::json;
 use tonic::Status;
 
-pub(crate) use self::calls::{Condition, Destroyed, Seen};
+pub(crate) use self::calls::{Condition, Destroyed, Observed};
 use self::credentials::Purpose;
 pub(crate) use self::description::Description;
-use self::endpoints::{Client, Endpoint, Endpoints};
-pub(crate) use self::fault::Fault;
-use crate::cache::{Cache, if_ok};
+use self::endpoints::{Client, Endpoint, Endpoints, ProviderKey};
+pub(crate) use self::error::CallError;
+use crate::cache::{self, Cache};
 use crate::error::Result;
 use crate::ids::RevisionId;
 use crate::keyring::Keyring;
 use crate::settings::Settings;
 use crate::store::Store;
 use crate::store::environments::Revision;
-use crate::store::ledger::Address;
+use crate::store::locator::Locator;
 
 pub(crate) struct Workers {
     store: Store,
     keyring: Keyring,
-    settings: Settings,
+    settings: Arc<Settings>,
     endpoints: Endpoints,
-    descriptions: Cache<String, Result<Arc<Description>, Fault>>,
-    revisions: Cache<RevisionId, Result<Arc<Revision>>>,
+    descriptions: Cache<ProviderKey, Arc<Description>>,
+    revisions: Cache<RevisionId, Arc<Revision>>,
 }
 
 impl Workers {
-    pub(crate) fn new(store: Store, keyring: Keyring, settings: Settings) -> Self {
+    pub(crate) fn new(store: Store, keyring: Keyring, settings: Arc<Settings>) -> Self {
         Self {
             store,
             keyring,
             settings,
             endpoints: Endpoints::default(),
-            descriptions: Cache::new(if_ok::<_, _, 5_000>),
-            revisions: Cache::new(if_ok::<_, _, 600_000>),
+            descriptions: cache::with_ttl(Duration::from_secs(5)),
+            revisions: cache::with_ttl(Duration::from_mins(10)),
         }
     }
 
-    /// Drops what is remembered of a provider that has just been changed.
-    pub(crate) fn forget(&self, provider: &str) {
-        self.endpoints.forget_provider(provider);
-        self.descriptions.forget(&provider.to_owned());
+    /// Call it after a provider has been changed, so that the next call reads it again.
+    pub(crate) fn forget_providers(&self) {
+        self.endpoints.forget_providers();
     }
 
     pub(crate) async fn revision(&self, id: RevisionId) -> Result<Arc<Revision>> {
-        let store = self.store.clone();
-        self.revisions.get(id, || async move { store.revision(id).await.map(Arc::new) }).await
+        let load = || {
+            let store = self.store.clone();
+            async move { Ok(Arc::new(store.revision(id).await?)) }
+        };
+        cache::get_or_load(&self.revisions, id, load).await
     }
 
-    /// Fails only if waiting may help. A permanent fault counts as ready, so that the attempt runs
-    /// and its failure is seen.
+    /// Fails only if waiting may help. A permanent failure counts as ready, so that the attempt runs
+    /// and its failure is observed.
     pub(crate) async fn readiness(&self, provider: &str) -> Result<()> {
         match self.endpoint(provider).await {
-            Err(Fault::NotSent(error)) => Err(error),
-            Ok(_) | Err(Fault::Failed(_)) => Ok(()),
+            Err(CallError::NotSent(error)) => Err(error),
+            Ok(_) | Err(CallError::Failed(_)) => Ok(()),
         }
     }
 
@@ -79,41 +81,41 @@ impl Workers {
         timeout: Duration,
         secrets: &[String],
         call: impl Future<Output = Result<T, Status>>,
-    ) -> Result<T, Fault> {
-        let fault = match tokio::time::timeout(timeout, call).await {
+    ) -> Result<T, CallError> {
+        let error = match tokio::time::timeout(timeout, call).await {
             Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(status)) => Fault::from_status(&endpoint.provider, &status, secrets),
+            Ok(Err(status)) => CallError::from_status(&endpoint.provider, &status, secrets),
             Err(_) => {
                 let message = format!("no answer in {}", humantime::format_duration(timeout));
-                Fault::new(ErrorReason::Transient, &endpoint.provider, message)
+                CallError::new(ErrorReason::Transient, &endpoint.provider, message)
             }
         };
-        if let Fault::NotSent(_) = fault {
-            self.endpoints.doubt(endpoint);
+        if let CallError::NotSent(_) = error {
+            self.endpoints.recheck(endpoint).await;
         }
-        Err(fault)
+        Err(error)
     }
 
     /// Makes a call about a resource, with each of its credentials in turn until one is accepted.
     async fn scoped<T, F>(
         &self,
-        address: &Address,
+        resource: Locator<'_>,
         purpose: Purpose,
         timeout: Duration,
         send: impl Fn(Endpoint, Scope) -> F,
-    ) -> Result<T, Fault>
+    ) -> Result<T, CallError>
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let endpoint = self.endpoint(&address.provider).await?;
-        let revision = self.revision(address.revision_id).await?;
-        let candidates = self.credentials(&revision, &address.pinned_secrets, purpose).await?;
+        let endpoint = self.endpoint(resource.provider).await?;
+        let revision = self.revision(resource.revision_id).await?;
+        let candidates = self.credentials(&revision, resource.pinned_secrets, purpose).await?;
         let values: Vec<_> =
             candidates.iter().flat_map(|it| it.secrets.values().cloned()).collect();
 
-        let mut outcome = Err(Fault::new(
+        let mut outcome = Err(CallError::new(
             ErrorReason::Credentials,
-            &address.provider,
+            resource.provider,
             "a secret that it needs has been deleted; set it again",
         ));
         for candidate in candidates {
@@ -121,14 +123,15 @@ impl Workers {
                 deployment_id: self.store.identity().deployment_id.to_string(),
                 config: Some(json::to_struct(revision.spec.config.clone())),
                 secrets: candidate.secrets,
-                account: revision.findings.account.clone().unwrap_or_default(),
+                account: revision.validation.account.clone().unwrap_or_default(),
             };
             outcome = self.answer(&endpoint, timeout, &values, send(endpoint.clone(), scope)).await;
-            match outcome.as_ref().err().and_then(Fault::reason) {
+            match outcome.as_ref().err().and_then(CallError::reason) {
                 Some(ErrorReason::Credentials | ErrorReason::AccountMismatch) => {}
                 Some(ErrorReason::NotFound) if !candidate.proves_absence => {
                     let message = "it was not found, but not with the credential that made it";
-                    outcome = Err(Fault::new(ErrorReason::Credentials, &address.provider, message));
+                    outcome =
+                        Err(CallError::new(ErrorReason::Credentials, resource.provider, message));
                 }
                 _ => break,
             }

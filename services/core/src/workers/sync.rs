@@ -14,14 +14,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
 
 use super::credentials::Purpose;
-use super::{Client, Endpoint, Fault, Workers};
+use super::{CallError, Client, Endpoint, Workers};
 use crate::error::Result;
-use crate::store::ledger::Address;
+use crate::store::locator::Locator;
 
 /// A scan may hash the largest tree before its first message.
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-type Answers<T> = BoxStream<'static, Result<T, Fault>>;
+type Answers<T> = BoxStream<'static, Result<T, CallError>>;
 
 /// A part of a transfer into a sandbox. The digest comes last.
 pub(crate) enum Inbound {
@@ -46,10 +46,10 @@ pub(crate) struct Upload {
 impl Workers {
     pub(crate) async fn scan(
         &self,
-        address: &Address,
+        resource: Locator<'_>,
         directory: &RelPath,
         rules: &Rules,
-    ) -> Result<Answers<Vec<Entry>>, Fault> {
+    ) -> Result<Answers<Vec<Entry>>, CallError> {
         let rules = &pb::ExcludeRules {
             excludes: rules.excludes.clone(),
             includes: wire_paths(&rules.includes),
@@ -68,21 +68,21 @@ impl Workers {
             mode,
             size,
         };
-        let ((), answers) = self.open_sync(address, directory, call).await?;
+        let ((), answers) = self.open_sync(resource, directory, call).await?;
         Ok(answers.map_ok(move |answer| answer.entries.into_iter().map(entry).collect()).boxed())
     }
 
     pub(crate) async fn sync_out(
         &self,
-        address: &Address,
+        resource: Locator<'_>,
         directory: &RelPath,
         paths: &[RelPath],
-    ) -> Result<Answers<Outbound>, Fault> {
+    ) -> Result<Answers<Outbound>, CallError> {
         let call = |mut client: Client, place| async move {
             let request = pb::SyncOutRequest { place: Some(place), paths: wire_paths(paths) };
             Ok(((), client.sync_out(request).await?))
         };
-        let ((), answers) = self.open_sync(address, directory, call).await?;
+        let ((), answers) = self.open_sync(resource, directory, call).await?;
         let part = |answer: pb::SyncOutResponse| match answer.part {
             Some(sync_out_response::Part::Archive(bytes)) => Outbound::Archive(bytes),
             Some(sync_out_response::Part::Sha256(digest)) => Outbound::Sha256(digest),
@@ -93,9 +93,9 @@ impl Workers {
 
     pub(crate) async fn sync_in(
         &self,
-        address: &Address,
+        resource: Locator<'_>,
         directory: &RelPath,
-    ) -> Result<Upload, Fault> {
+    ) -> Result<Upload, CallError> {
         let call = |mut client: Client, place| async move {
             let (parts, later) = mpsc::channel(1);
             let requests = stream::iter([sync_in_request::Part::Start(place)])
@@ -103,25 +103,25 @@ impl Workers {
                 .map(|part| pb::SyncInRequest { part: Some(part) });
             Ok((parts, client.sync_in(requests).await?))
         };
-        let (parts, answers) = self.open_sync(address, directory, call).await?;
-        Ok(Upload { parts, answers, provider: address.provider.clone() })
+        let (parts, answers) = self.open_sync(resource, directory, call).await?;
+        Ok(Upload { parts, answers, provider: resource.provider.into() })
     }
 
     /// Makes a call and waits for its first message, by which a stopped sandbox has been reported.
     /// Dropping the answers cuts the call.
     async fn open_sync<S, T: Send + 'static, F>(
         &self,
-        address: &Address,
+        resource: Locator<'_>,
         directory: &RelPath,
         call: impl Fn(Client, pb::Place) -> F,
-    ) -> Result<(S, Answers<T>), Fault>
+    ) -> Result<(S, Answers<T>), CallError>
     where
         F: Future<Output = Result<(S, Response<Streaming<T>>), Status>>,
     {
         let send = |endpoint: Endpoint, scope: pb::Scope| {
             let secrets: Vec<_> = scope.secrets.values().cloned().collect();
             let directory = Bytes::copy_from_slice(directory.as_bytes());
-            let place = pb::Place { scope: Some(scope), sandbox: address.to_ref(), directory };
+            let place = pb::Place { scope: Some(scope), sandbox: resource.to_ref(), directory };
             let (client, connection) = endpoint.stream_client();
             let opening = call(client, place);
             async move {
@@ -130,12 +130,12 @@ impl Workers {
                 let first = rest.message().await?;
                 let rest = rest.map_err(move |status| {
                     let _until_dropped = &connection;
-                    Fault::from_status(&endpoint.provider, &status, &secrets)
+                    CallError::from_status(&endpoint.provider, &status, &secrets)
                 });
                 Ok((sender, stream::iter(first.map(Ok)).chain(rest).boxed()))
             }
         };
-        self.scoped(address, Purpose::Reach, FIRST_MESSAGE_TIMEOUT, send).await
+        self.scoped(resource, Purpose::Use, FIRST_MESSAGE_TIMEOUT, send).await
     }
 }
 
@@ -144,12 +144,12 @@ impl Upload {
     pub(crate) async fn send(
         self,
         mut parts: BoxStream<'static, Result<Inbound>>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CallError> {
         let Self { parts: sender, mut answers, provider } = self;
-        let mut fault = None;
+        let mut input_error = None;
         let feed = async {
             while let Some(part) = parts.try_next().await.unwrap_or_else(|error| {
-                fault = Some(error.into());
+                input_error = Some(error.into());
                 None
             }) {
                 let part = match part {
@@ -174,10 +174,10 @@ impl Upload {
                     return Ok(());
                 }
             }
-            Err(Fault::nonsense(&provider, "no `done` at the end of a transfer"))
+            Err(CallError::invalid_response(&provider, "no `done` at the end of a transfer"))
         };
         let outcome = tokio::select! { never = feed => never, outcome = done => outcome };
-        outcome.map_err(|theirs| fault.unwrap_or(theirs))
+        outcome.map_err(|theirs| input_error.unwrap_or(theirs))
     }
 }
 

@@ -12,10 +12,12 @@ use leasehold_proto::provider::v1::exec_result::Status;
 use leasehold_proto::provider::v1::{Capability, ExecResult};
 use leasehold_proto::v1::Signal;
 
-use super::exec::Command;
-use crate::Core;
+use super::exec::{Command, Commands};
+use super::leases::Leases;
 use crate::error::{Error, Reason, Result};
+use crate::settings::Settings;
 use crate::store::leases::Lease;
+use crate::workers::Workers;
 
 const CONTROL: &str = include_str!("control.sh");
 const SUPERVISE: &str = include_str!("supervise.sh");
@@ -26,6 +28,13 @@ const MAX_PROGRAM_CHARS: usize = 200;
 /// The scripts need the sandbox's own, so the command's are passed under another name.
 const RENAMED: [&str; 2] = ["PATH", "TMPDIR"];
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
+
+pub(crate) struct DetachedCommands {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) leases: Arc<Leases>,
+    pub(crate) commands: Arc<Commands>,
+}
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Detached {
@@ -51,9 +60,9 @@ pub(crate) enum Attached {
     Result(ExecResult),
 }
 
-impl Core {
-    pub(crate) async fn start_detached(
-        self: &Arc<Self>,
+impl DetachedCommands {
+    pub(crate) async fn start(
+        &self,
         lease: &Lease,
         id: &str,
         mut command: Command,
@@ -71,31 +80,22 @@ impl Core {
         parse_one(&self.control(lease, "start", &arguments, command).await?)
     }
 
-    pub(crate) async fn get_detached(
-        self: &Arc<Self>,
-        lease: &Lease,
-        id: &str,
-    ) -> Result<Detached> {
+    pub(crate) async fn get(&self, lease: &Lease, id: &str) -> Result<Detached> {
         parse_one(&self.control(lease, "get", &[id], Command::default()).await?)
     }
 
-    pub(crate) async fn list_detached(self: &Arc<Self>, lease: &Lease) -> Result<Vec<Detached>> {
+    pub(crate) async fn list(&self, lease: &Lease) -> Result<Vec<Detached>> {
         let reply = self.control(lease, "list", &[], Command::default()).await?;
         let lines = String::from_utf8_lossy(&reply);
         let mut all = lines
             .lines()
-            .map(|line| parse(line).ok_or_else(garbled))
+            .map(|line| parse(line).ok_or_else(damaged))
             .collect::<Result<Vec<_>>>()?;
         all.sort_by_key(|it| it.started_at);
         Ok(all)
     }
 
-    pub(crate) async fn signal_detached(
-        self: &Arc<Self>,
-        lease: &Lease,
-        id: &str,
-        signal: Signal,
-    ) -> Result<()> {
+    pub(crate) async fn signal(&self, lease: &Lease, id: &str, signal: Signal) -> Result<()> {
         let name = signal.as_str_name().trim_start_matches("SIGNAL_");
         self.control(lease, "signal", &[id, name], Command::default()).await.map(drop)
     }
@@ -149,7 +149,7 @@ impl Core {
     }
 
     async fn read(
-        self: &Arc<Self>,
+        &self,
         lease: &Lease,
         id: &str,
         stream: usize,
@@ -157,7 +157,7 @@ impl Core {
         wanted: u64,
     ) -> Result<Bytes> {
         let is_raw =
-            self.workers.describe_for(&lease.sandbox).await?.can(Capability::ExecBinarySafe);
+            self.workers.describe_for(lease.revision_id).await?.can(Capability::ExecBinarySafe);
         let (offset, limit) = (offset.to_string(), wanted.min(READ_SIZE));
         let arguments = [
             id,
@@ -169,14 +169,14 @@ impl Core {
         let mut bytes = self.control(lease, "read", &arguments, Command::default()).await?;
         if !is_raw {
             bytes.retain(|byte| !byte.is_ascii_whitespace());
-            bytes = BASE64_STANDARD.decode(bytes).map_err(|_| garbled())?;
+            bytes = BASE64_STANDARD.decode(bytes).map_err(|_| damaged())?;
         }
-        if bytes.len() as u64 > limit { Err(garbled()) } else { Ok(bytes.into()) }
+        if bytes.len() as u64 > limit { Err(damaged()) } else { Ok(bytes.into()) }
     }
 
     /// Runs a verb of the control script in the setting of `command`, and returns what it printed.
     async fn control(
-        self: &Arc<Self>,
+        &self,
         lease: &Lease,
         verb: &str,
         arguments: &[&str],
@@ -188,8 +188,8 @@ impl Core {
         command.argv.splice(..0, script.iter().chain(arguments).map(|&word| word.to_owned()));
         command.timeout = Some(self.settings.call_timeout.max(std::time::Duration::from_secs(60)));
         // An attachment may have been stalled for any length of time.
-        self.ensure_not_ended(lease).await?;
-        let finished = self.run(lease, command, Bytes::new(), MAX_REPLY).await?;
+        self.leases.ensure_not_ended(lease).await?;
+        let finished = self.commands.run(lease, command, Bytes::new(), MAX_REPLY).await?;
         let (reason, message) = match finished.result.status {
             Some(Status::ExitCode(0)) if !finished.stdout.truncated => {
                 return Ok(finished.stdout.bytes);
@@ -224,13 +224,13 @@ impl Core {
     }
 }
 
-fn garbled() -> Error {
+fn damaged() -> Error {
     let message = "the sandbox's record of its detached commands is damaged; leave $TMPDIR/leasehold-execs alone";
     Error::new(Reason::ExecLost, message)
 }
 
 fn parse_one(reply: &[u8]) -> Result<Detached> {
-    parse(String::from_utf8_lossy(reply).trim_end()).ok_or_else(garbled)
+    parse(String::from_utf8_lossy(reply).trim_end()).ok_or_else(damaged)
 }
 
 /// Reads `ID STATE TIMED_OUT STDOUT_FIRST STDOUT_END STDERR_FIRST STDERR_END STARTED_AT PROGRAM`.

@@ -4,50 +4,43 @@ use std::sync::Arc;
 
 use leasehold_proto::provider::v1::exec_result::Status;
 
-use crate::Core;
 use crate::error::{Error, Reason, Result};
-use crate::operations::exec::{Command, Execution, Input, Output};
+use crate::operations::exec::{Command, Commands, Execution, Input, Output};
 use crate::store::leases::Lease;
 
 const QUOTED_BYTES: usize = 600;
 
-impl Core {
-    pub(super) async fn run_after_upload(
-        self: &Arc<Self>,
-        lease: &Lease,
-        index: usize,
-        command: Command,
-    ) -> Result<()> {
-        let secrets: Vec<_> = command.env.values().filter(|it| it.len() >= 4).cloned().collect();
-        // A secret that begins before the quote must still be seen whole.
-        let kept = QUOTED_BYTES + secrets.iter().map(String::len).max().unwrap_or(0);
-        let Execution { input, mut output } = self.exec(lease, command).await?;
-        input.send(Input::CloseStdin(Default::default())).await.ok();
-        let mut tail = Vec::new();
-        let result = loop {
-            match output
-                .recv()
-                .await
-                .ok_or_else(|| Error::internal("a command has no result"))??
-            {
-                Output::Stdout(bytes) | Output::Stderr(bytes) => tail = last(&tail, &bytes, kept),
-                Output::Result(result) => break result,
-                Output::Started(_) => {}
-            }
-        };
-        let how = match result.status {
-            _ if result.timed_out => "timed out".to_owned(),
-            Some(Status::ExitCode(0)) => return Ok(()),
-            Some(Status::ExitCode(code)) => format!("exited with {code}"),
-            _ => "was killed".to_owned(),
-        };
-        let (number, tail) = (index + 1, quote(tail, &secrets));
-        let said = if tail.is_empty() { "It printed nothing" } else { "Its output ends: " };
-        let message = format!(
-            "the files are in place, but command {number} {how}, and no later one was run. {said}{tail}"
-        );
-        Err(Error::new(Reason::CommandFailed, message).with("index", index))
-    }
+pub(super) async fn run_after_upload(
+    commands: &Arc<Commands>,
+    lease: &Lease,
+    index: usize,
+    command: Command,
+) -> Result<()> {
+    let secrets: Vec<_> = command.env.values().filter(|it| it.len() >= 4).cloned().collect();
+    // A secret that begins before the quote must still be seen whole.
+    let kept = QUOTED_BYTES + secrets.iter().map(String::len).max().unwrap_or(0);
+    let Execution { input, mut output } = commands.exec(lease, command).await?;
+    input.send(Input::CloseStdin(Default::default())).await.ok();
+    let mut tail = Vec::new();
+    let result = loop {
+        match output.recv().await.ok_or_else(|| Error::internal("a command has no result"))?? {
+            Output::Stdout(bytes) | Output::Stderr(bytes) => tail = last(&tail, &bytes, kept),
+            Output::Result(result) => break result,
+            Output::Started(_) => {}
+        }
+    };
+    let how = match result.status {
+        _ if result.timed_out => "timed out".to_owned(),
+        Some(Status::ExitCode(0)) => return Ok(()),
+        Some(Status::ExitCode(code)) => format!("exited with {code}"),
+        _ => "was killed".to_owned(),
+    };
+    let (number, tail) = (index + 1, quote(tail, &secrets));
+    let said = if tail.is_empty() { "It printed nothing" } else { "Its output ends: " };
+    let message = format!(
+        "the files are in place, but command {number} {how}, and no later one was run. {said}{tail}"
+    );
+    Err(Error::new(Reason::CommandFailed, message).with("index", index))
 }
 
 fn last(earlier: &[u8], later: &[u8], count: usize) -> Vec<u8> {

@@ -16,35 +16,44 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tracing::Instrument;
 
+use self::commands::run_after_upload;
 use self::fallback::Shell;
-use super::exec::Command;
-use crate::Core;
+use super::exec::{Command, Commands};
+use super::leases::Leases;
+use super::sandbox_calls::SandboxCalls;
 use crate::error::{Error, Reason, Result};
 use crate::store::leases::Lease;
-use crate::workers::Fault;
 pub(crate) use crate::workers::sync::{Inbound, Outbound};
+use crate::workers::{CallError, Workers};
 
 /// How long a caller may neither send nor read before its transfer is given up.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 /// A stream that ends at its first error.
-pub(crate) type Flow<T> = BoxStream<'static, Result<T>>;
+pub(crate) type Items<T> = BoxStream<'static, Result<T>>;
 
-impl Core {
+pub(crate) struct Files {
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) leases: Arc<Leases>,
+    pub(crate) calls: Arc<SandboxCalls>,
+    pub(crate) commands: Arc<Commands>,
+}
+
+impl Files {
     /// `None` if the worker does `native` itself.
-    async fn fallback_for(
-        self: &Arc<Self>,
-        lease: &Lease,
-        native: Capability,
-    ) -> Result<Option<Shell>> {
-        let provider = self.workers.describe_for(&lease.sandbox).await?;
+    async fn fallback_for(&self, lease: &Lease, native: Capability) -> Result<Option<Shell>> {
+        let provider = self.workers.describe_for(lease.revision_id).await?;
         if provider.can(native) {
             return Ok(None);
         }
         if provider.can(Capability::Exec) {
-            return Ok(Some(Shell::new(self, lease, provider.can(Capability::ExecBinarySafe))));
+            return Ok(Some(Shell::new(
+                &self.commands,
+                lease,
+                provider.can(Capability::ExecBinarySafe),
+            )));
         }
-        let (provider, native) = (&lease.sandbox.provider, native.short_name());
+        let (provider, native) = (&lease.provider, native.short_name());
         let message = format!(
             "the provider {provider} has neither {native} nor EXEC, so files cannot move; use a \
              provider that has one"
@@ -58,12 +67,13 @@ impl Core {
         lease: &Lease,
         directory: RelPath,
         rules: Rules,
-    ) -> Result<Flow<Vec<Entry>>> {
+    ) -> Result<Items<Vec<Entry>>> {
         Matcher::new(&rules)?;
         let entries = match self.fallback_for(lease, Capability::Scan).await? {
             Some(shell) => fallback::scan(shell, directory, rules),
             None => {
-                self.native(lease, || self.workers.scan(&lease.sandbox, &directory, &rules)).await?
+                self.native(lease, || self.workers.scan(lease.sandbox(), &directory, &rules))
+                    .await?
             }
         };
         Ok(self.until_lease_end(lease, entries))
@@ -74,12 +84,12 @@ impl Core {
         lease: &Lease,
         directory: RelPath,
         paths: Vec<RelPath>,
-    ) -> Result<Flow<Outbound>> {
+    ) -> Result<Items<Outbound>> {
         let paths = outermost(paths);
         let parts = match self.fallback_for(lease, Capability::SyncOut).await? {
             Some(shell) => fallback::sync_out(shell, &directory, &paths),
             None => {
-                self.native(lease, || self.workers.sync_out(&lease.sandbox, &directory, &paths))
+                self.native(lease, || self.workers.sync_out(lease.sandbox(), &directory, &paths))
                     .await?
             }
         };
@@ -90,45 +100,45 @@ impl Core {
         self: &Arc<Self>,
         lease: &Lease,
         directory: RelPath,
-        parts: Flow<Inbound>,
+        parts: Items<Inbound>,
         commands: Vec<Command>,
     ) -> Result<()> {
         if !commands.is_empty() {
             self.workers
-                .describe_for(&lease.sandbox)
+                .describe_for(lease.revision_id)
                 .await?
                 .require(Capability::Exec, "run commands")?;
         }
         let shell = self.fallback_for(lease, Capability::SyncIn).await?;
-        let (core, held) = (self.clone(), lease.clone());
-        // A task of its own outlives a cancelled call, so that the half that came is cleared away.
+        let (this, held) = (self.clone(), lease.clone());
+        // A task of its own outlives a cancelled call, so that a partial upload is cleared away.
         let unpacking = async move {
             let unpack = async {
                 let Some(shell) = shell else {
-                    return core.native_in(&held, &directory, parts).await;
+                    return this.native_in(&held, &directory, parts).await;
                 };
                 fallback::sync_in(shell, directory.clone(), parts).await
             };
-            tokio::select! { done = unpack => done, ended = core.lease_end(&held) => Err(ended) }
+            tokio::select! { done = unpack => done, ended = this.leases.wait_until_ended(&held) => Err(ended) }
         };
         tokio::spawn(unpacking.in_current_span()).await.map_err(Error::internal)??;
         for (index, command) in commands.into_iter().enumerate() {
-            self.run_after_upload(lease, index, command).await?;
+            run_after_upload(&self.commands, lease, index, command).await?;
         }
         Ok(())
     }
 
     async fn native_in(
-        self: &Arc<Self>,
+        &self,
         lease: &Lease,
         directory: &RelPath,
-        parts: Flow<Inbound>,
+        parts: Items<Inbound>,
     ) -> Result<()> {
         let upload =
-            self.while_running(lease, || self.workers.sync_in(&lease.sandbox, directory)).await?;
+            self.calls.call(lease, || self.workers.sync_in(lease.sandbox(), directory)).await?;
         match upload.send(parts).await {
             Ok(()) => Ok(()),
-            Err(fault) => Err(self.explain(lease, fault).await),
+            Err(error) => Err(self.calls.handle_failure(lease, error).await),
         }
     }
 
@@ -136,34 +146,34 @@ impl Core {
         self: &Arc<Self>,
         lease: &Lease,
         open: impl Fn() -> F,
-    ) -> Result<Flow<T>>
+    ) -> Result<Items<T>>
     where
-        F: Future<Output = Result<BoxStream<'static, Result<T, Fault>>, Fault>>,
+        F: Future<Output = Result<BoxStream<'static, Result<T, CallError>>, CallError>>,
     {
         let items = tokio::select! {
-            items = self.while_running(lease, open) => items?,
-            ended = self.lease_end(lease) => return Err(ended),
+            items = self.calls.call(lease, open) => items?,
+            ended = self.leases.wait_until_ended(lease) => return Err(ended),
         };
         let held = Arc::new((self.clone(), lease.clone()));
-        let explain = move |fault| {
+        let handle = move |error| {
             let held = held.clone();
-            async move { Err(held.0.explain(&held.1, fault).await) }
+            async move { Err(held.0.calls.handle_failure(&held.1, error).await) }
         };
-        Ok(items.or_else(explain).boxed())
+        Ok(items.or_else(handle).boxed())
     }
 
-    /// Drives `flow` in a task of its own, so that it is dropped at the lease's end even if nobody reads.
+    /// Drives `source` in a task of its own, so that it is dropped at the lease's end even if nobody reads.
     fn until_lease_end<T: Send + 'static>(
         self: &Arc<Self>,
         lease: &Lease,
-        mut flow: Flow<T>,
-    ) -> Flow<T> {
+        mut source: Items<T>,
+    ) -> Items<T> {
         let (sender, items) = mpsc::channel(2);
-        let (core, lease) = (self.clone(), lease.clone());
+        let (this, lease) = (self.clone(), lease.clone());
         let driving = async move {
             let forwarded = sender.clone();
             let forward = async move {
-                while let Some(item) = flow.try_next().await? {
+                while let Some(item) = source.try_next().await? {
                     let sent = forwarded.send_timeout(Ok(item), STALL_TIMEOUT).await;
                     sent.or(Err(workspace::Error::Incomplete))?;
                 }
@@ -171,7 +181,7 @@ impl Core {
             };
             let outcome = tokio::select! {
                 outcome = forward => outcome,
-                ended = core.lease_end(&lease) => Err(ended),
+                ended = this.leases.wait_until_ended(&lease) => Err(ended),
                 () = sender.closed() => return,
             };
             if let Err(error) = outcome {

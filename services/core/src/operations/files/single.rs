@@ -8,15 +8,14 @@ use leasehold_workspace::archive::{self, Event, Kind, Member, Reader};
 use leasehold_workspace::{self as workspace, RelPath};
 use sha2::{Digest, Sha256};
 
-use super::{Inbound, Outbound};
-use crate::Core;
+use super::{Files, Inbound, Outbound};
 use crate::error::{Error, Reason, Result};
 use crate::store::leases::Lease;
 
 const MAX_FILE_BYTES: u64 = 2 << 20;
 const CHUNK_BYTES: usize = 1 << 20;
 
-impl Core {
+impl Files {
     /// Its content and its mode.
     pub(crate) async fn read_file(
         self: &Arc<Self>,

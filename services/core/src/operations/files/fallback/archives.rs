@@ -15,12 +15,12 @@ use sha2::{Digest, Sha256};
 use super::calls::{Calls, argument};
 use super::shell::Shell;
 use crate::error::Result;
-use crate::operations::files::{Flow, Inbound, Outbound};
+use crate::operations::files::{Inbound, Items, Outbound};
 
 pub(crate) async fn sync_in(
     shell: Shell,
     directory: RelPath,
-    mut parts: Flow<Inbound>,
+    mut parts: Items<Inbound>,
 ) -> Result<()> {
     let archive = try_stream! {
         let (mut reader, mut digest) = (Reader::default(), Sha256::new());
@@ -75,7 +75,7 @@ fn last_member(Calls(calls): Calls) -> Result<Bytes> {
     Ok(out.into())
 }
 
-pub(crate) fn sync_out(shell: Shell, directory: &RelPath, paths: &[RelPath]) -> Flow<Outbound> {
+pub(crate) fn sync_out(shell: Shell, directory: &RelPath, paths: &[RelPath]) -> Items<Outbound> {
     let mut calls = Calls::default();
     calls.add("enter", [directory]);
     calls.add("pack", paths);

@@ -12,14 +12,14 @@ use leasehold_workspace::{Entry, Matcher, Node, RelPath, Rules, Scope, Skip};
 use super::calls::Calls;
 use super::shell::{Shell, garbled};
 use crate::error::{Reason, Result};
-use crate::operations::files::Flow;
+use crate::operations::files::Items;
 
 /// How many directories, or files, one exec takes.
 const BATCH: usize = 2000;
 /// A listing fails if something in it vanishes meanwhile.
 const LISTING_ATTEMPTS: usize = 3;
 
-pub(crate) fn scan(shell: Shell, directory: RelPath, rules: Rules) -> Flow<Vec<Entry>> {
+pub(crate) fn scan(shell: Shell, directory: RelPath, rules: Rules) -> Items<Vec<Entry>> {
     Box::pin(try_stream! {
         let mut walk = Walk {
             shell,

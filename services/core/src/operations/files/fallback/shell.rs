@@ -11,15 +11,14 @@ use tokio::sync::mpsc;
 
 use super::calls::Calls;
 use super::framing::{Decoder, Encoder, Framing};
-use crate::Core;
 use crate::error::{Error, Reason, Result};
-use crate::operations::exec::{Command, Execution, Input, Output};
-use crate::operations::files::Flow;
+use crate::operations::exec::{Command, Commands, Execution, Input, Output};
+use crate::operations::files::Items;
 use crate::store::leases::Lease;
 
 const SCRIPT: &str = include_str!("sync.sh");
 const STDIN_CHUNK: usize = 256 << 10;
-const MAX_COMPLAINT_BYTES: usize = 500;
+const MAX_STDERR_BYTES: usize = 500;
 /// Room for a directory with as many entries as a tree may have.
 const MAX_COLLECTED_BYTES: usize = 128 << 20;
 
@@ -29,18 +28,18 @@ const INCOMPLETE: u8 = 45;
 const TOOL_MISSING: u8 = 127;
 
 pub(crate) struct Shell {
-    core: Arc<Core>,
+    commands: Arc<Commands>,
     lease: Lease,
     framing: Framing,
 }
 
 impl Shell {
-    pub(crate) fn new(core: &Arc<Core>, lease: &Lease, is_binary_safe: bool) -> Self {
+    pub(crate) fn new(commands: &Arc<Commands>, lease: &Lease, is_binary_safe: bool) -> Self {
         let framing = if is_binary_safe { Framing::Raw } else { Framing::Base64 };
-        Self { core: core.clone(), lease: lease.clone(), framing }
+        Self { commands: commands.clone(), lease: lease.clone(), framing }
     }
 
-    pub(super) fn stream(&self, Calls(calls): Calls) -> Flow<Bytes> {
+    pub(super) fn stream(&self, Calls(calls): Calls) -> Items<Bytes> {
         self.run("calls", stream::iter([Ok(calls.into())]).boxed())
     }
 
@@ -57,23 +56,23 @@ impl Shell {
         Ok(all)
     }
 
-    pub(super) async fn unpack(&self, archive: Flow<Bytes>) -> Result<()> {
+    pub(super) async fn unpack(&self, archive: Items<Bytes>) -> Result<()> {
         self.run("unpack", archive).try_for_each(async |_| Ok(())).await
     }
 
     /// If `input` fails, the script still runs to its end, and so clears away what it began.
-    fn run(&self, mode: &str, input: Flow<Bytes>) -> Flow<Bytes> {
-        let (core, lease, framing) = (self.core.clone(), self.lease.clone(), self.framing);
+    fn run(&self, mode: &str, input: Items<Bytes>) -> Items<Bytes> {
+        let (commands, lease, framing) = (self.commands.clone(), self.lease.clone(), self.framing);
         let framing_name = if let Framing::Raw = framing { "raw" } else { "base64" };
         let argv = ["sh", "-c", SCRIPT, "sh", framing_name, mode].map(String::from).into();
         Box::pin(try_stream! {
-            let started = core.exec(&lease, Command { argv, ..Command::default() }).await;
+            let started = commands.exec(&lease, Command { argv, ..Command::default() }).await;
             let Execution { input: stdin, mut output } = started.map_err(|error| match error.reason {
                 Reason::ProgramNotFound => lacks("sh"),
                 _ => error,
             })?;
             let mut feeding = std::pin::pin!(feed(input, Encoder::new(framing), &stdin));
-            let (mut decoder, mut complaint, mut fed) = (Decoder::new(framing), Vec::new(), None);
+            let (mut decoder, mut stderr, mut fed) = (Decoder::new(framing), Vec::new(), None);
             let result = loop {
                 let next = tokio::select! {
                     biased;
@@ -86,7 +85,7 @@ impl Shell {
                 match next.ok_or_else(garbled)?? {
                     Output::Stdout(bytes) => yield decoder.push(&bytes).ok_or_else(garbled)?,
                     Output::Stderr(bytes) => {
-                        complaint.extend(bytes.iter().take(MAX_COMPLAINT_BYTES - complaint.len()));
+                        stderr.extend(bytes.iter().take(MAX_STDERR_BYTES - stderr.len()));
                     }
                     Output::Result(result) => break result,
                     Output::Started(_) => {}
@@ -94,13 +93,13 @@ impl Shell {
             };
             fed.transpose()?;
             let no_base64 = result.status == Some(pb::exec_result::Status::ExitCode(TOOL_MISSING.into()));
-            verdict(decoder.status().or(no_base64.then_some(TOOL_MISSING)), &complaint)?;
+            check_status(decoder.status().or(no_base64.then_some(TOOL_MISSING)), &stderr)?;
         })
     }
 }
 
 async fn feed(
-    mut input: Flow<Bytes>,
+    mut input: Items<Bytes>,
     mut encoder: Encoder,
     stdin: &mpsc::Sender<Input>,
 ) -> Result<()> {
@@ -121,8 +120,8 @@ async fn feed(
     outcome
 }
 
-fn verdict(status: Option<u8>, complaint: &[u8]) -> Result<()> {
-    let said = String::from_utf8_lossy(complaint).trim().replace(char::is_control, " ");
+fn check_status(status: Option<u8>, stderr: &[u8]) -> Result<()> {
+    let said = String::from_utf8_lossy(stderr).trim().replace(char::is_control, " ");
     Err(match status {
         Some(0) => return Ok(()),
         None | Some(INCOMPLETE) => workspace::Error::Incomplete.into(),

@@ -1,0 +1,2 @@
+-- $1 environment
+UPDATE environments SET state = 'deleting' WHERE id = $1;

@@ -1,0 +1,1 @@
+TRUNCATE leases, lease_labels, resources, cleanup_attempts, orphans;

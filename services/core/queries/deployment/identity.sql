@@ -1,0 +1,1 @@
+SELECT id AS deployment_id, is_another_database(identity) AS "is_unconfirmed!" FROM deployment;

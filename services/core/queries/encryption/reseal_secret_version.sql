@@ -1,0 +1,1 @@
+UPDATE secret_versions SET sealed = $2 WHERE id = $1;

@@ -1,0 +1,9 @@
+-- The environments whose warm pool is short, and is not backing off.
+SELECT e.id, e.name, e.state, e.revision_id, e.pool_failures, e.created_at,
+    (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS "tenant_has_quota!"
+FROM environments e JOIN revisions v ON v.id = e.revision_id
+WHERE e.state = 'active' AND e.pool_due_at <= now() AND v.warm_pool_size > 0
+    AND v.warm_pool_size > (
+        SELECT count(*) FROM resources
+        WHERE indexed_by('pooled_sandboxes', id) AND state IN ('creating', 'idle') AND kind = 'sandbox' AND lease_id IS NULL
+            AND environment_id = e.id);

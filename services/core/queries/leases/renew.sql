@@ -1,0 +1,18 @@
+-- Renews a lease, unless it has ended, is at its end of life, or is another tenant's. Expiry locks the same
+-- row, so one of the two wins whole. The TTL of an acquiring lease has not begun, so only its length changes.
+-- $1 id, $2 tenant, $3 a new TTL
+WITH l AS (
+    UPDATE leases SET ttl = coalesce($3::interval, ttl), expires_at = CASE state
+        WHEN 'active' THEN least(now() + coalesce($3, ttl), max_expires_at)
+        ELSE expires_at
+    END
+    WHERE id = $1 AND tenant = coalesce($2, tenant) AND ended_at IS NULL AND max_expires_at > now()
+    RETURNING *
+)
+SELECT l.id, l.tenant, l.environment, l.origin, l.replace_reason, l.holder, l.labels, l.request_id,
+    l.request_sha256, l.reuse_key, l.on_expiry, l.ttl, l.state, l.end_reason, l.end_detail, l.error_reason,
+    l.created_at, l.expires_at, l.max_expires_at, l.recovered_at, l.ended_at, l.sandbox_id,
+    r.handle, r.provider, r.account_id, r.revision_id, r.pinned_secrets, r.source_id AS template_id,
+    r.work_dir, r.shell, now() AS "read_at!",
+    (SELECT revision_id FROM environments WHERE id = l.environment_id) AS "current_revision_id: RevisionId"
+FROM l JOIN resources r ON r.id = l.sandbox_id;

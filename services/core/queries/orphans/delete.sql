@@ -1,0 +1,2 @@
+-- $1 id
+DELETE FROM orphans WHERE id = $1;

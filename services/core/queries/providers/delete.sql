@@ -1,0 +1,2 @@
+-- $1 name
+DELETE FROM providers WHERE name = $1;

@@ -1,0 +1,2 @@
+-- $1 id
+SELECT FROM resources WHERE id = $1 FOR NO KEY UPDATE;

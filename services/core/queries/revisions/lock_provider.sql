@@ -1,0 +1,3 @@
+-- Keeps a provider from being deleted.
+-- $1 name
+SELECT FROM providers WHERE name = $1 FOR KEY SHARE;

@@ -1,0 +1,1 @@
+DELETE FROM migration_steps WHERE position = $1;

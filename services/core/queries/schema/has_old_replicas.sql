@@ -1,0 +1,1 @@
+SELECT has_old_replicas() AS "exists!";

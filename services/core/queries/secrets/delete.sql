@@ -1,0 +1,1 @@
+DELETE FROM secrets WHERE tenant = $1 AND name = $2;

@@ -1,0 +1,127 @@
+//! Each RPC's policy, in one table. An RPC that has no row here is refused, and fails the test below.
+
+use Class::*;
+use Reads::*;
+
+use crate::states::Role::{self, Admin, Caller, Operator};
+
+/// The RPC, the least role that may call it, and how `load` and `reads` bound it.
+const POLICIES: &[(&str, Role, Class, Reads)] = &[
+    ("EnvironmentService/GetEnvironment", Caller, Quick, Few),
+    ("EnvironmentService/ListEnvironments", Caller, Quick, Many),
+    ("EnvironmentService/CreateEnvironment", Admin, Stream, Few),
+    ("EnvironmentService/UpdateEnvironment", Admin, Stream, Few),
+    ("EnvironmentService/ProbeEnvironment", Admin, Stream, Few),
+    ("EnvironmentService/GetDeleteImpact", Admin, Quick, Many),
+    ("EnvironmentService/DeleteEnvironment", Admin, Cleanup, Few),
+    ("EventService/ListEvents", Admin, Quick, Many),
+    ("EventService/FollowEvents", Admin, Data, Few),
+    ("ExecService/Exec", Caller, Data, Few),
+    ("ExecService/Run", Caller, Data, Few),
+    ("ExecService/StartExec", Caller, Data, Few),
+    ("ExecService/GetExec", Caller, Data, Few),
+    ("ExecService/ListExecs", Caller, Data, Few),
+    ("ExecService/SignalExec", Caller, Cleanup, Few),
+    ("ExecService/AttachExec", Caller, Data, Few),
+    ("FileService/SyncIn", Caller, Data, Few),
+    ("FileService/SyncOut", Caller, Data, Few),
+    ("FileService/Scan", Caller, Data, Few),
+    ("FileService/ReadFile", Caller, Data, Few),
+    ("FileService/WriteFile", Caller, Data, Few),
+    ("KeyService/CreateKey", Operator, Quick, Few),
+    ("KeyService/ListKeys", Operator, Quick, Many),
+    ("KeyService/RevokeKey", Operator, Cleanup, Few),
+    ("LeaseService/AcquireLease", Caller, Stream, Few),
+    ("LeaseService/WaitLease", Caller, Stream, Few),
+    ("LeaseService/GetLease", Caller, Quick, Few),
+    ("LeaseService/ListLeases", Caller, Quick, Many),
+    ("LeaseService/RenewLease", Caller, Renewal, Few),
+    ("LeaseService/ReleaseLease", Caller, Cleanup, Few),
+    ("LeaseService/ReleaseHolderLeases", Caller, Cleanup, Few),
+    ("LeaseService/GetAccess", Caller, Stream, Few),
+    ("ProviderService/ListProviders", Admin, Quick, Few),
+    ("ProviderService/CreateProvider", Operator, Quick, Few),
+    ("ProviderService/UpdateProvider", Operator, Quick, Few),
+    ("ProviderService/DeleteProvider", Operator, Quick, Few),
+    ("SandboxService/GetSandbox", Caller, Quick, Few),
+    ("SandboxService/ListSandboxes", Caller, Quick, Many),
+    ("SandboxService/DestroySandbox", Admin, Cleanup, Few),
+    ("SandboxService/ListCleanups", Admin, Cleanup, Many),
+    ("SandboxService/GetCleanup", Admin, Cleanup, Few),
+    ("SandboxService/RetryCleanup", Admin, Cleanup, Few),
+    ("SandboxService/AbandonCleanup", Operator, Cleanup, Few),
+    ("SandboxService/AbandonAccount", Operator, Stream, Few),
+    ("SandboxService/RunInventory", Operator, Stream, Few),
+    ("SandboxService/ListOrphans", Operator, Quick, Many),
+    ("SandboxService/DeclareCopy", Operator, Quick, Few),
+    ("SecretService/SetSecret", Admin, Quick, Few),
+    ("SecretService/UpdateSecret", Admin, Quick, Few),
+    ("SecretService/ListSecrets", Admin, Quick, Many),
+    ("SecretService/DeleteSecret", Admin, Quick, Few),
+    ("SecretService/ReencryptSecrets", Operator, Stream, Few),
+    ("StatusService/GetStatus", Admin, Cleanup, Few),
+    ("TemplateService/GetTemplate", Caller, Quick, Few),
+    ("TemplateService/ListTemplates", Caller, Quick, Many),
+    ("TemplateService/CaptureTemplate", Admin, Stream, Few),
+    ("TemplateService/DeleteTemplate", Admin, Cleanup, Few),
+    ("TenantService/ListTenants", Operator, Quick, Many),
+    ("TenantService/SetTenantQuota", Operator, Quick, Few),
+];
+
+#[derive(Clone, Copy)]
+pub(super) struct Policy {
+    pub(super) role: Role,
+    pub(super) class: Class,
+    pub(super) reads: Reads,
+}
+
+/// Each class has limits of its own, so new work cannot crowd out the calls that keep or end a lease.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Class {
+    /// It needs Postgres, and at most a worker's description. `--request-timeout` bounds it.
+    Quick,
+    /// It streams, or waits for a provider. What it waits for bounds it.
+    Stream,
+    /// A stream whose buffers fill when its reader stalls. It counts as a `Stream` too.
+    Data,
+    /// `--request-timeout` bounds it.
+    Renewal,
+    /// It ends something, or is what an operator needs in an incident.
+    Cleanup,
+}
+
+/// Calls that read many rows queue for a share of the database's connections. One that waits for
+/// workers is always `Few`, since it would hold its place meanwhile.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reads {
+    Few,
+    Many,
+}
+
+impl Policy {
+    pub(super) fn of(path: &str) -> Option<Self> {
+        let rpc = path.strip_prefix("/leasehold.v1.")?;
+        let &(_, role, class, reads) = POLICIES.iter().find(|row| row.0 == rpc)?;
+        Some(Self { role, class, reads })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost_reflect::DescriptorPool;
+
+    use super::*;
+
+    #[test]
+    fn every_rpc_has_exactly_one_policy_that_fits_it() {
+        let pool = DescriptorPool::decode(leasehold_proto::v1::FILE_DESCRIPTOR_SET).unwrap();
+        let methods: Vec<_> = pool.services().flat_map(|it| Vec::from_iter(it.methods())).collect();
+        for method in &methods {
+            let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
+            let policy = Policy::of(&path).unwrap_or_else(|| panic!("add {path} to POLICIES"));
+            let streams = method.is_client_streaming() || method.is_server_streaming();
+            assert!(!streams || policy.class == Data, "{path} streams, so its class is Data");
+        }
+        assert_eq!(POLICIES.len(), methods.len(), "a row is repeated, or names no RPC");
+    }
+}

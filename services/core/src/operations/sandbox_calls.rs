@@ -1,0 +1,85 @@
+//! What every call into a leased sandbox shares: starting a sandbox that has stopped, and ending the
+//! lease of one that is dead.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehold_proto::provider::v1::{Capability, ErrorReason, SshAccess};
+
+use super::leases::{Leases, ended_error, with_ids};
+use crate::caller::Caller;
+use crate::error::{Error, Reason, Result};
+use crate::policy::lease_end::Cause;
+use crate::store::leases::Lease;
+use crate::store::{SYSTEM, Store, Written};
+use crate::workers::{CallError, Workers};
+
+pub(crate) struct SandboxCalls {
+    pub(crate) store: Store,
+    pub(crate) workers: Arc<Workers>,
+    pub(crate) leases: Arc<Leases>,
+}
+
+impl SandboxCalls {
+    /// Makes a call that needs the sandbox to run, and starts the sandbox if it turns out not to.
+    pub(super) async fn call<T, F>(&self, lease: &Lease, call: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, CallError>>,
+    {
+        let outcome = async {
+            match call().await {
+                Err(error) if error.reason() == Some(ErrorReason::NotRunning) => {}
+                outcome => return outcome,
+            }
+            // It may have been stopped to be kept, and must then stay so.
+            self.leases.ensure_not_ended(lease).await?;
+            if self.workers.ensure_running(lease.sandbox()).await? {
+                self.store.record_recovery(lease.id).await?;
+            }
+            // A start can take minutes, after which the sandbox may be another lease's.
+            self.leases.ensure_not_ended(lease).await?;
+            call().await
+        };
+        match outcome.await {
+            Ok(answer) => Ok(answer),
+            Err(error) => Err(self.handle_failure(lease, error).await),
+        }
+    }
+
+    /// Ends the lease if its sandbox is dead, and returns what to tell the caller.
+    pub(super) async fn handle_failure(&self, lease: &Lease, error: CallError) -> Error {
+        if let Some(cause) = error.unrecoverable_cause() {
+            match self.leases.try_end(SYSTEM, None, lease.id, Cause::Lost(cause)).await {
+                Err(error) => return error,
+                Ok(None) => {}
+                Ok(Some(_)) => {
+                    let message = format!(
+                        "the sandbox {} cannot be recovered ({cause}), so its lease has ended; acquire a new one",
+                        lease.sandbox_id
+                    );
+                    let error = Error::new(Reason::SandboxUnrecoverable, message);
+                    return with_ids(error, lease).with("provider_reason", cause);
+                }
+            }
+        }
+        self.leases.ensure_not_ended(lease).await.err().unwrap_or_else(|| error.into())
+    }
+
+    pub(crate) async fn ssh_access(
+        &self,
+        caller: &Caller,
+        lease: &Lease,
+        ttl: Duration,
+    ) -> Result<SshAccess> {
+        let provider = self.workers.describe_for(lease.revision_id).await?;
+        provider
+            .require(Capability::SshAccess, "be reached by SSH (`leasehold shell` needs none)")?;
+        let ssh = self.call(lease, || self.workers.ssh_access(lease.sandbox(), ttl)).await?;
+        // Access is given only once it is on record, and only if the lease is still active.
+        let how = format!("by SSH, for {}", humantime::format_duration(ttl));
+        match self.store.record_access(&caller.actor(), lease.id, &how).await? {
+            Written::Applied => Ok(ssh),
+            Written::Stale => Err(ended_error(&self.leases.get(caller, lease.id).await?)),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The decisions, as pure functions. Nothing here reads, writes, calls or waits.
+
+mod backoff;
+pub(crate) mod lease_end;
+pub(crate) mod revisions;
+pub(crate) mod sandboxes;

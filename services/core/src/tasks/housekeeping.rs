@@ -1,0 +1,43 @@
+//! Small chores that need only the database.
+
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::scheduler::Scheduler;
+use crate::settings::Settings;
+use crate::store::{BATCH, SYSTEM, Store};
+
+/// Batches of pruning in one go. The rest waits for the next.
+const PRUNE_BATCHES: usize = 200;
+
+pub(super) async fn tidy(
+    settings: &Settings,
+    store: &Store,
+    scheduler: &Arc<Scheduler>,
+) -> Result<()> {
+    store.mark_stuck(settings.stuck_after).await?;
+    store.finish_deletions(SYSTEM, None).await?;
+    if settings.orphan_grace.is_some() {
+        scheduler.wake_cleanups(&store.adopt_orphans(SYSTEM, None, settings.orphan_grace).await?);
+    }
+    // Readers do this too. Doing it here keeps their share small.
+    store.sequence_events().await?;
+    Ok(())
+}
+
+pub(super) async fn prune(settings: &Settings, store: &Store) -> Result<()> {
+    store.mark_events().await?;
+    for _ in 0..PRUNE_BATCHES {
+        if store.prune(settings.retention).await? < BATCH as u64 {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn finish_migration(store: &Store) -> Result<()> {
+    while let Some(subject) = store.run_migration_step().await? {
+        tracing::info!(subject, "took a step of the migration");
+    }
+    Ok(())
+}
