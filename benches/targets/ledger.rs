@@ -74,7 +74,7 @@ pub(crate) async fn cycle(report: &mut Report) -> Result<()> {
         Ok([CYCLES as f64 / timed(cycles).await?.1, p])
     })
     .await?;
-    let work = "Acquire, release and confirmed teardown, 64 callers";
+    let work = "Acquire, release and confirmed cleanup, 64 callers";
     report.compare(work, PerSecond(ours), ("P", PerSecond(p)), AtLeast(0.3));
     report.note_memory("cycle", &rig)
 }
@@ -119,7 +119,7 @@ pub(crate) async fn drain(report: &mut Report) -> Result<()> {
         rounds(async || Ok([rig.pgbench(8).await?, drain_once(&rig, Duration::ZERO).await?]))
             .await?;
     report.compare(
-        "Draining 20,000 owed teardowns",
+        "Draining 20,000 pending cleanups",
         PerSecond(ours),
         ("P", PerSecond(p)),
         AtLeast(1.5),

@@ -1,7 +1,7 @@
 # Run it with: promtool test rules deploy/prometheus/alerts.test.yaml
 rule_files: [alerts.yaml]
 tests:
-  - name: a teardown is late and then stuck, and two replicas count it once
+  - name: a cleanup is late and then stuck, and two replicas count it once
     interval: 1m
     input_series:
       - {series: 'leasehold_teardown_oldest_age_seconds{provider="cloud", instance="a"}', values: 0+60x40}
@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket, provider: cloud}
             exp_annotations:
-              summary: "A teardown has been owed at cloud for more than ten minutes."
+              summary: "A cleanup has been pending at cloud for more than ten minutes."
               runbook: docs/recovery.md#what-is-stuck-and-why
       - {alertname: LeaseholdTeardownStuck, eval_time: 34m, exp_alerts: []}
       - alertname: LeaseholdTeardownStuck
@@ -22,7 +22,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page, provider: cloud}
             exp_annotations:
-              summary: "2 teardowns are stuck at cloud, and their sandboxes may still cost money."
+              summary: "2 cleanups are stuck at cloud, and their sandboxes may still cost money."
               runbook: docs/recovery.md#what-is-stuck-and-why
 
   - name: a worker is down only once no replica reaches it

@@ -9,7 +9,7 @@ groups:
         labels:
           severity: page
         annotations:
-          summary: "{{ $value }} teardowns are stuck at {{ $labels.provider }}, and their sandboxes may still cost money."
+          summary: "{{ $value }} cleanups are stuck at {{ $labels.provider }}, and their sandboxes may still cost money."
           runbook: docs/recovery.md#what-is-stuck-and-why
 
       - alert: LeaseholdTeardownsLate
@@ -18,7 +18,7 @@ groups:
         labels:
           severity: ticket
         annotations:
-          summary: "A teardown has been owed at {{ $labels.provider }} for more than ten minutes."
+          summary: "A cleanup has been pending at {{ $labels.provider }} for more than ten minutes."
           runbook: docs/recovery.md#what-is-stuck-and-why
 
       - alert: LeaseholdWorkerDown

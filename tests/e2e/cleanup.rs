@@ -24,7 +24,7 @@ pub(crate) async fn failed_cleanup(
     deployment
         .fails(
             &format!("lease release {} --wait", lease.id),
-            &["still pending", "scripted failure"],
+            &["not been destroyed", "scripted failure"],
         )
         .await;
     lease
@@ -48,7 +48,7 @@ async fn no_error_or_timeout_of_a_destroy_counts_as_gone() {
         let lease = deployment.acquire("sim").await;
         sim.once(Op::Destroy, behavior);
         deployment
-            .fails(&format!("lease release {} --wait", lease.id), &["still pending", error])
+            .fails(&format!("lease release {} --wait", lease.id), &["not been destroyed", error])
             .await;
         let row = deployment.row(&lease.sandbox_id).await;
         assert_eq!(

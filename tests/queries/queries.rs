@@ -42,7 +42,7 @@ async fn the_query_data_is_current() {
                 let data = serde_json::json!({
                     "db_name": "PostgreSQL", "query": query, "describe": describe, "hash": hash,
                 });
-                current.insert(core.join(format!(".sqlx/query-{hash}.json")), format!("{data}\n"));
+                current.insert(core.join(format!(".sqlx/query-{hash}.json")), data);
             }
         }
     }
@@ -51,10 +51,11 @@ async fn the_query_data_is_current() {
     if std::env::var_os(REWRITE).is_some() {
         fs::remove_dir_all(core.join(".sqlx")).unwrap();
         fs::create_dir(core.join(".sqlx")).unwrap();
-        current.iter().for_each(|(path, data)| fs::write(path, data).unwrap());
+        current.iter().for_each(|(path, data)| fs::write(path, format!("{data}\n")).unwrap());
     }
+    let parse = |(path, text): (_, String)| (path, text.parse::<serde_json::Value>().unwrap());
     assert!(
-        files_under(&core.join(".sqlx")) == current,
+        files_under(&core.join(".sqlx")).into_iter().map(parse).eq(current),
         "services/core/.sqlx is stale; rewrite it with `{REWRITE}=1 cargo test -p leasehold-queries`"
     );
 }

@@ -29,7 +29,7 @@ impl From<store::Error> for Error {
                 Reason::AlreadyExists,
                 format!("the {kind} {name} exists; update it, or choose another name"),
             ),
-            InUse(kind, name, by) => {
+            InUse { kind, name, by } => {
                 (Reason::InUse, format!("the {kind} {name} is needed by {}", dependent(by)))
             }
             ReuseKeyBusy => (

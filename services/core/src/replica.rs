@@ -24,6 +24,7 @@ use crate::operations::leases::Leases;
 use crate::operations::resources::Resources;
 use crate::operations::sandbox_calls::SandboxCalls;
 use crate::operations::templates::Templates;
+use crate::refusals::ensure_confirmed;
 use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::shutdown::Shutdown;
@@ -55,6 +56,9 @@ impl Replica {
         let in_use = in_use.map_err(|error| StartError::Database(Error::from(error).message))?;
         if let Some(missing) = in_use.iter().find(|fingerprint| !keyring.has(fingerprint)) {
             return Err(StartError::WrongKey(hex::encode(missing)));
+        }
+        if let Err(error) = ensure_confirmed(&store) {
+            tracing::error!("{error}");
         }
         Ok(Self::build(store, keyring, Arc::new(settings)))
     }

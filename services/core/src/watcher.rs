@@ -23,12 +23,12 @@ pub(crate) struct Watcher {
 struct Row {
     /// As the timer last saw it.
     version: Option<i64>,
-    outcome: Option<Outcome>,
+    result: Option<StepResult>,
 }
 
 /// What a step has just committed. It only saves the waiting call a read.
 #[derive(Clone)]
-pub(crate) enum Outcome {
+pub(crate) enum StepResult {
     Active(Arc<Lease>),
     Gone,
 }
@@ -37,11 +37,11 @@ pub(crate) enum Outcome {
 pub(crate) struct Subscription(watch::Receiver<Row>);
 
 impl Subscription {
-    /// Any outcome is from after the subscription began.
-    pub(crate) async fn changed(&mut self) -> Option<Outcome> {
+    /// Any result is from after the subscription began.
+    pub(crate) async fn changed(&mut self) -> Option<StepResult> {
         // The sender stays in the map for as long as it has a receiver.
         self.0.changed().await.ok();
-        self.0.borrow().outcome.clone()
+        self.0.borrow().result.clone()
     }
 }
 
@@ -49,7 +49,7 @@ impl Watcher {
     pub(crate) fn subscribe(&self, id: ResourceId) -> Subscription {
         let mut rows = self.rows.lock();
         let row = rows.entry(id).or_default();
-        row.send_if_modified(|row| row.outcome.take().is_some());
+        row.send_if_modified(|row| row.result.take().is_some());
         Subscription(row.subscribe())
     }
 
@@ -59,9 +59,9 @@ impl Watcher {
         }
     }
 
-    pub(crate) fn notify_with(&self, id: ResourceId, outcome: Outcome) {
+    pub(crate) fn notify_with(&self, id: ResourceId, result: StepResult) {
         if let Some(row) = self.rows.lock().get(&id) {
-            row.send_modify(|row| row.outcome = Some(outcome));
+            row.send_modify(|row| row.result = Some(result));
         }
     }
 

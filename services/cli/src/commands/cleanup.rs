@@ -126,7 +126,7 @@ impl Action for Command {
                 };
                 let response = call!(session, sandboxes.retry_cleanup(request));
                 match response.total {
-                    0 => note("nothing is owed there"),
+                    0 => note("no cleanup is pending there"),
                     total if total > response.results.len() as i64 => {
                         note(format_args!("these are the first of {total}"))
                     }

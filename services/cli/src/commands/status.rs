@@ -78,7 +78,7 @@ fn problems(it: &ProviderStatus) -> impl Iterator<Item = String> {
         (
             is_cleanup_blocked(it),
             format!(
-                "teardowns are owed, and the oldest fell due {oldest}; see `leasehold cleanup list --provider {name}` ({cause})"
+                "cleanups are pending, and the oldest fell due {oldest}; see `leasehold cleanup list --provider {name}` ({cause})"
             ),
         ),
         (

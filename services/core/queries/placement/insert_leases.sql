@@ -1,12 +1,11 @@
--- A lease from the pool is active at once. One that resumes a sandbox keeps it as before if it expires,
--- unless it says otherwise.
+-- A lease from the pool is active at once.
 -- $1 ids, $2 sandboxes, $3 holders, $4 labels, $5 request ids, $6 the requests' hashes, $7 on_expiry,
 -- $8 TTLs, $9 origins, $10 why a kept sandbox was replaced, $11 acquire timeout
 WITH l AS (
     INSERT INTO leases (id, sandbox_id, holder, labels, request_id, request_sha256, on_expiry, ttl,
         origin, replace_reason, tenant, environment_id, environment, reuse_key, actor, state,
         expires_at, max_expires_at)
-    SELECT new.id, r.id, holder, labels, request_id, request_sha256, coalesce(on_expiry, keep_mode), ttl,
+    SELECT new.id, r.id, holder, labels, request_id, request_sha256, on_expiry, ttl,
         CASE WHEN $10::text IS NULL THEN origin ELSE 'replaced' END, $10,
         tenant, environment_id, environment, reuse_key, actor,
         CASE origin WHEN 'pool' THEN 'active' ELSE 'acquiring' END::lease_state,

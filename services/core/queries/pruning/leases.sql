@@ -1,8 +1,7 @@
--- A lease with a request id is kept for at least 7 days, so that a repeat of the request finds it.
--- $1 retention, $2 limit
+-- $1 retention, $2 limit, $3 the retention of leases that have a request id
 DELETE FROM leases WHERE id = ANY(ARRAY(
     SELECT old.id
-    FROM (VALUES (false, $1::interval), (true, greatest($1, interval '7 days'))) kept (has_request, span),
+    FROM (VALUES (false, $1::interval), (true, $3::interval)) kept (has_request, span),
         LATERAL (
             SELECT id FROM leases
             WHERE indexed_by('ended_leases', id) AND state = 'ended'

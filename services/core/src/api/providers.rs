@@ -26,9 +26,9 @@ impl ProviderService for Api {
     ) -> Reply<CreateProviderResponse> {
         let (call, request) = Call::split(request)?;
         let name = parse::name("name", &request.name)?;
-        let new = self.with_fields(Provider::named(name), &request, &FIELDS)?;
+        let new = self.with_fields(Provider::named(name.clone()), &request, &FIELDS)?;
         let provider = self.store.insert_provider(&call.caller.actor(), new).await?;
-        self.workers.forget_providers();
+        self.workers.forget(&name);
         reply(CreateProviderResponse { provider: Some(self.provider(&call, provider).await) })
     }
 
@@ -81,7 +81,7 @@ impl ProviderService for Api {
         };
         let edit = |old| self.with_fields(old, &new, &fields);
         let provider = self.store.update_provider(&call.caller.actor(), &name, edit).await??;
-        self.workers.forget_providers();
+        self.workers.forget(&name);
         reply(UpdateProviderResponse { provider: Some(self.provider(&call, provider).await) })
     }
 
@@ -92,7 +92,7 @@ impl ProviderService for Api {
         let (call, request) = Call::split(request)?;
         let name = parse::name("name", &request.name)?;
         self.store.delete_provider(&call.caller.actor(), &name).await?;
-        self.workers.forget_providers();
+        self.workers.forget(&name);
         reply(DeleteProviderResponse {})
     }
 }

@@ -1,4 +1,4 @@
-//! Makes lists and reports take queues. They can read many rows, and would otherwise hold the
+//! The layer that queues lists and reports. They can read many rows, and would otherwise hold the
 //! connections to Postgres that another tenant's acquires need.
 
 use std::collections::HashMap;

@@ -12,7 +12,7 @@ use tracing::{Instrument, Span, field};
 use super::cleanups::Cleanups;
 use super::environments::{Environments, ensure_active};
 use super::leases::{Leases, check_ttl, ended_error, require_keep};
-use crate::cache::{self, Cache};
+use crate::cache::Loads;
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{LeaseId, ResourceId};
@@ -27,7 +27,7 @@ use crate::store::environments::Environment;
 use crate::store::leases::Lease;
 use crate::store::placement::{NewLease, Placed, Placement, trace_parent};
 use crate::store::{self, Store};
-use crate::watcher::{Outcome, Subscription, Watcher};
+use crate::watcher::{StepResult, Subscription, Watcher};
 use crate::workers::Workers;
 
 /// How long an acquire waits for the sandbox under its key to finish stopping.
@@ -52,7 +52,7 @@ pub(crate) struct Acquires {
 /// What a replica's acquires share.
 pub(crate) struct State {
     /// By tenant and name. An entry may be stale.
-    environments: Cache<(String, String), Arc<Environment>>,
+    environments: Loads<(String, String), Arc<Environment>, Error>,
     tenant_limit: ConcurrencyLimit,
     provider_limit: ConcurrencyLimit,
 }
@@ -60,7 +60,7 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn new(max_per_provider: u32) -> Self {
         Self {
-            environments: cache::with_ttl(Duration::from_secs(10)),
+            environments: Loads::new(Duration::from_secs(10)),
             tenant_limit: ConcurrencyLimit::new(
                 "tenant-acquires",
                 "acquires under way for this tenant at this provider",
@@ -88,8 +88,9 @@ pub(crate) struct Acquire {
 /// Held until the provider has answered, so that one that never does can tie up only so many calls.
 type Permits = [Permit; 2];
 
-/// Why one try placed no lease.
-enum NotPlaced {
+/// How one try to place a lease ended.
+enum Try {
+    Placed(Box<(Lease, Option<Claimed>)>, Permits),
     Refused(Error),
     /// The sandbox under the reuse key is still being stopped.
     Parking(ResourceId),
@@ -113,7 +114,7 @@ impl Acquires {
             return Ok(lease);
         }
         if let Some(mut step) = step
-            && let Some(Outcome::Active(active)) = step.changed().await
+            && let Some(StepResult::Active(active)) = step.changed().await
             && active.id == lease.id
         {
             return Ok(Arc::unwrap_or_clone(active));
@@ -126,49 +127,48 @@ impl Acquires {
     /// The first try assumes that the cached environment is current and that the request is new, and
     /// the transaction checks both. Before refusing, it rereads both: the refusal may rest on either.
     async fn place(&self, actor: &str, request: &Acquire) -> Result<(Lease, Option<Subscription>)> {
-        let (began, cached) = (Instant::now(), &self.state.environments);
-        let name = (request.tenant.clone(), request.environment.clone());
-        let mut environment = cached.get(&name).await;
-        if environment.is_none() {
-            environment = self.load_environment(&name).await.ok();
-        }
+        let (began, name) = (Instant::now(), (request.tenant.clone(), request.environment.clone()));
+        let read = || {
+            let (store, (tenant, name)) = (self.store.clone(), name.clone());
+            async move { Ok(store.environment(&tenant, &name).await?) }
+        };
+        let mut environment = self.state.environments.get(name.clone(), read).await;
         for _ in 0..MAX_ROUNDS {
-            let mut not_placed = NotPlaced::Stale;
-            if let Some(environment) = &environment {
-                let checked = tokio::select! {
+            let checked = match &environment {
+                Ok(environment) => tokio::select! {
                     biased;
                     checked = self.check(actor, request, environment.clone()) => checked,
                     Some(answer) = self.earlier_answer_soon(request) => return Ok((answer?, None)),
-                };
-                not_placed = match self.commit(checked).await? {
-                    Ok((lease, row, permits)) => return Ok(self.start(lease, row, permits, began)),
-                    Err(not_placed) => not_placed,
-                };
-            }
-            let (earlier, current) =
-                tokio::join!(self.earlier_answer(request), self.load_environment(&name));
+                },
+                Err(error) => Err(error.clone()),
+            };
+            let tried = match checked {
+                Ok((placement, permits)) => self.commit(placement, permits).await,
+                Err(error) => Try::Refused(error),
+            };
+            let tried = match tried {
+                Try::Placed(placed, permits) => return Ok(self.start(*placed, permits, began)),
+                Try::Refused(error) if error.reason == Reason::DatabaseUnavailable => {
+                    return Err(error);
+                }
+                tried => tried,
+            };
+            let (earlier, current) = tokio::join!(self.earlier_answer(request), read());
             if let Some(lease) = earlier? {
                 return Ok((lease, None));
             }
             let current = current?;
-            match not_placed {
-                _ if !environment.is_some_and(|it| it.is_same_as(&current)) => {}
-                NotPlaced::Stale => {}
-                NotPlaced::Refused(refusal) => return Err(refusal),
-                NotPlaced::Parking(sandbox) => {
-                    let parked = self.cleanups.wait_until_done(sandbox, began + PARKING_TIMEOUT);
-                    parked.await.map_err(|_| still_parking(sandbox))?;
-                }
+            if !environment.is_ok_and(|it| it.is_same_as(&current)) {
+                self.state.environments.entries.invalidate(&name);
+            } else if let Try::Refused(refusal) = tried {
+                return Err(refusal);
+            } else if let Try::Parking(sandbox) = tried {
+                let parked = self.cleanups.wait_until_done(sandbox, began + PARKING_TIMEOUT);
+                parked.await.map_err(|_| still_parking(sandbox))?;
             }
-            environment = Some(current);
+            environment = Ok(current);
         }
         Err(Error::conflict("the environment"))
-    }
-
-    async fn load_environment(&self, name: &(String, String)) -> Result<Arc<Environment>> {
-        let environment = self.store.environment(&name.0, &name.1).await?;
-        self.state.environments.insert(name.clone(), environment.clone()).await;
-        Ok(environment)
     }
 
     /// Whether the environment and its provider can serve the request.
@@ -218,34 +218,21 @@ impl Acquires {
         Ok((placement, permits))
     }
 
-    /// It fails only if the database is unavailable, since a second look could then learn nothing.
-    async fn commit(
-        &self,
-        checked: Result<(Placement, Permits)>,
-    ) -> Result<Result<(Lease, Option<Claimed>, Permits), NotPlaced>> {
-        let error = match checked {
-            Ok((placement, permits)) => match self.store.place_lease(placement).await {
-                Ok(Placed::Lease(placed)) => return Ok(Ok((placed.0, placed.1, permits))),
-                Ok(Placed::KeyTaken(kept)) if kept.state == ResourceState::Parking => {
-                    return Ok(Err(NotPlaced::Parking(kept.id)));
-                }
-                Ok(Placed::KeyTaken(_)) => store::Error::ReuseKeyBusy.into(),
-                Ok(Placed::Stale) => return Ok(Err(NotPlaced::Stale)),
-                Err(error) => error.into(),
-            },
-            Err(error) => error,
-        };
-        match error.reason {
-            Reason::DatabaseUnavailable => Err(error),
-            Reason::Conflict => Ok(Err(NotPlaced::Stale)),
-            _ => Ok(Err(NotPlaced::Refused(error))),
+    async fn commit(&self, placement: Placement, permits: Permits) -> Try {
+        match self.store.place_lease(placement).await {
+            Ok(Placed::Lease(placed)) => Try::Placed(placed, permits),
+            Ok(Placed::KeyTaken(kept)) if kept.state == ResourceState::Parking => {
+                Try::Parking(kept.id)
+            }
+            Ok(Placed::KeyTaken(_)) => Try::Refused(store::Error::ReuseKeyBusy.into()),
+            Ok(Placed::Stale) | Err(store::Error::Conflict(_)) => Try::Stale,
+            Err(error) => Try::Refused(error.into()),
         }
     }
 
     fn start(
         &self,
-        lease: Lease,
-        row: Option<Claimed>,
+        (lease, row): (Lease, Option<Claimed>),
         permits: Permits,
         began: Instant,
     ) -> (Lease, Option<Subscription>) {

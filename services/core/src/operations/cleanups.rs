@@ -19,7 +19,7 @@ use crate::store::cleanups::RetryScope;
 use crate::store::locator::Locator;
 use crate::store::resources::Resource;
 use crate::store::{BATCH, Store, Written};
-use crate::watcher::{self, Watcher};
+use crate::watcher::{StepResult, Watcher};
 use crate::workers::Workers;
 
 pub(crate) struct Cleanups {
@@ -158,7 +158,7 @@ impl Cleanups {
         Err(Error::new(
             reason,
             format!(
-                "{id} is still pending its destroy or stop, and Leasehold keeps trying: {cause}"
+                "{id} has not been destroyed or stopped yet, and Leasehold keeps trying: {cause}"
             ),
         ))
     }
@@ -170,7 +170,7 @@ impl Cleanups {
         let deadline = deadline.min(Instant::now() + self.poll_interval);
         let outcome = timeout_at(deadline, subscription.changed());
         self.workers.readiness(sandbox.provider).await.is_ok()
-            && matches!(outcome.await, Ok(Some(watcher::Outcome::Gone)))
+            && matches!(outcome.await, Ok(Some(StepResult::Gone)))
     }
 
     async fn wait_for_outcomes(

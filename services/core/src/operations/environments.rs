@@ -82,7 +82,7 @@ impl Environments {
             return Err(Error::not_found("provider", &spec.provider));
         }
         // It may have been registered through another replica a moment ago.
-        self.workers.forget_providers();
+        self.workers.forget(&spec.provider);
         let validation = self.workers.validate(tenant, spec).await?;
         self.workers.check_destroy(tenant, spec, &validation).await?;
         Ok(validation)

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use moka::sync::Cache;
 use sha2::{Digest, Sha256};
 
-use crate::cache::{self, Cache};
+use crate::cache::{CAPACITY, Loads};
 use crate::caller::{Caller, DEFAULT_TENANT};
 use crate::error::{Error, Reason, Result};
 use crate::ids::KeyId;
@@ -20,7 +21,7 @@ const MAX_LOOKUPS: u32 = 256;
 
 pub(crate) struct Keys {
     store: Store,
-    callers: Cache<TokenHash, Caller>,
+    callers: Loads<TokenHash, Caller, Error>,
     /// The keys that were valid when last looked up. Only other keys count against `lookups`, so a
     /// flood of made-up keys holds up neither Postgres nor the keys that are in use.
     known: Cache<TokenHash, ()>,
@@ -57,8 +58,8 @@ impl Keys {
         let lookups = ConcurrencyLimit::new("key-lookups", "calls with unknown keys", MAX_LOOKUPS);
         Self {
             store,
-            callers: cache::with_ttl(Duration::from_secs(1)),
-            known: Cache::new(cache::CAPACITY),
+            callers: Loads::new(Duration::from_secs(1)),
+            known: Cache::new(CAPACITY),
             lookups: Arc::new(lookups),
         }
     }
@@ -71,16 +72,16 @@ impl Keys {
             async move {
                 let _permit = (!known.contains_key(&hash)).then(|| lookups.take("")).transpose()?;
                 let Some(Key { id, role, tenant, .. }) = store.key_with_token(hash).await? else {
-                    known.invalidate(&hash).await;
+                    known.invalidate(&hash);
                     let message =
                         "the key is unknown or revoked; `leasehold key create` makes a new one";
                     return Err(Error::new(Reason::Unauthenticated, message));
                 };
-                known.insert(hash, ()).await;
+                known.insert(hash, ());
                 Ok(Caller { key: id, role, tenant })
             }
         };
-        cache::get_or_load(&self.callers, hash, load).await
+        self.callers.get(hash, load).await
     }
 
     /// Resolves once the key has been revoked. An outage revokes nothing.
@@ -96,7 +97,7 @@ impl Keys {
 
     pub(crate) async fn revoke(&self, caller: &Caller, id: KeyId) -> Result<Key> {
         let key = self.store.revoke_key(&caller.actor(), id).await?;
-        self.callers.invalidate_all();
+        self.callers.entries.invalidate_all();
         key.ok_or_else(|| Error::not_found("key", id))
     }
 }

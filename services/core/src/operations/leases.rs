@@ -179,7 +179,8 @@ impl Leases {
     ) -> Result<Option<Lease>> {
         let selection = Selection::Ids { ids: &[id], tenant };
         let ended = match cause {
-            Cause::Released(None) => self.store.release_lease(actor, tenant, id).await?,
+            // Its outcome depends on nothing in the lease, so it can skip the read and join a batch.
+            Cause::Released(None) => self.store.release_and_clean_up(actor, tenant, id).await?,
             _ => self.store.end_leases(selection, cause.by(actor)).await?.pop(),
         };
         Ok(ended.inspect(|lease| self.scheduler.wake_cleanup(lease.sandbox())))

@@ -9,7 +9,7 @@ use time::OffsetDateTime;
 use crate::settings::Settings;
 use crate::states::ResourceState;
 use crate::store::environments::Environment;
-use crate::store::placement::Reuse;
+use crate::store::placement::{NewLease, Reuse};
 use crate::store::sourcing::{Kept, SandboxPlan};
 use crate::workers::Description;
 
@@ -37,9 +37,12 @@ pub(crate) fn plan(
 }
 
 /// What an acquire does with the sandbox that has its reuse key.
-pub(crate) fn reuse(kept: &Kept) -> Reuse {
+pub(crate) fn reuse(kept: &Kept, lease: &NewLease) -> Reuse {
     match kept.state {
-        ResourceState::Idle if kept.lasts_long_enough => Reuse::Resume,
+        // If the lease expires, the sandbox is kept as it was before, unless the lease says otherwise.
+        ResourceState::Idle if kept.lasts_long_enough => {
+            Reuse::Resume(lease.on_expiry.or(kept.keep_mode))
+        }
         ResourceState::Idle => {
             Reuse::Replace("the kept sandbox was too close to its hard deadline")
         }

@@ -8,7 +8,7 @@ use crate::error::{Error, Reason, Result};
 use crate::store::Written;
 use crate::store::claims::Claimed;
 use crate::store::locator::Locator;
-use crate::watcher::Outcome;
+use crate::watcher::StepResult;
 use crate::workers::{CallError, Destroyed};
 
 const LONGEST_POLL: Duration = Duration::from_secs(15);
@@ -30,7 +30,7 @@ pub(super) async fn destroy(context: &Context, row: &Claimed, permits: impl Send
             metrics.attempt_ended(&row.provider, "gone");
             let recheck_in = next_check(row, settings.cooldown);
             if store.finish_attempt(row, recheck_in).await? == Written::Applied {
-                watcher.notify_with(row.id, Outcome::Gone);
+                watcher.notify_with(row.id, StepResult::Gone);
             }
             return Ok(Next::Nothing);
         }

@@ -26,7 +26,7 @@ pub(crate) enum Next {
     Nothing,
     /// The row's cleanup is due.
     Cleanup,
-    /// So it is, and this new row takes its place.
+    /// The row's cleanup is due, and this new row takes its place.
     Replacement(Box<Claimed>),
 }
 

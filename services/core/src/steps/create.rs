@@ -10,7 +10,7 @@ use crate::policy::lease_end::Cause;
 use crate::policy::sandboxes::pool_expiry;
 use crate::store::Written;
 use crate::store::claims::{Claimed, Created, RecordedCall};
-use crate::watcher::Outcome;
+use crate::watcher::StepResult;
 use crate::workers::CallError;
 
 pub(super) async fn step(context: &Context, row: &Claimed) -> Result<Next> {
@@ -82,7 +82,7 @@ pub(super) async fn activate(
     };
     let took = (lease.read_at - lease.created_at).try_into().unwrap_or_default();
     context.metrics.acquired(&row.provider, lease.origin, took);
-    context.watcher.notify_with(row.id, Outcome::Active(lease.into()));
+    context.watcher.notify_with(row.id, StepResult::Active(lease.into()));
     Ok(Written::Applied)
 }
 

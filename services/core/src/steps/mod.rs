@@ -74,6 +74,7 @@ impl Step {
             Self::Resume => ("resume", true),
             Self::KeepAlive => ("keep_alive", false),
             Self::Park => ("park", false),
+            // The docs show this name, and dashboards go by it.
             Self::Destroy => ("teardown", false),
             Self::Confirm => ("confirm", false),
         };

@@ -83,7 +83,12 @@ impl<J: Job> Batcher<J> {
             (_, Ok(Some(outcome))) => Ok(Some(outcome)),
             // It may have committed.
             (_, Err(error @ Error::Unavailable(_))) => Err(error),
-            (job, _) => self.alone(job).await,
+            (job, outcome) => {
+                if let Err(Error::Internal(cause)) = outcome {
+                    tracing::error!(cause, "a batch failed");
+                }
+                self.alone(job).await
+            }
         }
     }
 

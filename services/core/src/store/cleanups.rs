@@ -7,7 +7,7 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Outcomes, column};
 use super::claims::{Claim, Claimed};
-use super::connections::BEGIN;
+use super::connections::BEGIN_BRIEF;
 use super::{BATCH, Result, Store, Written};
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
 use crate::timestamps::whole_millis;
@@ -70,7 +70,7 @@ impl Job for Gone {
     }
 
     async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
-        let mut tx = connection.begin_with(BEGIN).await?;
+        let mut tx = connection.begin_with(BEGIN_BRIEF).await?;
         query_file!("queries/resources/lock.sql", self.claim.id.0).execute(&mut *tx).await?;
         let outcomes = Self::run(&mut tx, &[self]).await?;
         tx.commit().await?;

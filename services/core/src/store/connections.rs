@@ -18,6 +18,10 @@ const MIGRATION_PAUSE: Duration = Duration::from_secs(1);
 
 /// The level is given each time, since a pooler may run the transaction in a session that is not ours.
 pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+/// For a transaction that locks leases. Renewals wait for those locks, so a replica that freezes
+/// must lose them soon.
+pub(super) const BEGIN_BRIEF: &str =
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'";
 
 /// Ledger-first needs a commit to be durable, and the statements' races are closed under `read committed`.
 /// The second timeout ends the transaction of a replica that froze, and so frees its locks.

@@ -4,7 +4,8 @@ use sqlx::{PgExecutor, query_file, query_file_scalar};
 
 use super::connections::begin;
 use super::environments::lock_exclusive;
-use super::lease_ends::{EndingLease, LeaseEnd, Selection, end_leases};
+use super::lease_ends::{LeaseEnd, Selection, end_leases};
+use super::leases::EndingLease;
 use super::{BATCH, Result, Store};
 use crate::ids::EnvironmentId;
 use crate::states::EnvironmentState;

@@ -22,5 +22,5 @@ pub(super) async fn ensure_unused(tx: &mut PgConnection, dependency: Dependency<
         (None, Some((kind, state))) => Dependent::Resource { kind, id: row.name, state },
         (None, None) => Dependent::Inventory { account: row.name },
     };
-    Err(Error::InUse(kind, name.into(), dependent))
+    Err(Error::InUse { kind, name: name.into(), by: dependent })
 }

@@ -16,7 +16,11 @@ pub(crate) enum Error {
     /// The kind of thing, and its name.
     NotFound(&'static str, String),
     AlreadyExists(&'static str, String),
-    InUse(&'static str, String, Dependent),
+    InUse {
+        kind: &'static str,
+        name: String,
+        by: Dependent,
+    },
     ReuseKeyBusy,
     QuotaExceeded(Quota),
     TemplateNotReady(ResourceId, ResourceState),

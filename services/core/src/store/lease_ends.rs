@@ -6,9 +6,8 @@ use sqlx::{Connection, PgConnection, query_file_as};
 
 use super::batch::{Job, Outcomes, column};
 use super::claims::Claim;
-use super::connections::{BEGIN, begin, with_timeout};
-pub(crate) use super::leases::EndingLease;
-use super::leases::{Lease, lock};
+use super::connections::{BEGIN_BRIEF, with_timeout};
+use super::leases::{EndingLease, Lease, lock};
 use super::{BATCH, Result, Store};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
 use crate::states::{EndReason, KeepMode, ResourceState};
@@ -154,7 +153,7 @@ impl Job for Release {
     }
 
     async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
-        let mut tx = connection.begin_with(BEGIN).await?;
+        let mut tx = connection.begin_with(BEGIN_BRIEF).await?;
         lock(&mut tx, &[self.id], self.tenant.as_deref()).await?;
         let outcomes = Self::run(&mut tx, &[self]).await?;
         tx.commit().await?;
@@ -170,7 +169,7 @@ impl Store {
         decide: impl Fn(&EndingLease) -> LeaseEnd<'a>,
     ) -> Result<Vec<Lease>> {
         let end = async {
-            let mut tx = begin(&self.reserve).await?;
+            let mut tx = self.reserve.begin_with(BEGIN_BRIEF).await?;
             let ended = end_leases(&mut tx, selection, decide).await?;
             tx.commit().await?;
             Ok(ended)
@@ -180,7 +179,7 @@ impl Store {
     }
 
     /// Releases a lease, and sends its sandbox to cleanup. `None` as for [`Selection::Ids`].
-    pub(crate) async fn release_lease(
+    pub(crate) async fn release_and_clean_up(
         &self,
         actor: &str,
         tenant: Option<&str>,

@@ -10,7 +10,7 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Outcomes, column};
 use super::claims::{Claim, Claimed, Created};
-use super::connections::{BEGIN, with_timeout};
+use super::connections::{BEGIN_BRIEF, with_timeout};
 use super::locator::Locator;
 use super::paging::{Listing, Page};
 use super::{BATCH, Result, Store, Written};
@@ -162,7 +162,7 @@ impl Job for Activation {
     }
 
     async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
-        let mut tx = connection.begin_with(BEGIN).await?;
+        let mut tx = connection.begin_with(BEGIN_BRIEF).await?;
         lock(&mut tx, self.lease_id.as_slice(), None).await?;
         let outcomes = Self::run(&mut tx, &[self]).await?;
         tx.commit().await?;

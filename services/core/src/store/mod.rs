@@ -1,8 +1,9 @@
 //! Everything that is kept in Postgres. The statements are the files in `queries/`.
 //!
-//! The store decides nothing: it is told what to write, or is given a function that decides while
-//! the rows are locked. It calls no provider, and no transaction outlives one of its methods. Times
-//! come from the database's clock. Triggers in the schema write an event for each change of state.
+//! The store enforces invariants, such as quotas and references, but has no policy: it is told what to
+//! write, or is given a function that decides while the rows are locked. It calls no provider, and no
+//! transaction outlives one of its methods. Times come from the database's clock. Triggers in the
+//! schema write an event for each change of state.
 
 mod batch;
 pub(crate) mod claims;

@@ -43,13 +43,14 @@ pub(crate) struct Placement {
     pub(crate) ttl: Duration,
     /// How long an idle sandbox must still be usable.
     pub(crate) needed: Duration,
-    pub(crate) reuse: fn(&Kept) -> Reuse,
+    pub(crate) reuse: fn(&Kept, &NewLease) -> Reuse,
 }
 
 /// What to do with the sandbox that has the lease's reuse key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Reuse {
-    Resume,
+    /// Take it, with this as the lease's `on_expiry`.
+    Resume(Option<KeepMode>),
     /// Send it to cleanup for this reason, and find another.
     Replace(&'static str),
     /// Place nothing.
@@ -71,6 +72,7 @@ struct Match<'a> {
     job: &'a Placement,
     sandbox: ResourceId,
     origin: Origin,
+    on_expiry: Option<KeepMode>,
 }
 
 #[derive(Default)]
@@ -126,11 +128,11 @@ impl Job for Placement {
         let key = first.lease.reuse_key.as_deref();
         let kept = sourcing::lock_kept(&mut tx, &plan.environment, key, *needed).await?;
         let (mut resumed, mut replace_reason) = (None, None);
-        match kept.map(|kept| ((first.reuse)(&kept), kept)) {
+        match kept.map(|kept| ((first.reuse)(&kept, &first.lease), kept)) {
             Some((Reuse::Leave, kept)) => {
                 return Ok([(first.id, Ok(Placed::KeyTaken(kept)))].into());
             }
-            Some((Reuse::Resume, kept)) => resumed = Some(kept.id),
+            Some((Reuse::Resume(on_expiry), kept)) => resumed = Some((kept.id, on_expiry)),
             Some((Reuse::Replace(why), kept)) => {
                 send_to_cleanup(&mut *tx, (kept.id, kept.version), &first.actor, why, None).await?;
                 replace_reason = Some(why);
@@ -138,9 +140,10 @@ impl Job for Placement {
             None => {}
         }
         let Found { matches, mut claimed, quota } = match resumed {
-            Some(sandbox) => {
+            Some((sandbox, on_expiry)) => {
                 sourcing::take_kept(&mut tx, sandbox, first.recipient()).await?;
-                let matches = vec![Match { job: first, sandbox, origin: Origin::Resumed }];
+                let matches =
+                    vec![Match { job: first, sandbox, origin: Origin::Resumed, on_expiry }];
                 Found { matches, ..Found::default() }
             }
             None => find_sandboxes(&mut tx, &jobs, quotas).await?,
@@ -158,7 +161,7 @@ impl Job for Placement {
             }
             leases => leases?,
         };
-        if let Some(sandbox) = resumed {
+        if let Some((sandbox, _)) = resumed {
             claimed.extend(claim(&mut tx, sandbox, plan.claim_ttl).await?);
         }
         tx.commit().await?;
@@ -202,9 +205,12 @@ async fn find_sandboxes<'a>(
     recipients.truncate(quota.as_ref().map_or(usize::MAX, Quota::room));
     let claimed = sourcing::insert_sandboxes(tx, plan, &recipients).await?;
     let created: HashMap<_, _> = claimed.iter().map(|it| (it.lease_id, it.id)).collect();
-    let matches = jobs.iter().filter_map(|job| match pooled.get(&job.id) {
-        Some(&sandbox) => Some(Match { job, sandbox, origin: Origin::Pool }),
-        None => Some(Match { job, sandbox: *created.get(&Some(job.id))?, origin: Origin::Created }),
+    let matches = jobs.iter().filter_map(|job| {
+        let (&sandbox, origin) = match pooled.get(&job.id) {
+            Some(sandbox) => (sandbox, Origin::Pool),
+            None => (created.get(&Some(job.id))?, Origin::Created),
+        };
+        Some(Match { job, sandbox, origin, on_expiry: job.lease.on_expiry })
     });
     Ok(Found { matches: matches.collect(), claimed, quota })
 }
@@ -225,7 +231,7 @@ async fn insert_leases(
         column(&new, |it| Json(&it.labels)) as _,
         column(&new, |it| it.request_id.as_deref()) as _,
         column(&new, |it| it.request_id.as_ref().map(|_| &it.request_sha256[..])) as _,
-        column(&new, |it| it.on_expiry) as _,
+        column(matches, |it| it.on_expiry) as _,
         column(matches, |it| it.job.ttl) as _,
         column(matches, |it| it.origin) as _,
         replace_reason,

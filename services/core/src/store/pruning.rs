@@ -7,11 +7,12 @@ use sqlx::query_file;
 use super::{BATCH, Result, Store};
 
 impl Store {
-    /// Prunes one batch of each kind, and returns the size of the largest.
-    pub(crate) async fn prune(&self, retention: Duration) -> Result<u64> {
+    /// Prunes one batch of each kind, and returns the size of the largest. Leases that have a request
+    /// id are kept for `of_requests`.
+    pub(crate) async fn prune(&self, retention: Duration, of_requests: Duration) -> Result<u64> {
         // Rows go before those that they refer to.
         let queries = [
-            query_file!("queries/pruning/leases.sql", retention, BATCH),
+            query_file!("queries/pruning/leases.sql", retention, BATCH, of_requests),
             query_file!("queries/pruning/resources.sql", retention, BATCH),
             query_file!("queries/pruning/environments.sql", retention, BATCH),
             query_file!("queries/pruning/outages.sql", retention, BATCH),

@@ -12,7 +12,7 @@ use super::batch::column;
 use super::claims::Claimed;
 use super::environments::Environment;
 use crate::ids::{LeaseId, ResourceId};
-use crate::states::ResourceState;
+use crate::states::{KeepMode, ResourceState};
 
 /// How a new sandbox of an environment is to be made.
 pub(crate) struct SandboxPlan {
@@ -43,6 +43,7 @@ pub(super) struct Recipient<'a> {
 pub(crate) struct Kept {
     pub(crate) id: ResourceId,
     pub(crate) state: ResourceState,
+    pub(crate) keep_mode: Option<KeepMode>,
     pub(crate) version: i64,
     pub(crate) lasts_long_enough: bool,
 }

@@ -55,7 +55,7 @@ impl Fixture {
         Self { store, environment: environment.into(), postgres }
     }
 
-    async fn place(&self, lease: NewLease, reuse: fn(&Kept) -> Reuse) -> Result<Placed> {
+    async fn place(&self, lease: NewLease, reuse: fn(&Kept, &NewLease) -> Reuse) -> Result<Placed> {
         let plan = SandboxPlan {
             environment: self.environment.clone(),
             lifetime: 24 * HOUR,
@@ -73,7 +73,9 @@ impl Fixture {
     }
 
     async fn creating(&self, lease: NewLease) -> Claimed {
-        let Ok(Placed::Lease(placed)) = self.place(lease, |_| Reuse::Leave).await else { panic!() };
+        let Ok(Placed::Lease(placed)) = self.place(lease, |_, _| Reuse::Leave).await else {
+            panic!()
+        };
         placed.1.unwrap()
     }
 
@@ -135,7 +137,7 @@ async fn every_field_of_a_revision_comes_back_as_it_was_written() {
     assert_eq!((read.spec, read.validation), (new.spec, new.validation));
     let user = Dependent::Environment { tenant: "t".into(), name: "full".into() };
     let refusal = store.delete_secret("test", "t", "two").await;
-    assert_eq!(refusal, Err(Error::InUse("secret", "two".into(), user)));
+    assert_eq!(refusal, Err(Error::InUse { kind: "secret", name: "two".into(), by: user }));
 }
 
 #[tokio::test]
@@ -216,7 +218,7 @@ async fn a_release_waits_for_its_locked_row_and_holds_up_no_other() {
     let (locked, free) = (it.active(keyed("a")).await, it.active(keyed("b")).await);
     let mut other = PgConnection::connect(it.postgres.url()).await.unwrap();
     other.execute("BEGIN; SELECT FROM leases WHERE reuse_key = 'a' FOR UPDATE").await.unwrap();
-    let release = async |lease: &Lease| it.store.release_lease("test", None, lease.id).await;
+    let release = async |lease: &Lease| it.store.release_and_clean_up("test", None, lease.id).await;
     let (first, second) = tokio::join!(release(&locked), async {
         let second = release(&free).await;
         let waits = "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted)";
@@ -233,7 +235,7 @@ async fn placements_at_once_fill_a_quota_exactly_and_use_a_request_id_once() {
     let it = Fixture::new(Some(3)).await;
     let place = async |request_id: Option<&str>| {
         let lease = NewLease { request_id: request_id.map(Into::into), ..NewLease::default() };
-        it.place(lease, |_| Reuse::Leave).await
+        it.place(lease, |_, _| Reuse::Leave).await
     };
     let placed = |all: &[_]| all.iter().filter(|it| matches!(it, Ok(Placed::Lease(_)))).count();
     let repeats = futures::future::join_all((0..5).map(|_| place(Some("same")))).await;
@@ -247,12 +249,14 @@ async fn placements_at_once_fill_a_quota_exactly_and_use_a_request_id_once() {
 async fn a_kept_sandbox_stays_kept_unless_the_new_lease_is_placed() {
     let it = Fixture::new(Some(1)).await;
     let kept = it.end(&it.active(keyed("a")).await, Disposition::Keep(KeepMode::Stopped)).await;
-    assert!(matches!(it.place(keyed("a"), |_| Reuse::Leave).await, Ok(Placed::KeyTaken(_))));
-    let replaced = it.place(keyed("a"), |_| Reuse::Replace("old")).await;
+    assert!(matches!(it.place(keyed("a"), |_, _| Reuse::Leave).await, Ok(Placed::KeyTaken(_))));
+    let replaced = it.place(keyed("a"), |_, _| Reuse::Replace("old")).await;
     assert!(matches!(replaced, Err(Error::QuotaExceeded(_))), "{replaced:?}");
     assert_eq!(it.row(kept.id).await.version, kept.version);
 
-    let Ok(Placed::Lease(placed)) = it.place(keyed("a"), |_| Reuse::Resume).await else { panic!() };
+    let Ok(Placed::Lease(placed)) = it.place(keyed("a"), |_, _| Reuse::Resume(None)).await else {
+        panic!()
+    };
     assert_eq!((placed.0.origin, placed.1.map(|row| row.id)), (Origin::Resumed, Some(kept.id)));
 }
 

@@ -22,12 +22,18 @@ pub(super) async fn expire(
 ) -> Result<()> {
     // A draining replica takes no renewals, so it sends no heartbeat. If it is the last, that is an outage.
     while !shutdown.draining.is_cancelled() {
+        let was_confirmed = ensure_confirmed(store).is_ok();
         // One before each batch, so that a backlog does not look like an outage.
         let heartbeat = store.heartbeat(settings.outage_threshold).await;
         let is_up = heartbeat.is_ok();
         database_is_up.send_if_modified(|was_up| std::mem::replace(was_up, is_up) != is_up);
         let heartbeat = heartbeat?;
-        ensure_confirmed(store)?;
+        if let Err(error) = ensure_confirmed(store) {
+            if was_confirmed {
+                tracing::error!("{error}");
+            }
+            break;
+        }
         if heartbeat.ends_outage {
             tracing::warn!("after an outage, the leases that were live get a fresh TTL");
         }

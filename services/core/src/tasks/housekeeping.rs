@@ -1,6 +1,7 @@
 //! Small chores that need only the database.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::error::Result;
 use crate::scheduler::Scheduler;
@@ -9,6 +10,8 @@ use crate::store::{BATCH, SYSTEM, Store};
 
 /// Batches of pruning in one go. The rest waits for the next.
 const PRUNE_BATCHES: usize = 200;
+/// For at least this long, a repeat of an acquire finds its lease.
+const REQUEST_ID_RETENTION: Duration = Duration::from_hours(7 * 24);
 
 pub(super) async fn tidy(
     settings: &Settings,
@@ -28,7 +31,9 @@ pub(super) async fn tidy(
 pub(super) async fn prune(settings: &Settings, store: &Store) -> Result<()> {
     store.mark_events().await?;
     for _ in 0..PRUNE_BATCHES {
-        if store.prune(settings.retention).await? < BATCH as u64 {
+        if store.prune(settings.retention, settings.retention.max(REQUEST_ID_RETENTION)).await?
+            < BATCH as u64
+        {
             break;
         }
     }

@@ -10,7 +10,6 @@ use prost::Message;
 
 use super::error::scrub;
 use super::{CallError, Workers};
-use crate::cache;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{ResourceId, RevisionId};
 use crate::store::environments::{Spec, Validation};
@@ -97,7 +96,7 @@ impl Workers {
                 provider,
             }))
         };
-        cache::get_or_load(&self.descriptions, self.endpoints.key(provider), || ask).await
+        self.descriptions.get(provider.to_owned(), || ask).await
     }
 
     /// What the provider can do for the resources of a revision.
@@ -166,7 +165,7 @@ impl Workers {
     }
 
     /// Destroys a sandbox that never existed, to learn before anything is made that it can be
-    /// torn down.
+    /// destroyed.
     pub(crate) async fn check_destroy(
         &self,
         tenant: &str,

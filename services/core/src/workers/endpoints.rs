@@ -2,8 +2,7 @@
 
 use std::future::ready;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::FutureExt;
 use leasehold_proto::provider::v1::ErrorReason;
@@ -24,10 +23,11 @@ use tonic_health::pb::health_client::HealthClient;
 
 use super::connection::{self, Connection};
 use super::{CallError, Workers, error};
-use crate::cache::{self, Cache};
+use crate::cache::{CAPACITY, Loads};
 use crate::error::{Error, Result};
 use crate::keyring::{Keyring, Owner};
 use crate::refusals::ensure_confirmed;
+use crate::store;
 use crate::store::providers::Provider;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,53 +36,26 @@ const UNREADY_FOR: Duration = Duration::from_millis(100);
 
 pub(crate) type Client = WorkerServiceClient<InterceptedService<Connection, Headers>>;
 
-/// A provider's name, and how many changes to providers came before. With the count in the key, a
-/// read that began before a change cannot answer a call that comes after it.
-pub(super) type ProviderKey = (String, u64);
-
-/// The outcome of a health check.
-type Health = Result<(), String>;
-
 /// What a replica remembers of its workers.
 pub(super) struct Endpoints {
-    changes: AtomicU64,
-    providers: Cache<ProviderKey, Option<Arc<Provider>>>,
+    providers: Loads<String, Option<Arc<Provider>>, store::Error>,
     /// Kept apart from `connected`, since setting up TLS costs more than a connection does.
-    dialers: Cache<Route, Arc<Dialer>>,
-    connected: Cache<Route, Endpoint>,
-    health: Cache<Route, Health>,
-}
-
-struct HealthExpiry;
-
-impl moka::Expiry<Route, Health> for HealthExpiry {
-    fn expire_after_create(&self, _: &Route, health: &Health, _: Instant) -> Option<Duration> {
-        Some(if health.is_ok() { READY_FOR } else { UNREADY_FOR })
-    }
-
-    /// An entry that has expired but is not yet evicted is updated, not created.
-    fn expire_after_update(
-        &self,
-        route: &Route,
-        health: &Health,
-        now: Instant,
-        _: Option<Duration>,
-    ) -> Option<Duration> {
-        self.expire_after_create(route, health, now)
-    }
+    dialers: Loads<Route, Arc<Dialer>, Error>,
+    connected: Loads<Route, Endpoint, Error>,
+    ready: Loads<Route, (), String>,
+    /// Why an endpoint's last health check failed, so that it is not asked on every call.
+    unready: moka::sync::Cache<Route, String>,
 }
 
 impl Default for Endpoints {
     fn default() -> Self {
+        let unready = moka::sync::Cache::builder().max_capacity(CAPACITY).time_to_live(UNREADY_FOR);
         Self {
-            changes: AtomicU64::new(0),
-            providers: cache::with_ttl(Duration::from_secs(1)),
-            dialers: cache::with_ttl(Duration::from_hours(1)),
-            connected: cache::with_ttl(Duration::from_hours(1)),
-            health: Cache::builder()
-                .max_capacity(cache::CAPACITY)
-                .expire_after(HealthExpiry)
-                .build(),
+            providers: Loads::new(Duration::from_secs(1)),
+            dialers: Loads::new(Duration::from_hours(1)),
+            connected: Loads::new(Duration::from_hours(1)),
+            ready: Loads::new(READY_FOR),
+            unready: unready.build(),
         }
     }
 }
@@ -140,17 +113,13 @@ impl Endpoint {
 }
 
 impl Endpoints {
-    pub(super) fn key(&self, provider: &str) -> ProviderKey {
-        (provider.to_owned(), self.changes.load(Ordering::Relaxed))
-    }
-
-    pub(super) fn forget_providers(&self) {
-        self.changes.fetch_add(1, Ordering::Relaxed);
+    pub(super) fn forget_provider(&self, name: &str) {
+        self.providers.entries.invalidate(name);
     }
 
     /// Makes the next call check the endpoint's health first.
-    pub(super) async fn recheck(&self, endpoint: &Endpoint) {
-        self.health.invalidate(&*endpoint.route).await;
+    pub(super) fn recheck(&self, endpoint: &Endpoint) {
+        self.ready.entries.invalidate(&*endpoint.route);
     }
 }
 
@@ -167,9 +136,7 @@ impl Workers {
             let (store, name) = (self.store.clone(), name.to_owned());
             async move { store.provider(&name).await.map(|found| found.map(Arc::new)) }
         };
-        let Some(provider) =
-            cache::get_or_load(&self.endpoints.providers, self.endpoints.key(name), load).await?
-        else {
+        let Some(provider) = self.endpoints.providers.get(name.to_owned(), load).await? else {
             let message = "it has no worker registered; `leasehold provider add` registers one";
             return Err(CallError::new(ErrorReason::NotRunning, name, message));
         };
@@ -184,12 +151,14 @@ impl Workers {
     async fn probe(&self, provider: &Provider, address: &str) -> Result<Endpoint, CallError> {
         let (Provider { name, updated_at, .. }, known) = (provider, &self.endpoints);
         let route = Route { provider: name.clone(), version: *updated_at, address: address.into() };
-        // Waiting does not fix credentials, so the attempt must run and be observed to fail.
+        if let Some(cause) = known.unready.get(&route) {
+            return Err(CallError::not_ready(name, &cause));
+        }
+        // Waiting does not fix credentials, so the attempt must run and be seen to fail.
         let unusable = |error: Error| CallError::new(ErrorReason::Credentials, name, error.message);
 
         let set_up = || ready(dialer(&self.keyring, provider, address).map(Arc::new));
-        let dialer = cache::get_or_load(&known.dialers, route.clone(), set_up).await;
-        let dialer = dialer.map_err(unusable)?;
+        let dialer = known.dialers.get(route.clone(), set_up).await.map_err(unusable)?;
         let connect = || {
             ready(token(&self.keyring, provider).map(|token| Endpoint {
                 provider: name.clone(),
@@ -199,14 +168,15 @@ impl Workers {
                 token,
             }))
         };
-        let endpoint = cache::get_or_load(&known.connected, route.clone(), connect).await;
-        let endpoint = endpoint.map_err(unusable)?;
-        let check = || check_health(endpoint.channel.clone()).never_error();
-        let Ok(health) = cache::get_or_load(&known.health, route, check).await;
-        if let Err(cause) = health {
+        let endpoint = known.connected.get(route.clone(), connect).await.map_err(unusable)?;
+        if let Err(cause) =
+            known.ready.get(route.clone(), || check_health(endpoint.channel.clone())).await
+        {
             // The connection may be to a peer that vanished without closing it.
-            known.connected.invalidate(&*endpoint.route).await;
-            return Err(CallError::not_ready(name, &cause));
+            known.connected.entries.invalidate(&route);
+            let error = CallError::not_ready(name, &cause);
+            known.unready.insert(route, cause);
+            return Err(error);
         }
         Ok(endpoint)
     }
@@ -239,7 +209,7 @@ fn token(keyring: &Keyring, provider: &Provider) -> Result<Option<AsciiMetadataV
     Ok(Some(value))
 }
 
-async fn check_health(channel: Channel) -> Health {
+async fn check_health(channel: Channel) -> Result<(), String> {
     let mut client = HealthClient::new(connection::for_calls(channel));
     match tokio::time::timeout(PROBE_TIMEOUT, client.check(HealthCheckRequest::default())).await {
         Ok(Ok(answer)) if answer.get_ref().status() == ServingStatus::Serving => Ok(()),

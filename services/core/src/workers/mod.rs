@@ -20,10 +20,10 @@ use tonic::Status;
 pub(crate) use self::calls::{Condition, Destroyed, Observed};
 use self::credentials::Purpose;
 pub(crate) use self::description::Description;
-use self::endpoints::{Client, Endpoint, Endpoints, ProviderKey};
+use self::endpoints::{Client, Endpoint, Endpoints};
 pub(crate) use self::error::CallError;
-use crate::cache::{self, Cache};
-use crate::error::Result;
+use crate::cache::Loads;
+use crate::error::{Error, Result};
 use crate::ids::RevisionId;
 use crate::keyring::Keyring;
 use crate::settings::Settings;
@@ -36,8 +36,8 @@ pub(crate) struct Workers {
     keyring: Keyring,
     settings: Arc<Settings>,
     endpoints: Endpoints,
-    descriptions: Cache<ProviderKey, Arc<Description>>,
-    revisions: Cache<RevisionId, Arc<Revision>>,
+    descriptions: Loads<String, Arc<Description>, CallError>,
+    revisions: Loads<RevisionId, Arc<Revision>, Error>,
 }
 
 impl Workers {
@@ -47,14 +47,15 @@ impl Workers {
             keyring,
             settings,
             endpoints: Endpoints::default(),
-            descriptions: cache::with_ttl(Duration::from_secs(5)),
-            revisions: cache::with_ttl(Duration::from_mins(10)),
+            descriptions: Loads::new(Duration::from_secs(5)),
+            revisions: Loads::new(Duration::from_mins(10)),
         }
     }
 
     /// Call it after a provider has been changed, so that the next call reads it again.
-    pub(crate) fn forget_providers(&self) {
-        self.endpoints.forget_providers();
+    pub(crate) fn forget(&self, provider: &str) {
+        self.endpoints.forget_provider(provider);
+        self.descriptions.entries.invalidate(provider);
     }
 
     pub(crate) async fn revision(&self, id: RevisionId) -> Result<Arc<Revision>> {
@@ -62,11 +63,11 @@ impl Workers {
             let store = self.store.clone();
             async move { Ok(Arc::new(store.revision(id).await?)) }
         };
-        cache::get_or_load(&self.revisions, id, load).await
+        self.revisions.get(id, load).await
     }
 
     /// Fails only if waiting may help. A permanent failure counts as ready, so that the attempt runs
-    /// and its failure is observed.
+    /// and its failure is seen.
     pub(crate) async fn readiness(&self, provider: &str) -> Result<()> {
         match self.endpoint(provider).await {
             Err(CallError::NotSent(error)) => Err(error),
@@ -91,7 +92,7 @@ impl Workers {
             }
         };
         if let CallError::NotSent(_) = error {
-            self.endpoints.recheck(endpoint).await;
+            self.endpoints.recheck(endpoint);
         }
         Err(error)
     }
