@@ -15,7 +15,7 @@ const SECOND: u64 = 1_000_000_000;
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 /// A file's device, inode, size, mtime and ctime. No write leaves them all the same, unless it falls
-/// in the same tick of the file system's clock as the one before.
+/// in the same tick of the file system's clock as the one before, or goes through a mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Stamp(pub(crate) [u64; 5]);
 
@@ -72,6 +72,35 @@ impl HashCache {
     pub(crate) fn get(&self, stamp: Stamp) -> Option<Hash> {
         self.0.get(&stamp).copied()
     }
+}
+
+/// The kernel grants no read lease on a file that some process has open, or mapped, for writing.
+#[cfg(target_os = "linux")]
+pub(crate) fn is_open_for_writing(file: &File) -> bool {
+    use std::os::fd::AsRawFd;
+
+    /// NFS and SMB refuse a lease for reasons of their own.
+    const NETWORKED: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
+    const F_SETSIG: libc::c_int = 10;
+    if rustix::fs::fstatfs(file).is_ok_and(|it| NETWORKED.contains(&(it.f_type as u32))) {
+        return false;
+    }
+    // SAFETY: these commands take an integer, and touch no memory.
+    let set =
+        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
+    // Breaking a file lease sends a signal. SIGURG is ignored by default, while SIGIO would kill us.
+    set(F_SETSIG, libc::SIGURG);
+    if set(libc::F_SETLEASE, libc::F_RDLCK) != 0 {
+        return io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
+    }
+    // While we hold it, a writer's open would wait.
+    set(libc::F_SETLEASE, libc::F_UNLCK);
+    false
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn is_open_for_writing(_: &File) -> bool {
+    false
 }
 
 /// Hashes no more than `size` bytes, so that a file that keeps growing has an end.

@@ -4,14 +4,13 @@
 //! into a stage, where no new writer can find it, and is checked there. If it has changed, it goes
 //! back.
 
-use std::fs::File;
 use std::io;
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::error::Context;
-use crate::hashes::{Stamp, hash_file};
+use crate::hashes::{Stamp, hash_file, is_open_for_writing};
 use crate::{Dir, Node, RelPath, Result, Stage, dir};
 
 const REMOVED: &[u8] = b"removed";
@@ -148,31 +147,6 @@ impl<'a> Verified<'a> {
             && matches!(stage.stat(name), Ok(Some(stat)) if self.stamp.is_renamed(Stamp::of(&stat)))
             && (self.is_stable || Self::at(stage, name, self.node).is_some())
     }
-}
-
-/// The kernel grants no read lease on a file that some process has open for writing.
-#[cfg(target_os = "linux")]
-fn is_open_for_writing(file: &File) -> bool {
-    use std::os::fd::AsRawFd;
-
-    /// NFS and SMB refuse a lease for reasons of their own.
-    const NETWORKED: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
-    const F_SETSIG: libc::c_int = 10;
-    if rustix::fs::fstatfs(file).is_ok_and(|it| NETWORKED.contains(&(it.f_type as u32))) {
-        return false;
-    }
-    // SAFETY: these commands take an integer, and touch no memory.
-    let set =
-        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
-    // Breaking a file lease sends a signal. SIGURG is ignored by default, while SIGIO would kill us.
-    set(F_SETSIG, libc::SIGURG);
-    set(libc::F_SETLEASE, libc::F_RDLCK) != 0
-        && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_open_for_writing(_: &File) -> bool {
-    false
 }
 
 #[cfg(test)]

@@ -383,3 +383,26 @@ fn a_file_that_was_not_asked_for_is_refused() {
     stage.expect([]);
     assert!(stage.write(&archive).unwrap_err().to_string().contains("not asked for"));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_write_through_a_mapping_is_seen_though_it_changes_no_time() {
+    use std::os::fd::AsRawFd;
+
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("mapped"), "0").unwrap();
+    let file = fs::File::options().read(true).write(true).open(dir.path().join("mapped")).unwrap();
+    let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
+    // SAFETY: it makes a new mapping, and changes no other.
+    let byte = unsafe { libc::mmap(std::ptr::null_mut(), 1, access, libc::MAP_SHARED, fd, 0) };
+    assert_ne!(byte, libc::MAP_FAILED);
+    drop(file);
+
+    // SAFETY: the byte is mapped for writing, and is never unmapped.
+    unsafe { byte.cast::<u8>().write_volatile(b'1') };
+    let mut cache = hash_ahead(&open(dir.path()), &[RelPath::parse(b"mapped").unwrap()]);
+    // SAFETY: as above. The page is dirty now, so the kernel does not notice this write.
+    unsafe { byte.cast::<u8>().write_volatile(b'2') };
+    let scanned = scan(&open(dir.path()), &Rules::default(), &mut cache).unwrap();
+    assert_eq!(scanned, tree(dir.path()));
+}
