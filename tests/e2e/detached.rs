@@ -84,8 +84,23 @@ async fn a_detached_command_gets_its_setting_untouched_and_faults_are_typed() {
 #[tokio::test]
 async fn a_detached_command_can_be_signalled_and_its_timeout_kills_every_descendant() {
     let (deployment, _local, lease) = leased().await;
+    signal_and_time_out(deployment, lease).await;
+}
+
+#[tokio::test]
+#[ignore = "needs busybox in /bin or /usr/bin"]
+async fn with_busybox_a_detached_command_can_be_signalled_and_timed_out() {
+    let (deployment, _local, lease) = leased().await;
+    let install =
+        "mkdir -p ~/.local/bin; busybox --install -s ~/.local/bin; grep --help 2>&1; true";
+    assert!(deployment.ok(&format!("exec {lease} -- sh -c '{install}'")).await.contains("BusyBox"));
+    signal_and_time_out(deployment, lease).await;
+}
+
+async fn signal_and_time_out(deployment: Deployment, lease: String) {
     for (signal, code) in [("INT", 130), ("term", 143), ("9", 137)] {
         let id = deployment.ok(&format!("exec {lease} --detach -- sleep 300")).await;
+        assert!(deployment.ok(&format!("execs {lease}")).await.contains("RUNNING"));
         deployment.ok(&format!("signal {lease} {id} {signal}")).await;
         let ended = deployment.cli(&format!("attach {lease} {id}")).await;
         assert_eq!((ended.code, &*ended.stderr), (Some(code), ""));

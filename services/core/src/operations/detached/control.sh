@@ -10,7 +10,8 @@ is_supervised() {
     lh_pid=$(readlink "$1/supervisor")
     if [ -d /proc/self ]; then
         # After a restart of the sandbox, the number may be another process's.
-        grep -qF "$1" "/proc/$lh_pid/cmdline" 2>/dev/null
+        # Busybox's grep reads a line only up to its first NUL.
+        tr '\0' '\n' 2>/dev/null <"/proc/$lh_pid/cmdline" | grep -qF "$1"
     else
         kill -0 "$lh_pid" 2>/dev/null
     fi

@@ -43,7 +43,9 @@ time_out() {
     : >"$lh_dir/timed-out"
     kill -s KILL -- "-$(cat "$lh_dir/pid")" || kill -s KILL "-$(cat "$lh_dir/pid")"
     for lh_round in 1 2 3 4 5 6 7 8 9 10; do
-        lh_marked=$(grep -lF "LEASEHOLD_EXEC=$lh_dir/" /proc/[0-9]*/environ | cut -d/ -f3)
+        lh_marked=$(for lh_process in /proc/[0-9]*; do
+            tr '\0' '\n' <"$lh_process/environ" | grep -qxF "LEASEHOLD_EXEC=$lh_dir/" && echo "${lh_process##*/}"
+        done)
         [ -n "$lh_marked" ] || break
         kill -s KILL $lh_marked
     done
