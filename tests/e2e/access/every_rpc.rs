@@ -1,4 +1,4 @@
-//! Walks every RPC in the descriptor set, so that a new one is tested without being named here.
+//! Walks every RPC in the descriptor set, so that a new one is tested too.
 
 use bytes::{Buf, BufMut};
 use leasehold_client::v1::FILE_DESCRIPTOR_SET;
@@ -175,6 +175,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
             "FollowEvents" => request = json!({"filter": {"start_time": "1970-01-01T00:00:00Z"}}),
             _ => {}
         }
+        // These answer with nothing where others say NOT_FOUND. Add a new RPC of that kind here.
         let looks_for_many = name.starts_with("List") && name != "ListExecs"
             || ["FollowEvents", "GetStatus", "ReleaseHolderLeases"].contains(&name);
         match call(&deployment, Some(&stranger), method, request).await {

@@ -30,7 +30,7 @@ impl Page {
         }
         assert!(
             self.current == self.committed,
-            "{} is stale; rewrite it with `{REWRITE}=1 cargo test --workspace page_is_current`",
+            "{} is stale; rewrite it with `{REWRITE}=1 cargo test --workspace --test e2e page_is_current`",
             self.path.display()
         );
     }

@@ -81,7 +81,7 @@ impl Load {
     fn admit(&self, class: Class, tenant: &str) -> Result<Vec<Permit>> {
         let limits: &[_] = match class {
             Class::Quick => &[&self.quick],
-            Class::Stream => &[&self.streams],
+            Class::Long => &[&self.streams],
             Class::Data => &[&self.streams, &self.data],
             Class::Renewal => &[&self.renewals],
             Class::Cleanup => &[&self.cleanups],

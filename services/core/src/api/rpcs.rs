@@ -9,9 +9,9 @@ use crate::states::Role::{self, Admin, Caller, Operator};
 const POLICIES: &[(&str, Role, Class, Reads)] = &[
     ("EnvironmentService/GetEnvironment", Caller, Quick, Few),
     ("EnvironmentService/ListEnvironments", Caller, Quick, Many),
-    ("EnvironmentService/CreateEnvironment", Admin, Stream, Few),
-    ("EnvironmentService/UpdateEnvironment", Admin, Stream, Few),
-    ("EnvironmentService/ProbeEnvironment", Admin, Stream, Few),
+    ("EnvironmentService/CreateEnvironment", Admin, Long, Few),
+    ("EnvironmentService/UpdateEnvironment", Admin, Long, Few),
+    ("EnvironmentService/ProbeEnvironment", Admin, Long, Few),
     ("EnvironmentService/GetDeleteImpact", Admin, Quick, Many),
     ("EnvironmentService/DeleteEnvironment", Admin, Cleanup, Few),
     ("EventService/ListEvents", Admin, Quick, Many),
@@ -31,14 +31,14 @@ const POLICIES: &[(&str, Role, Class, Reads)] = &[
     ("KeyService/CreateKey", Operator, Quick, Few),
     ("KeyService/ListKeys", Operator, Quick, Many),
     ("KeyService/RevokeKey", Operator, Cleanup, Few),
-    ("LeaseService/AcquireLease", Caller, Stream, Few),
-    ("LeaseService/WaitLease", Caller, Stream, Few),
+    ("LeaseService/AcquireLease", Caller, Long, Few),
+    ("LeaseService/WaitLease", Caller, Long, Few),
     ("LeaseService/GetLease", Caller, Quick, Few),
     ("LeaseService/ListLeases", Caller, Quick, Many),
     ("LeaseService/RenewLease", Caller, Renewal, Few),
     ("LeaseService/ReleaseLease", Caller, Cleanup, Few),
     ("LeaseService/ReleaseHolderLeases", Caller, Cleanup, Few),
-    ("LeaseService/GetAccess", Caller, Stream, Few),
+    ("LeaseService/GetAccess", Caller, Long, Few),
     ("ProviderService/ListProviders", Admin, Quick, Few),
     ("ProviderService/CreateProvider", Operator, Quick, Few),
     ("ProviderService/UpdateProvider", Operator, Quick, Few),
@@ -50,19 +50,19 @@ const POLICIES: &[(&str, Role, Class, Reads)] = &[
     ("SandboxService/GetCleanup", Admin, Cleanup, Few),
     ("SandboxService/RetryCleanup", Admin, Cleanup, Few),
     ("SandboxService/AbandonCleanup", Operator, Cleanup, Few),
-    ("SandboxService/AbandonAccount", Operator, Stream, Few),
-    ("SandboxService/RunInventory", Operator, Stream, Few),
+    ("SandboxService/AbandonAccount", Operator, Long, Few),
+    ("SandboxService/RunInventory", Operator, Long, Few),
     ("SandboxService/ListOrphans", Operator, Quick, Many),
     ("SandboxService/DeclareCopy", Operator, Quick, Few),
     ("SecretService/SetSecret", Admin, Quick, Few),
     ("SecretService/UpdateSecret", Admin, Quick, Few),
     ("SecretService/ListSecrets", Admin, Quick, Many),
     ("SecretService/DeleteSecret", Admin, Quick, Few),
-    ("SecretService/ReencryptSecrets", Operator, Stream, Few),
+    ("SecretService/ReencryptSecrets", Operator, Long, Few),
     ("StatusService/GetStatus", Admin, Cleanup, Few),
     ("TemplateService/GetTemplate", Caller, Quick, Few),
     ("TemplateService/ListTemplates", Caller, Quick, Many),
-    ("TemplateService/CaptureTemplate", Admin, Stream, Few),
+    ("TemplateService/CaptureTemplate", Admin, Long, Few),
     ("TemplateService/DeleteTemplate", Admin, Cleanup, Few),
     ("TenantService/ListTenants", Operator, Quick, Many),
     ("TenantService/SetTenantQuota", Operator, Quick, Few),
@@ -78,11 +78,13 @@ pub(super) struct Policy {
 /// Each class has limits of its own, so new work cannot crowd out the calls that keep or end a lease.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Class {
-    /// It needs Postgres, and at most a worker's description. `--request-timeout` bounds it.
+    /// A plain read or write: it needs Postgres, and at most a worker's description.
+    /// `--request-timeout` bounds it.
     Quick,
-    /// It streams, or waits for a provider. What it waits for bounds it.
-    Stream,
-    /// A stream whose buffers fill when its reader stalls. It counts as a `Stream` too.
+    /// It waits for a provider, or does much work. It counts against `--max-streams`, and has no timeout.
+    Long,
+    /// It streams, or carries a command's output or files, so it can hold large buffers. It also counts
+    /// as `Long`.
     Data,
     /// `--request-timeout` bounds it.
     Renewal,

@@ -85,7 +85,7 @@ pub(crate) struct Acquire {
     pub(crate) lease: NewLease,
 }
 
-/// Held until the provider has answered, so that one that never does can tie up only so many calls.
+/// Held until the step has ended, so that a provider that never answers can tie up only so many calls.
 type Permits = [Permit; 2];
 
 /// How one try to place a lease ended.
@@ -239,7 +239,7 @@ impl Acquires {
         Span::current().record("id", field::display(lease.id));
         let step = row.as_ref().map(|row| self.watcher.subscribe(row.id));
         match row {
-            Some(row) => self.scheduler.start_step(row, permits, ()),
+            Some(row) => self.scheduler.start_step(row, permits),
             None => self.metrics.acquired(&lease.provider, lease.origin, began.elapsed()),
         }
         if lease.origin == Origin::Replaced {

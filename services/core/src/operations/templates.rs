@@ -54,7 +54,7 @@ impl Templates {
         };
         let id = row.id;
         let mut subscription = self.watcher.subscribe(id);
-        self.scheduler.start_step(row, (), ());
+        self.scheduler.start_step(row, ());
         loop {
             subscription.changed().await;
             let template = self.resources.get(caller, None, id).await?;

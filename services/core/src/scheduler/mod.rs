@@ -117,7 +117,7 @@ impl Scheduler {
             let rows = store.claim_due(lane.queue, lane.account, room, settings.claim_ttl).await?;
             let is_last = rows.len() < permits.len();
             for (row, [step, account, provider]) in rows.into_iter().zip(permits) {
-                self.start_step(row, step, [account, provider]);
+                self.spawn_step(row, step, [account, provider]);
             }
             if is_last {
                 return Ok(());
@@ -125,9 +125,13 @@ impl Scheduler {
         }
     }
 
-    /// Runs a claimed row's step in the background. `permits` are held until it ends, and
-    /// `call_permits` at least until the provider has answered.
-    pub(crate) fn start_step(
+    /// Runs the step of a row that was claimed outside a lane. `guard` is dropped when the step ends.
+    pub(crate) fn start_step(self: &Arc<Self>, row: Claimed, guard: impl Send + 'static) {
+        self.spawn_step(row, guard, ());
+    }
+
+    /// `permits` are held until the step ends, and `call_permits` at least until the provider has answered.
+    fn spawn_step(
         self: &Arc<Self>,
         row: Claimed,
         permits: impl Send + 'static,
@@ -162,7 +166,7 @@ impl Scheduler {
             Next::Cleanup => self.wake_cleanup(row.locator()),
             Next::Replacement(replacement) => {
                 self.wake_cleanup(row.locator());
-                self.start_step(*replacement, (), ());
+                self.start_step(*replacement, ());
             }
         }
     }

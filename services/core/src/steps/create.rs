@@ -31,9 +31,11 @@ pub(super) async fn step(context: &Context, row: &Claimed) -> Result<Next> {
         return give_up(context, row, &Error::new(Reason::ProviderUnavailable, message)).await;
     }
 
-    let record =
-        store.record_call(row, RecordedCall::Create, settings.claim_ttl, provider.settle_window);
-    let not_after = if row.not_after.is_some() { row.not_after } else { record.await? };
+    let (ttl, window) = (settings.claim_ttl, provider.settle_window);
+    let not_after = match row.not_after {
+        None => store.record_call(row, RecordedCall::Create, ttl, window).await?,
+        recorded => recorded,
+    };
     let Some(not_after) = not_after else { return Ok(Next::Nothing) };
     match workers.create(row, not_after).await {
         Ok(created) => match record_success(context, row, &created, began.elapsed()).await {
@@ -61,7 +63,7 @@ async fn record_success(
     created: &Created,
     took: Duration,
 ) -> Result<Written> {
-    let (None, Some(environment)) = (row.lease_id, row.environment_id) else {
+    let Some(environment) = row.pool() else {
         return activate(context, row, Some(created)).await;
     };
     let Context { store, workers, settings, .. } = context;
@@ -104,7 +106,7 @@ pub(super) async fn retry_or_give_up(
 pub(super) async fn give_up(context: &Context, row: &Claimed, error: &Error) -> Result<Next> {
     let Context { store, settings, .. } = context;
     tracing::warn!(%error, "the sandbox could not be made ready");
-    if let (None, Some(id)) = (row.lease_id, row.environment_id) {
+    if let Some(id) = row.pool() {
         // The pool backs off first, or its shortfall could be refilled in between.
         let failures = store.environment_by_id(id).await?.map_or(0, |it| it.pool_failures) + 1;
         store.set_pool_backoff(id, failures, settings.slow_backoff().after(failures)).await?;

@@ -60,6 +60,11 @@ impl Claimed {
         Claim { id: self.id, token: self.token }
     }
 
+    /// The environment whose warm pool the sandbox is for, unless it is for a lease.
+    pub(crate) fn pool(&self) -> Option<EnvironmentId> {
+        self.environment_id.filter(|_| self.lease_id.is_none())
+    }
+
     /// How long after the claim was taken an unanswered call can still take effect. `None` if it
     /// cannot, so that whatever is found under this claim is final.
     pub(crate) fn unsettled_for(&self, settles_at: Option<OffsetDateTime>) -> Option<Duration> {
