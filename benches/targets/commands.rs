@@ -4,7 +4,7 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use leasehold_client::v1::ExecResult;
+use leasehold_client::v1::{ExecResult, RunRequest};
 use leasehold_client::{Client, Output, command};
 
 use crate::report::Figure::Seconds;
@@ -24,7 +24,10 @@ fn succeeded(result: Option<ExecResult>) -> Result<()> {
 
 /// Runs a command by `Run`, and returns what it printed.
 pub(crate) async fn run(client: &Client, lease_id: &str, argv: &[&str]) -> Result<String> {
-    let response = client.run(lease_id, command(argv.iter().copied())).await?;
+    // `Client::run` would use `Exec`.
+    let (lease_id, command) = (lease_id.into(), Some(command(argv.iter().copied())));
+    let request = RunRequest { lease_id, command, ..RunRequest::default() };
+    let response = client.execs().run(request).await?.into_inner();
     succeeded(response.result).context(response.stderr)?;
     Ok(response.stdout)
 }
