@@ -197,6 +197,26 @@ async fn run_caps_its_output_and_says_so() {
 }
 
 #[tokio::test]
+async fn run_keeps_the_summary_that_ends_a_long_output() {
+    let (deployment, _local, lease) = leased().await;
+    let script = "echo start; yes | head -c 5242880; echo 12 passed";
+    let client = &deployment.client;
+    let both = command(["sh", "-c", &format!("{script}; ({script}) >&2")]);
+    let request =
+        RunRequest { lease_id: lease.clone(), command: Some(both.clone()), ..Default::default() };
+    let ran = client.execs().run(request).await.unwrap().into_inner();
+    for (head, gap, tail) in [
+        (&ran.stdout, ran.stdout_gap, &ran.stdout_tail),
+        (&ran.stderr, ran.stderr_gap, &ran.stderr_tail),
+    ] {
+        assert!(head.starts_with("start\ny\n") && tail.ends_with("y\n12 passed\n"));
+        assert_eq!((head.len(), gap, tail.len()), (1 << 20, (15 << 18) + 16, 1 << 18));
+    }
+    assert!(ran.stdout_truncated && ran.stderr_truncated);
+    assert!(client.run(&lease, both).await.unwrap() == ran, "the Rust client keeps the same");
+}
+
+#[tokio::test]
 async fn a_caller_who_leaves_takes_the_command_along_even_with_its_input_backed_up() {
     let (deployment, _local, lease) = leased().await;
     let mut exec = deployment.command(&format!("exec {lease} -- sh -c 'setsid sleep 300 & wait'"));

@@ -1,9 +1,10 @@
 //! What both ends of every gRPC connection share: addresses, TLS, HTTP/2 settings, heartbeats, and
-//! the encoding of JSON configs.
+//! how JSON configs and a command's output fit in messages.
 //!
 //! Both ends refuse plaintext that leaves the machine, unless they are told to allow it.
 
 mod address;
+pub mod capture;
 mod dial;
 mod exclusive;
 pub mod heartbeat;

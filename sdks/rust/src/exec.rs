@@ -5,13 +5,13 @@ use futures::StreamExt;
 use leasehold_proto::v1::exec_request::Input;
 use leasehold_proto::v1::{self, ExecResult, Signal, TerminalSize, exec_response};
 use leasehold_transport::Exclusive;
+use leasehold_transport::capture::{Capture, RUN_LIMIT, run_response};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::transport::heartbeat::Watched;
 use crate::{Client, Error, Result};
 
-const MAX_RUN_OUTPUT: usize = 1 << 20;
 const STDIN_CHUNK: usize = 256 * 1024;
 
 /// A command with this program and these arguments, and nothing else set.
@@ -49,29 +49,19 @@ pub struct ExecOutput {
 }
 
 impl Client {
-    /// Runs a command to its end, with no input, and returns the first MiB of each output.
+    /// Runs a command to its end, with no input, and returns the start and the end of each output.
     pub async fn run(&self, lease_id: &str, command: v1::Command) -> Result<v1::RunResponse> {
         // This uses the `Exec` RPC, because `Run` has no heartbeats.
         let (_, mut output) = self.exec(lease_id, command, None).await?;
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        let result = loop {
-            let (kept, bytes) = match output.next().await? {
-                Output::Stdout(bytes) => (&mut stdout, bytes),
-                Output::Stderr(bytes) => (&mut stderr, bytes),
-                Output::Result(result) => break Some(result),
-                Output::StdoutGap(_) | Output::StderrGap(_) => continue,
-            };
-            // Keep one extra byte, to detect truncation.
-            kept.extend(bytes.iter().take(MAX_RUN_OUTPUT + 1 - kept.len()));
-        };
-        let [(stdout, stdout_truncated), (stderr, stderr_truncated)] =
-            [stdout, stderr].map(|bytes| {
-                let mut text = String::from_utf8_lossy(&bytes).into_owned();
-                let is_cut = text.len() > MAX_RUN_OUTPUT;
-                text.truncate(text.floor_char_boundary(MAX_RUN_OUTPUT));
-                (text, is_cut)
-            });
-        Ok(v1::RunResponse { result, stdout, stderr, stdout_truncated, stderr_truncated })
+        let (mut stdout, mut stderr) = (Capture::new(RUN_LIMIT), Capture::new(RUN_LIMIT));
+        loop {
+            match output.next().await? {
+                Output::Stdout(bytes) => stdout.push(&bytes),
+                Output::Stderr(bytes) => stderr.push(&bytes),
+                Output::Result(result) => return Ok(run_response(result, stdout, stderr)),
+                Output::StdoutGap(_) | Output::StderrGap(_) => {}
+            }
+        }
     }
 
     /// Starts a command, on a terminal if `pty` is given.

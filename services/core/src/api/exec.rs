@@ -7,6 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1 as plugin;
 use leasehold_proto::v1::exec_service_server::ExecService;
 use leasehold_proto::v1::{self, *};
+use leasehold_transport::capture::{RUN_LIMIT, run_response};
 use leasehold_transport::heartbeat;
 use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
@@ -19,7 +20,6 @@ use crate::operations::exec::{Command, Execution, Input, Output};
 use crate::store::leases::Lease;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_RUN_OUTPUT: usize = 1024 * 1024;
 const MAX_STDIN_CHUNK: usize = 1024 * 1024;
 /// Linux takes no longer argument or variable.
 const MAX_WORD_LEN: usize = 128 * 1024 - 1;
@@ -67,16 +67,8 @@ impl ExecService for Api {
     async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
         let (call, request) = Call::split(request)?;
         let (lease, command) = self.command(&call, &request.lease_id, request.command).await?;
-        let finished = self.commands.run(&lease, command, request.stdin, MAX_RUN_OUTPUT).await?;
-        let (stdout, stdout_truncated) = as_text(&finished.stdout);
-        let (stderr, stderr_truncated) = as_text(&finished.stderr);
-        reply(RunResponse {
-            result: Some(exec_result(finished.result)),
-            stdout,
-            stderr,
-            stdout_truncated,
-            stderr_truncated,
-        })
+        let finished = self.commands.run(&lease, command, request.stdin, RUN_LIMIT).await?;
+        reply(run_response(exec_result(finished.result), finished.stdout, finished.stderr))
     }
 
     async fn start_exec(&self, request: Request<StartExecRequest>) -> Reply<StartExecResponse> {
@@ -212,14 +204,6 @@ fn terminal_size(TerminalSize { rows, columns }: TerminalSize) -> Result<plugin:
         return Err(Error::invalid("rows", "and columns must be at most 65535"));
     }
     Ok(plugin::TerminalSize { rows, columns })
-}
-
-/// Replacing a byte takes three, so the text is cut again to stay within a message's limit.
-fn as_text(captured: &crate::operations::exec::Captured) -> (String, bool) {
-    let mut text = String::from_utf8_lossy(&captured.bytes).into_owned();
-    let truncated = captured.truncated || text.len() > MAX_RUN_OUTPUT;
-    text.truncate(text.floor_char_boundary(MAX_RUN_OUTPUT));
-    (text, truncated)
 }
 
 /// `exit_code` is always set, since a field that is not reads as 0 in most languages. It has the lower

@@ -9,6 +9,7 @@ pub(crate) use leasehold_proto::provider::v1::exec_request::Input;
 pub(crate) use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::exec_result::Status;
 use leasehold_proto::provider::v1::{self as pb, Capability};
+use leasehold_transport::capture::Capture;
 use tokio::sync::mpsc;
 
 use super::leases::Leases;
@@ -51,17 +52,10 @@ pub(crate) struct Execution {
     pub(crate) output: mpsc::Receiver<Result<Output>>,
 }
 
-/// What a finished command wrote, up to a limit.
-#[derive(Default)]
-pub(crate) struct Captured {
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) truncated: bool,
-}
-
 pub(crate) struct Finished {
     pub(crate) result: pb::ExecResult,
-    pub(crate) stdout: Captured,
-    pub(crate) stderr: Captured,
+    pub(crate) stdout: Capture,
+    pub(crate) stderr: Capture,
 }
 
 impl Commands {
@@ -166,7 +160,7 @@ impl Commands {
         }
     }
 
-    /// Runs a command to its end. Output past `limit` is read and dropped.
+    /// Runs a command to its end. `limit` bounds what is kept of each output.
     pub(crate) async fn run(
         self: &Arc<Self>,
         lease: &Lease,
@@ -183,11 +177,11 @@ impl Commands {
             std::future::pending().await
         };
         let collect = async {
-            let (mut stdout, mut stderr) = (Captured::default(), Captured::default());
+            let (mut stdout, mut stderr) = (Capture::new(limit), Capture::new(limit));
             while let Some(next) = output.recv().await {
                 match next? {
-                    Output::Stdout(chunk) => stdout.push(&chunk, limit),
-                    Output::Stderr(chunk) => stderr.push(&chunk, limit),
+                    Output::Stdout(chunk) => stdout.push(&chunk),
+                    Output::Stderr(chunk) => stderr.push(&chunk),
                     Output::Result(result) => return Ok(Finished { result, stdout, stderr }),
                     Output::Started(_) => {}
                 }
@@ -195,13 +189,5 @@ impl Commands {
             Err(Error::internal("a command's output ended without a result"))
         };
         tokio::select! { never = feed => never, finished = collect => finished }
-    }
-}
-
-impl Captured {
-    fn push(&mut self, chunk: &[u8], limit: usize) {
-        let room = limit.saturating_sub(self.bytes.len());
-        self.truncated |= chunk.len() > room;
-        self.bytes.extend(chunk.iter().take(room));
     }
 }

@@ -191,9 +191,7 @@ impl DetachedCommands {
         self.leases.ensure_not_ended(lease).await?;
         let finished = self.commands.run(lease, command, Bytes::new(), MAX_REPLY).await?;
         let (reason, message) = match finished.result.status {
-            Some(Status::ExitCode(0)) if !finished.stdout.truncated => {
-                return Ok(finished.stdout.bytes);
-            }
+            Some(Status::ExitCode(0)) => return finished.stdout.into_whole().ok_or_else(damaged),
             Some(Status::ExitCode(3)) => {
                 let id = arguments.first().unwrap_or(&"");
                 let message = format!(
@@ -212,7 +210,7 @@ impl DetachedCommands {
                 "a lease can have 1000 detached commands; acquire another".into(),
             ),
             _ => {
-                let stderr = String::from_utf8_lossy(&finished.stderr.bytes);
+                let stderr = finished.stderr.into_excerpt().head;
                 let cause: String = stderr.trim().escape_debug().take(500).collect();
                 (
                     Reason::ProviderUnavailable,
