@@ -4,6 +4,7 @@
 //! Both ends refuse plaintext that leaves the machine, unless they are told to allow it.
 
 mod address;
+#[cfg(feature = "api")]
 pub mod capture;
 mod dial;
 mod exclusive;
