@@ -74,16 +74,24 @@ impl HashCache {
     }
 }
 
+/// Whether the next write to `file` is sure to change its times. One through a mapping does so only
+/// if it is the first to its page, and on tmpfs not even then.
+pub(crate) fn will_show_writes(file: &File) -> bool {
+    const TMPFS: u32 = 0x0102_1994;
+    is_open_for_writing(file) == Some(false) && file_system(file) != Some(TMPFS)
+}
+
 /// The kernel grants no read lease on a file that some process has open, or mapped, for writing.
+/// `None` if it will not say, as for another user's file.
 #[cfg(target_os = "linux")]
-pub(crate) fn is_open_for_writing(file: &File) -> bool {
+pub(crate) fn is_open_for_writing(file: &File) -> Option<bool> {
     use std::os::fd::AsRawFd;
 
     /// NFS and SMB refuse a lease for reasons of their own.
     const NETWORKED: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
     const F_SETSIG: libc::c_int = 10;
-    if rustix::fs::fstatfs(file).is_ok_and(|it| NETWORKED.contains(&(it.f_type as u32))) {
-        return false;
+    if NETWORKED.contains(&file_system(file)?) {
+        return None;
     }
     // SAFETY: these commands take an integer, and touch no memory.
     let set =
@@ -91,16 +99,21 @@ pub(crate) fn is_open_for_writing(file: &File) -> bool {
     // Breaking a file lease sends a signal. SIGURG is ignored by default, while SIGIO would kill us.
     set(F_SETSIG, libc::SIGURG);
     if set(libc::F_SETLEASE, libc::F_RDLCK) != 0 {
-        return io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
+        return (io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock).then_some(true);
     }
     // While we hold it, a writer's open would wait.
     set(libc::F_SETLEASE, libc::F_UNLCK);
-    false
+    Some(false)
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn is_open_for_writing(_: &File) -> bool {
-    false
+pub(crate) fn is_open_for_writing(_: &File) -> Option<bool> {
+    None
+}
+
+#[allow(clippy::unnecessary_cast)] // The field's type varies with the platform.
+fn file_system(file: &File) -> Option<u32> {
+    Some(rustix::fs::fstatfs(file).ok()?.f_type as u32)
 }
 
 /// Hashes no more than `size` bytes, so that a file that keeps growing has an end.

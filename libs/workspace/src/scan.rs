@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use crate::dir::{self, Cursor};
 use crate::error::Context;
-use crate::hashes::{Stamp, TICK, hash_file, is_open_for_writing};
+use crate::hashes::{Stamp, TICK, hash_file, will_show_writes};
 use crate::limits::{Budget, MAX_IGNORE_FILE_BYTES};
 use crate::{
     Dir, Error, HashCache, IGNORE_FILE, Matcher, Node, RelPath, Result, Rules, Scope, Skip, Tree,
@@ -184,8 +184,7 @@ fn read_file(cursor: &mut Cursor, path: &RelPath) -> (Node, Option<Stamp>) {
     let mut read = || {
         let (file, stat) = cursor.parent_of(path).ok()?.open_file(path.name()).ok()?;
         let stamp = Stamp::of(&stat);
-        // Of the writes through a mapping, only the first to each page changes the file's times.
-        let settled = (stamp.is_stable() && !is_open_for_writing(&file)).then_some(stamp);
+        let settled = (stamp.is_stable() && will_show_writes(&file)).then_some(stamp);
         let size = stamp.size().min(crate::limits::MAX_BYTES);
         Some((
             Node::File { mode: dir::mode(&stat), size, hash: hash_file(file, size).ok()? },

@@ -143,7 +143,7 @@ impl<'a> Verified<'a> {
 
     /// Whether this is what was displaced, nothing has written to it since, and nothing still can.
     fn is_untouched_at(&self, stage: &Dir, name: &[u8]) -> bool {
-        !stage.open_file(name).is_ok_and(|(file, _)| is_open_for_writing(&file))
+        !stage.open_file(name).is_ok_and(|(file, _)| is_open_for_writing(&file) == Some(true))
             && matches!(stage.stat(name), Ok(Some(stat)) if self.stamp.is_renamed(Stamp::of(&stat)))
             && (self.is_stable || Self::at(stage, name, self.node).is_some())
     }

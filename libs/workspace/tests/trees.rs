@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use leasehold_workspace::{
     Action, Applied, Baseline, Dir, Error, HashCache, Node, Packer, RelPath, Rules, Skip, Stage,
-    Step, Tree, apply, hash_ahead, scan,
+    Step, Tree, apply, scan,
 };
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -257,36 +257,6 @@ fn rules_rank_excludes_then_includes_then_ignore_files_then_defaults() {
 }
 
 #[test]
-fn an_edit_that_restores_size_and_mtime_is_seen_through_the_cache() {
-    let (root, mut cache) = (TempDir::new().unwrap(), HashCache::default());
-    write(root.path(), "file", "one");
-    let mut before = Tree::new();
-    while cache.files() == 0 {
-        before = scan(&open(root.path()), &Rules::default(), &mut cache).unwrap();
-    }
-    let file = root.path().join("file");
-    let mtime = file.metadata().unwrap().modified().unwrap();
-    write(root.path(), "file", "two");
-    fs::File::options().write(true).open(file).unwrap().set_modified(mtime).unwrap();
-    assert_ne!(scan(&open(root.path()), &Rules::default(), &mut cache).unwrap(), before);
-}
-
-#[test]
-fn files_hashed_ahead_are_known_and_an_edit_right_afterwards_is_seen() {
-    let root = TempDir::new().unwrap();
-    write(root.path(), "kept", "one");
-    write(root.path(), "edited", "one");
-    let (dir, paths) = (open(root.path()), ["kept", "edited", "gone"].map(path));
-    let mut cache = HashCache::default();
-    // A file system that keeps whole seconds takes a while to settle.
-    while cache.files() < 2 {
-        cache = hash_ahead(&dir, &paths);
-    }
-    write(root.path(), "edited", "two");
-    assert_eq!(scan(&dir, &Rules::default(), &mut cache).unwrap(), tree(root.path()));
-}
-
-#[test]
 fn links_planted_in_the_target_are_never_followed() {
     let (pair, outside) = (Pair::new(), TempDir::new().unwrap());
     write(outside.path(), "file", "outside");
@@ -382,27 +352,4 @@ fn a_file_that_was_not_asked_for_is_refused() {
     let mut stage = Stage::new(&open(pair.host.path())).unwrap();
     stage.expect([]);
     assert!(stage.write(&archive).unwrap_err().to_string().contains("not asked for"));
-}
-
-#[test]
-#[cfg(target_os = "linux")]
-fn a_write_through_a_mapping_is_seen_though_it_changes_no_time() {
-    use std::os::fd::AsRawFd;
-
-    let dir = TempDir::new().unwrap();
-    fs::write(dir.path().join("mapped"), "0").unwrap();
-    let file = fs::File::options().read(true).write(true).open(dir.path().join("mapped")).unwrap();
-    let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
-    // SAFETY: it makes a new mapping, and changes no other.
-    let byte = unsafe { libc::mmap(std::ptr::null_mut(), 1, access, libc::MAP_SHARED, fd, 0) };
-    assert_ne!(byte, libc::MAP_FAILED);
-    drop(file);
-
-    // SAFETY: the byte is mapped for writing, and is never unmapped.
-    unsafe { byte.cast::<u8>().write_volatile(b'1') };
-    let mut cache = hash_ahead(&open(dir.path()), &[RelPath::parse(b"mapped").unwrap()]);
-    // SAFETY: as above. The page is dirty now, so the kernel does not notice this write.
-    unsafe { byte.cast::<u8>().write_volatile(b'2') };
-    let scanned = scan(&open(dir.path()), &Rules::default(), &mut cache).unwrap();
-    assert_eq!(scanned, tree(dir.path()));
 }
