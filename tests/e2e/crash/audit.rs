@@ -31,7 +31,7 @@ pub(super) fn check(History { grants, changes: all_changes, leases }: &History) 
         changes.entry(&change.id).or_default().push(change);
     }
     let mut grants: Vec<_> = grants.iter().collect();
-    grants.sort_by_key(|it| (&it.lease.sandbox_id, time(it.lease.create_time)));
+    grants.sort_by_key(|it| &it.lease.sandbox_id);
 
     let mut found = Vec::new();
     for grant in &grants {
@@ -45,13 +45,18 @@ pub(super) fn check(History { grants, changes: all_changes, leases }: &History) 
             format!("{violation}: the lease {} of {}", grant.lease.id, grant.lease.sandbox_id)
         }));
     }
-    for pair in
-        grants.windows(2).filter(|pair| pair[0].lease.sandbox_id == pair[1].lease.sandbox_id)
-    {
-        found.extend(
-            reuse_violations(pair[0], pair[1])
-                .map(|violation| format!("{violation}: {}", pair[0].lease.sandbox_id)),
-        );
+    // Every pair, in no order: `create_time` is when a transaction began, which may then have stalled.
+    for shared in grants.chunk_by(|a, b| a.lease.sandbox_id == b.lease.sandbox_id) {
+        for (index, a) in shared.iter().enumerate() {
+            for b in &shared[index + 1..] {
+                let held = [a, b].map(|it| (&it.lease.id, it.from..it.until));
+                found.extend(
+                    reuse_violations(a, b).map(|violation| {
+                        format!("{violation}: {} by {held:?}", a.lease.sandbox_id)
+                    }),
+                );
+            }
+        }
     }
     found
 }
@@ -83,11 +88,11 @@ fn broken_promises(
 /// Postgres keeps no nanoseconds.
 const CLOCK_RESOLUTION: std::time::Duration = std::time::Duration::from_micros(1);
 
-fn reuse_violations(earlier: &Grant, later: &Grant) -> impl Iterator<Item = &'static str> {
+fn reuse_violations(a: &Grant, b: &Grant) -> impl Iterator<Item = &'static str> {
     failing([
-        (later.from < earlier.until, "two holders at once"),
+        (a.from < b.until && b.from < a.until, "two holders at once"),
         (
-            later.owner != earlier.owner || later.owner.2.is_empty(),
+            a.owner != b.owner || a.owner.2.is_empty(),
             "a used sandbox reached another key or tenant",
         ),
     ])

@@ -73,6 +73,14 @@ fn a_sandbox_in_the_wrong_hands() {
 }
 
 #[test]
+fn a_lease_whose_transaction_began_before_the_last_holders_is_no_second_holder() {
+    let mut history = valid();
+    history.grants[1].lease.create_time = Some(at(5).into());
+    history.grants.reverse();
+    assert_eq!(check(&history), [""; 0]);
+}
+
+#[test]
 fn a_lease_that_the_ledger_did_not_honour() {
     let lost = "an acknowledged lease was lost";
     rejects(lost, |it| drop(it.leases.remove("first")));
