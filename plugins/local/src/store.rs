@@ -76,7 +76,7 @@ impl Store {
 
     pub(crate) fn entry(&self, kind: Kind, deployment: Uuid, id: Uuid) -> Entry {
         let path = self.kind_dir(kind).join(deployment.to_string()).join(id.to_string());
-        Entry { kind, id, path }
+        Entry { kind, deployment, id, path }
     }
 
     /// The entries of every deployment.
@@ -127,6 +127,7 @@ fn make_private_dir(path: &Path) -> io::Result<()> {
 #[derive(Clone)]
 pub(crate) struct Entry {
     kind: Kind,
+    pub(crate) deployment: Uuid,
     pub(crate) id: Uuid,
     pub(crate) path: PathBuf,
 }

@@ -12,13 +12,15 @@ use uuid::Uuid;
 use crate::error::Context;
 use crate::policy::{Confinement, Policy};
 use crate::provider::Local;
-use crate::store::{Kind, Store};
+use crate::store::{Entry, Kind, Store};
 use crate::{sandbox, template};
 
 /// How soon an overdue sandbox's files are removed. Its keeper has ended its processes on time.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// How long the self-test's sandbox may live, and how long a destroy here waits for a lock.
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// The deployment of the self-test's sandbox, which no ledger knows of.
+const SELF_TEST: Uuid = Uuid::nil();
 
 /// The flags of the local worker.
 #[derive(Debug, clap::Args)]
@@ -118,10 +120,10 @@ fn confinement(args: &Args, store: &Store) -> Result<Confinement, StartError> {
     Ok(confinement)
 }
 
-/// Makes and destroys one real sandbox. Its deadline lets the sweep finish that after a crash.
+/// Makes and destroys one real sandbox. After a crash, the sweep finishes that.
 fn self_test(store: &Store, policy: &Policy) -> Result<(), StartError> {
     let unusable = |cause| StartError::StateDir(store.root.clone(), cause);
-    let entry = store.entry(Kind::Sandbox, Uuid::nil(), Uuid::new_v4());
+    let entry = store.entry(Kind::Sandbox, SELF_TEST, Uuid::new_v4());
     let lock = entry
         .create_and_lock(NotAfter::NEVER)
         .map_err(|error| unusable(io::Error::other(error)))?;
@@ -142,9 +144,11 @@ async fn sweep_forever(store: Arc<Store>) {
 }
 
 fn sweep(store: &Store) -> io::Result<()> {
-    for entry in store.all(Kind::Sandbox)?.into_iter().filter(sandbox::is_overdue) {
+    // A self-test that is still going holds its lock. One that was killed may have no record.
+    let is_due = |entry: &Entry| entry.deployment == SELF_TEST || sandbox::is_overdue(entry);
+    for entry in store.all(Kind::Sandbox)?.into_iter().filter(is_due) {
         match sandbox::destroy(&entry, Duration::ZERO) {
-            Ok(()) => tracing::info!(id = %entry.id, "destroyed a sandbox past its hard deadline"),
+            Ok(()) => tracing::info!(id = %entry.id, "destroyed an overdue sandbox"),
             Err(error) => {
                 tracing::warn!(id = %entry.id, %error, "cannot destroy an overdue sandbox")
             }
@@ -171,4 +175,22 @@ pub fn destroy_all(state_dir: &Path) -> io::Result<()> {
         }
     }
     outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sweep_takes_a_killed_self_test_and_no_other_half_made_sandbox() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let entries = [SELF_TEST, SELF_TEST, Uuid::new_v4()]
+            .map(|deployment| store.entry(Kind::Sandbox, deployment, Uuid::new_v4()));
+        let [killed, _running, callers] =
+            entries.each_ref().map(|it| it.create_and_lock(NotAfter::NEVER).unwrap());
+        drop((killed, callers));
+        sweep(&store).unwrap();
+        assert_eq!(entries.map(|it| it.path.exists()), [false, true, true]);
+    }
 }
