@@ -16,7 +16,7 @@ struct Package {
 const API: Package = Package {
     name: "leasehold.v1",
     redacted: &[
-        ("Command", &["argv", "cwd", "secret_env", "timeout"]),
+        ("Command", &["argv", "cwd", "secret_env", "timeout", "user"]),
         ("CreateKeyResponse", &["key"]),
         ("CreateProviderRequest", &["name", "endpoints"]),
         ("SetSecretRequest", &["name", "tenant"]),
@@ -29,7 +29,7 @@ const API: Package = Package {
 const PROVIDER: Package = Package {
     name: "leasehold.provider.v1",
     redacted: &[
-        ("ExecStart", &["scope", "sandbox", "argv", "cwd", "timeout", "pty"]),
+        ("ExecStart", &["scope", "sandbox", "argv", "cwd", "timeout", "pty", "agent"]),
         ("Scope", &["deployment_id", "config", "account"]),
         ("SshAccess", &["host", "port", "expire_time"]),
         ("ValidateConfigRequest", &["config"]),
@@ -37,18 +37,25 @@ const PROVIDER: Package = Package {
     short_named: &[("ErrorReason", "ERROR_REASON_"), ("Capability", "CAPABILITY_")],
 };
 
+const AGENT: Package = Package { name: "leasehold.agent.v1", redacted: &[], short_named: &[] };
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=leasehold");
-    if env::var_os("CARGO_FEATURE_API").is_some() {
-        generate(&API)?;
-    }
-    if env::var_os("CARGO_FEATURE_PROVIDER").is_some() {
-        generate(&PROVIDER)?;
+    // The agent's comes before the API's, whose file it would otherwise replace.
+    for (is_wanted, package, has_services) in [
+        (cfg!(feature = "agent"), AGENT, false),
+        (cfg!(feature = "messages"), API, cfg!(feature = "api")),
+        (cfg!(feature = "provider"), PROVIDER, true),
+    ] {
+        if is_wanted {
+            generate(&package, has_services)?;
+        }
     }
     Ok(())
 }
 
-fn generate(Package { name, redacted, short_named }: &Package) -> Result<(), Box<dyn Error>> {
+fn generate(package: &Package, has_services: bool) -> Result<(), Box<dyn Error>> {
+    let Package { name, redacted, short_named } = package;
     let mut files = fs::read_dir(name.replace('.', "/"))?
         .map(|entry| entry.map(|entry| entry.path()))
         .collect::<Result<Vec<_>, _>>()?;
@@ -66,6 +73,8 @@ fn generate(Package { name, redacted, short_named }: &Package) -> Result<(), Box
     config.enable_type_names().bytes(["."]).btree_map(["."]);
     config.skip_debug(redacted.iter().map(|(message, _)| format!(".{name}.{message}")));
     tonic_prost_build::configure()
+        .build_client(has_services)
+        .build_server(has_services)
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
 
     let mut code = fs::File::options().append(true).open(out_dir.join(format!("{name}.rs")))?;

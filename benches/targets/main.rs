@@ -3,9 +3,11 @@
 //! `cargo bench` runs every group, and `cargo bench -- drain idle` those that are named.
 //! docs/performance.md has the method and the figures.
 
+mod agent;
 mod commands;
 mod idle;
 mod instant;
+mod kubernetes;
 mod ledger;
 mod pgbench;
 mod report;
@@ -33,6 +35,8 @@ const GROUPS: &[(&str, Group)] = &[
     ("exec", |report| commands::exec(report).boxed_local()),
     ("output", |report| commands::output(report).boxed_local()),
     ("sync", |report| sync::measure(report).boxed_local()),
+    ("agent", |report| agent::measure(report).boxed_local()),
+    ("kubernetes", |report| kubernetes::measure(report).boxed_local()),
     ("scale", |report| scale::measure(report).boxed_local()),
     ("idle", |report| idle::measure(report).boxed_local()),
 ];

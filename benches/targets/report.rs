@@ -14,6 +14,7 @@ pub(crate) enum Figure {
     MibPerSecond(f64),
     Seconds(f64),
     Mib(f64),
+    Megabytes(f64),
     Percent(f64),
 }
 
@@ -55,6 +56,10 @@ impl Report {
         self.add(format!("| {work} | {ours} | {why} | | | **not judged** |"));
     }
 
+    pub(crate) fn skipped(&mut self, work: &str, why: &str) {
+        self.add(format!("| {work} | | {why} | | | **not measured** |"));
+    }
+
     /// Every group ends with this.
     pub(crate) fn note_memory(&mut self, group: &str, rig: &Rig) -> Result<()> {
         let peak = rig.core.memory("VmHWM")?;
@@ -88,6 +93,7 @@ impl Figure {
         | Self::MibPerSecond(it)
         | Self::Seconds(it)
         | Self::Mib(it)
+        | Self::Megabytes(it)
         | Self::Percent(it)) = self;
         it
     }
@@ -100,6 +106,8 @@ impl fmt::Display for Figure {
             Self::MibPerSecond(it) => write!(f, "{it:.0} MiB/s"),
             Self::Seconds(it) if it < 0.01 => write!(f, "{:.2} ms", it * 1e3),
             Self::Seconds(it) => write!(f, "{:.0} ms", it * 1e3),
+            Self::Megabytes(it) => write!(f, "{it:.1} MB"),
+            Self::Mib(it) if it < 10.0 => write!(f, "{it:.1} MiB"),
             Self::Mib(it) => write!(f, "{it:.0} MiB"),
             Self::Percent(it) => write!(f, "{it:.2}%"),
         }

@@ -116,12 +116,17 @@ impl Rig {
 
     /// Registers the worker at `socket` as a provider, with an environment of the same name.
     pub(crate) async fn add_provider(&self, name: &str, socket: &Path) -> Result<()> {
+        self.register_provider(name, socket).await?;
+        self.add_environment(name, EnvironmentSpec { provider: name.into(), ..Default::default() })
+            .await
+    }
+
+    pub(crate) async fn register_provider(&self, name: &str, socket: &Path) -> Result<()> {
         until("the worker listens", async || Ok(socket.exists())).await?;
         let endpoints = vec![format!("unix://{}", socket.display())];
         let request = CreateProviderRequest { name: name.into(), endpoints, ..Default::default() };
         self.operator.providers().create_provider(request).await?;
-        self.add_environment(name, EnvironmentSpec { provider: name.into(), ..Default::default() })
-            .await
+        Ok(())
     }
 
     pub(crate) async fn add_environment(&self, name: &str, spec: EnvironmentSpec) -> Result<()> {

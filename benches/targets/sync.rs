@@ -21,7 +21,8 @@ const FILES: usize = 5_000;
 const FILE_BYTES: usize = 10_000;
 /// Adds a line to one file in a hundred.
 const EDIT: &str = r#"for file in */*/0; do echo edited >> "$file"; done"#;
-const DIGEST: &str = "find . -type f -exec cksum {} + | LC_ALL=C sort | cksum";
+pub(crate) const DIGEST: &str =
+    "find . -name .leasehold -prune -o -type f -exec cksum {} + | LC_ALL=C sort | cksum";
 
 /// What a round does, in order, and the most that each may take of rsync's time.
 const STEPS: [(&str, Step, f64); 4] = [
@@ -54,10 +55,10 @@ pub(crate) async fn measure(report: &mut Report) -> Result<()> {
         let lease = acquire(&rig.caller, "local").await?;
         let mut seconds = [f64::NAN; _];
         let (ours, theirs) = seconds.split_at_mut(STEPS.len());
-        let dir = write_tree(rig.path(&format!("ours-{}", lease.id)))?;
+        let dir = write_tree(rig.path(&format!("ours-{}", lease.id)), FILES)?;
         Pair::Leasehold(&rig, &lease).round(&dir, ours).await?;
         if let Some(rsync) = &rsync {
-            let dir = write_tree(rig.path(&format!("theirs-{}", lease.id)))?;
+            let dir = write_tree(rig.path(&format!("theirs-{}", lease.id)), FILES)?;
             Pair::Rsync(rsync, &lease.id).round(&dir, theirs).await?;
         }
         leases.push(lease);
@@ -77,10 +78,10 @@ pub(crate) async fn measure(report: &mut Report) -> Result<()> {
     report.note_memory("sync", &rig)
 }
 
-/// Fifty directories of five directories of twenty files, the same each time.
-fn write_tree(root: PathBuf) -> Result<PathBuf> {
+/// Directories of five directories of twenty files, the same each time.
+pub(crate) fn write_tree(root: PathBuf, files: usize) -> Result<PathBuf> {
     let (mut random, mut content) = (StdRng::seed_from_u64(0), [0; FILE_BYTES]);
-    for n in 0..FILES {
+    for n in 0..files {
         let dir = root.join(format!("package-{}/module-{}", n / 100, n % 100 / 20));
         fs::create_dir_all(&dir)?;
         random.fill_bytes(&mut content);
@@ -89,7 +90,14 @@ fn write_tree(root: PathBuf) -> Result<PathBuf> {
     Ok(root)
 }
 
-async fn shell(dir: &Path, script: &str) -> Result<String> {
+/// The seconds that `leasehold VERB` takes.
+pub(crate) async fn transfer(rig: &Rig, verb: &str, lease: &Lease, dir: &Path) -> Result<f64> {
+    let mut command = tokio::process::Command::from(rig.cli());
+    command.args([verb, &lease.id]).arg(dir).arg("--baseline-dir").arg(rig.path("baselines"));
+    Ok(timed(output(&mut command)).await?.1)
+}
+
+pub(crate) async fn shell(dir: &Path, script: &str) -> Result<String> {
     output(tokio::process::Command::new("sh").args(["-c", script]).current_dir(dir)).await
 }
 
@@ -122,9 +130,7 @@ impl Pair<'_> {
     async fn transfer(&self, dir: &Path, is_pull: bool) -> Result<f64> {
         match self {
             Self::Leasehold(rig, lease) => {
-                let mut command = tokio::process::Command::from(rig.cli());
-                command.args([if is_pull { "pull" } else { "push" }, &lease.id]).arg(dir);
-                Ok(timed(output(command.arg("--baseline-dir").arg(rig.path("baselines")))).await?.1)
+                transfer(rig, if is_pull { "pull" } else { "push" }, lease, dir).await
             }
             Self::Rsync(rsync, name) if is_pull => rsync.pull(dir, name).await,
             Self::Rsync(rsync, name) => rsync.push(dir, name).await,

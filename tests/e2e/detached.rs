@@ -160,32 +160,28 @@ async fn output_is_exact_even_where_exec_is_not_binary_safe() {
 }
 
 #[tokio::test]
-async fn a_command_whose_processes_vanished_is_lost_and_the_next_lease_sees_none_of_it() {
+async fn a_command_whose_processes_vanished_is_lost_also_to_the_next_lease() {
     let (deployment, _local, _) = leased().await;
     let lease = deployment.acquire("local --reuse-key k").await.id;
     deployment
-        .ok(&format!("exec {lease} --detach --id job -- sh -c 'echo before; sleep 300'"))
+        .ok(&format!("exec {lease} --detach --id job -- sh -c 'echo before; echo $PPID >supervisor; sleep 300'"))
         .await;
     until("it runs", async || sleepers(&deployment, &lease).await == 1).await;
-    deployment
-        .ok(&format!(
-            "exec {lease} -- sh -c 'kill -KILL -$(readlink /tmp/leasehold-execs/*/job/supervisor)'"
-        ))
-        .await;
+    deployment.ok(&format!("exec {lease} -- sh -c 'kill -KILL $(cat supervisor)'")).await;
     let lost = deployment.cli(&format!("attach {lease} job")).await;
     assert_eq!((&*lost.stdout, lost.code), ("before", Some(125)));
     lost.fails_with(&["EXEC_LOST"]);
 
     deployment.ok(&format!("lease release {lease} --keep=running")).await;
     let next = deployment.acquire("local --reuse-key k").await.id;
-    assert_eq!(deployment.json(&format!("execs {next}")).await, serde_json::json!({}));
+    assert!(deployment.ok(&format!("execs {next}")).await.contains("LOST"));
     Outcome::of(deployment.command(&format!("attach {lease} job")), b"")
         .await
         .fails_with(&["LEASE_ENDED"]);
 }
 
 #[tokio::test]
-async fn the_shell_has_a_raw_terminal_that_resizes_and_takes_ctrl_c() {
+async fn the_shell_has_a_raw_terminal_that_resizes_takes_ctrl_c_and_can_be_left() {
     let (deployment, _local, lease) = leased().await;
     let terminal =
         pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
@@ -200,9 +196,12 @@ async fn the_shell_has_a_raw_terminal_that_resizes_and_takes_ctrl_c() {
     };
     resize(30, 100);
     let flags = pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC;
-    let mut command = deployment.command(&format!("shell {lease}"));
-    command.stdin(pty::ioctl_tiocgptpeer(&terminal, flags).unwrap());
-    let mut shell = Process::spawn(command, deployment.path("screen"));
+    let open = |screen| {
+        let mut command = deployment.command(&format!("shell {lease}"));
+        command.stdin(pty::ioctl_tiocgptpeer(&terminal, flags).unwrap());
+        Process::spawn(command, deployment.path(screen))
+    };
+    let mut shell = open("screen");
     let is_raw = || {
         !termios::tcgetattr(&terminal).unwrap().local_modes.contains(termios::LocalModes::ICANON)
     };
@@ -225,7 +224,19 @@ async fn the_shell_has_a_raw_terminal_that_resizes_and_takes_ctrl_c() {
     until("it sleeps", async || sleepers(&deployment, &lease).await == 1).await;
     press("\x03");
     until("it is interrupted", async || sleepers(&deployment, &lease).await == 0).await;
-    press("exit 3\r");
+
+    // Left by Ctrl-], and then by a signal, it is still the same shell.
+    press("code=3\r\x1d");
+    assert!(shell.exit().await.success() && !is_raw());
+    let mut shell = open("second screen");
+    until("the terminal is raw again", async || is_raw()).await;
+    press("echo back$code\r");
+    until("it answers", async || shell.log().contains("back3")).await;
+    shell.signal(rustix::process::Signal::TERM);
+    assert!(shell.exit().await.success() && !is_raw());
+    let mut shell = open("third screen");
+    until("the terminal is raw once more", async || is_raw()).await;
+    press("exit $code\r");
     assert_eq!(shell.exit().await.code(), Some(3));
     assert!(!is_raw());
 }
@@ -233,7 +244,7 @@ async fn the_shell_has_a_raw_terminal_that_resizes_and_takes_ctrl_c() {
 #[tokio::test]
 async fn output_that_could_not_be_stored_is_never_passed_off_as_whole() {
     let (deployment, _local, lease) = leased().await;
-    let script = "echo a; until chmod 444 $LEASEHOLD_EXEC/stdout.0; do :; done; head -c 7000000 /dev/zero && touch finished";
+    let script = "chmod 500 /tmp/.leasehold-*/execs/*/job; head -c 7000000 /dev/zero && chmod 700 /tmp/.leasehold-*/execs/*/job && touch finished";
     deployment.ok(&format!("exec {lease} --detach --id job -- sh -c '{script}'")).await;
     deployment.fails(&format!("attach {lease} job"), &["EXEC_LOST"]).await;
     deployment.ok(&format!("exec {lease} -- test -e finished")).await;

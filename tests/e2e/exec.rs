@@ -213,7 +213,8 @@ async fn run_keeps_the_summary_that_ends_a_long_output() {
         assert_eq!((head.len(), gap, tail.len()), (1 << 20, (15 << 18) + 16, 1 << 18));
     }
     assert!(ran.stdout_truncated && ran.stderr_truncated);
-    assert!(client.run(&lease, both).await.unwrap() == ran, "the Rust client keeps the same");
+    let again = RunResponse { result: ran.result, ..client.run(&lease, both).await.unwrap() };
+    assert!(again == ran, "the Rust client keeps the same");
 }
 
 #[tokio::test]

@@ -191,6 +191,7 @@ async fn what_outlasts_the_drain_is_told_why_and_a_detached_command_goes_on() {
         lease_id: lease.id.clone(),
         exec_id: "job".into(),
         command: Some(command(["sh", "-c", script])),
+        ..Default::default()
     };
     deployment.client.execs().start_exec(start).await.unwrap();
     let attach = AttachExecRequest {

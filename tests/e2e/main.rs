@@ -4,6 +4,7 @@
 #![cfg(target_os = "linux")]
 
 mod access;
+mod agent;
 mod bad_input;
 mod cleanup;
 mod conformance;

@@ -58,18 +58,20 @@ async fn grpcurl_acquires_runs_lists_and_releases_by_reflection_alone() {
 }
 
 #[tokio::test]
-async fn the_examples_of_lasting_sandboxes_work() {
+async fn the_examples_of_lasting_sandboxes_and_of_files_work() {
     let home = Home::new();
     let mut dev = home.dev("").await;
     let sections = [
-        ("Reuse", "remembered"),
-        ("Templates", "from the template"),
-        ("Warm pools", "warm_pool_size"),
-        ("Quotas", "QUOTA"),
-        ("Detached commands", "step 3"),
+        ("sandboxes", "Reuse", "remembered"),
+        ("sandboxes", "Templates", "from the template"),
+        ("sandboxes", "Warm pools", "warm_pool_size"),
+        ("sandboxes", "Quotas", "QUOTA"),
+        ("sandboxes", "Detached commands", "step 3"),
+        ("sandboxes", "Detached commands", "TYPED LATER"),
+        ("files", "Copying", "hello"),
     ];
-    for (heading, expected) in sections {
-        let mut example = shell(&commands("docs/sandboxes.md", heading));
+    for (page, heading, expected) in sections {
+        let mut example = shell(&commands(&format!("docs/{page}.md"), heading));
         example.env("XDG_STATE_HOME", home.path());
         let output = Outcome::of(example, b"").await.ok();
         assert!(output.contains(expected), "{heading}: {output}");

@@ -8,6 +8,7 @@ use prost::Message;
 use prost_types::FileDescriptorSet;
 use tempfile::TempDir;
 
+use crate::agent::{self, Subject};
 use crate::conformance::Report;
 use crate::harness::{Deployment, Outcome, Process, Worker, scratch, until};
 use crate::journeys::{self, Project};
@@ -110,6 +111,7 @@ async fn it_passes_conformance_with_the_required_calls_and_plain_exec() {
         "template.",
         "exec.binary-safe",
         "pty.",
+        "agent.",
         "sync",
         "scan.",
     ]);
@@ -128,10 +130,10 @@ async fn the_core_gives_it_detached_commands_that_outlive_the_worker() {
 
 #[tokio::test]
 #[ignore = "needs LEASEHOLD_TEST_PYTHON, a Python with the example's requirements.txt"]
-async fn the_core_gives_it_push_and_pull() {
-    let example = Example::start(Version::Current).await;
-    let (deployment, lease) = example.leased().await;
-    Project::push_and_run(&deployment, &lease).await.pull(&deployment, &lease).await;
+async fn the_agent_gives_it_processes_files_and_sync() {
+    let example = Example::start(Version::Released).await;
+    let (deployment, environment) = (&example.leased().await.0, "python");
+    agent::check(Subject { deployment, environment, has_tools: true, has_templates: false }).await;
 }
 
 #[tokio::test]

@@ -61,6 +61,16 @@ impl fmt::Display for Address {
     }
 }
 
+impl Address {
+    /// Whether a connection to it leaves this machine, as far as its name alone can tell.
+    pub fn is_remote(&self) -> bool {
+        match self {
+            Self::Tcp(authority) | Self::Tls(authority) => !is_loopback(authority.host()),
+            Self::Unix(_) => false,
+        }
+    }
+}
+
 /// Whether a connection to this host stays on this machine, as far as its name alone can tell.
 pub fn is_loopback(host: &str) -> bool {
     match host.trim_matches(['[', ']']).parse::<IpAddr>() {

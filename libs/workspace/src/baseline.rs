@@ -1,9 +1,9 @@
 //! What a directory and a sandbox had when they last agreed, and the file that keeps it.
 //!
-//! Without its baseline a pull deletes nothing and overwrites nothing, so losing one is safe.
+//! A directory that has none begins with the sandbox's [record](crate::record), so losing one is safe.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use crate::error::Context;
 use crate::git::{RepoBaseline, StoredRepoBaseline};
 use crate::hashes::Stamp;
-use crate::{Entry, Error, HashCache, Node, RelPath, Result, Step, Tree, merge};
+use crate::{Entry, Error, HashCache, Node, RelPath, Result, Step, Tree, is_excluded, merge};
 
 /// The first line of the file. What follows is a protobuf, to which fields can be added.
 const MAGIC: &[u8] = b"leasehold baseline 1\n";
@@ -29,16 +29,18 @@ const KEEP_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
 #[derive(Debug, Default)]
 pub struct Baseline {
     files: Tree,
-    /// What the sandbox held before the first push and the host never had, as from a template. It
+    /// What the sandbox held before the first push and is not its work, as from a template. It
     /// does not come back unless it changes, and no push deletes it.
     preexisting: Tree,
-    /// What the sandbox held outside the workspace before the first push.
+    /// The same, outside the workspace.
     pub preexisting_outside: Tree,
     /// A digest of each repository's refs before the first push or at the last pull, by its top in
     /// the sandbox.
     pub(crate) seen_repositories: BTreeMap<String, Vec<u8>>,
     /// True if this holds only the excludes of a first push that has not got further.
     pub is_unpushed: bool,
+    /// True during a pull whose `files` are from the push record. It is not stored.
+    pub(crate) follows_record: bool,
     /// The hashes of the host's files.
     pub hashes: HashCache,
     /// Where the workspace is, from the sandbox's work directory.
@@ -53,6 +55,17 @@ pub struct Baseline {
     recovered: u64,
 }
 
+/// What a sandbox says of how its files came to be. It is untrusted.
+#[derive(Debug, Default)]
+pub struct Past {
+    /// Its push record.
+    pub pushed: Tree,
+    /// The record came with its template.
+    pub is_inherited: bool,
+    /// The paths that came with its image or template, and have not been touched since.
+    pub pristine: HashSet<RelPath>,
+}
+
 impl Baseline {
     /// The baseline before anything was pushed to a sandbox.
     pub fn unpushed() -> Self {
@@ -64,12 +77,60 @@ impl Baseline {
         Self { directory, excludes: self.excludes, ..Self::unpushed() }
     }
 
-    /// The baseline before a first push, which may then replace what the sandbox holds.
-    pub fn start_from(&mut self, sandbox: &Tree) {
-        let held = sandbox.iter().filter(|(_, node)| !node.is_skipped());
-        self.preexisting = held.map(|(path, node)| (path.clone(), node.clone())).collect();
-        self.files.clear();
-        self.is_unpushed = false;
+    /// Sets the baseline up for a first push. That may replace what the sandbox has as it was last
+    /// pushed, and what came with its template. All else is the sandbox's own work.
+    pub fn begin_push(&mut self, host: &Tree, sandbox: &Tree, past: Past) {
+        let Past { mut pushed, is_inherited, pristine } = past;
+        let has_files =
+            |tree: &Tree, path: &RelPath| tree.get(path).is_some_and(|it| !it.is_skipped());
+        pushed.retain(|path, node| {
+            let is_as_pushed = sandbox.get(path) == Some(node);
+            let by_template =
+                pristine.contains(path) || (is_inherited && !sandbox.contains_key(path));
+            !node.is_skipped() && !is_excluded(host, path) && (is_as_pushed || !by_template)
+        });
+        let mut preexisting = pristine;
+        // Another project that was pushed here stays. A pull into its directory would otherwise
+        // take what this push did to it for the sandbox's work, and do the same there.
+        let files = pushed.iter().filter(|(_, node)| !node.is_dir());
+        let same = files.clone().filter(|(path, node)| host.get(*path) == Some(node));
+        if !is_inherited && 3 * same.count() < files.count() {
+            let others = pushed.extract_if(.., |path, node| host.get(path) != Some(node));
+            let beside = |(path, node): &(RelPath, Node)| {
+                !has_files(host, path) && sandbox.get(path) == Some(node)
+            };
+            preexisting.extend(others.filter(beside).map(|(path, _)| path));
+        }
+        preexisting.retain(|path| has_files(sandbox, path) && !pushed.contains_key(path));
+        self.preexisting = sandbox
+            .iter()
+            .filter(|(path, _)| preexisting.contains(*path))
+            .map(|(path, node)| (path.clone(), node.clone()))
+            .collect();
+        (self.files, self.is_unpushed) = (pushed, false);
+    }
+
+    /// Sets the baseline up for a pull into a directory that was never pushed. A file that the host
+    /// lacks is left out, so that it comes home.
+    pub fn begin_pull(&mut self, host: &Tree, mut pushed: Tree) {
+        pushed.retain(|path, node| {
+            !node.is_skipped() && host.get(path).is_some_and(|it| !it.is_skipped())
+        });
+        self.follows_record = !pushed.is_empty();
+        self.files = pushed;
+    }
+
+    /// What the sandbox has, if nothing has changed there.
+    pub fn expected(&self) -> Cow<'_, Tree> {
+        let mut tree = Cow::Borrowed(&self.files);
+        if !self.preexisting.is_empty() {
+            tree.to_mut().extend(self.preexisting.clone());
+        }
+        tree
+    }
+
+    pub(crate) fn is_preexisting(&self, path: &RelPath) -> bool {
+        self.preexisting.contains_key(path)
     }
 
     /// What both sides had. After a pull, that is all that the sandbox has.
@@ -100,11 +161,7 @@ impl Baseline {
         // Otherwise the next push would take the sandbox's work for a template's files, and replace
         // it.
         self.is_unpushed = false;
-        let mut base = Cow::Borrowed(&self.files);
-        if !self.preexisting.is_empty() {
-            base.to_mut().extend(self.preexisting.clone());
-        }
-        merge(&base, sandbox, host)
+        merge(&self.expected(), sandbox, host)
     }
 
     /// Whether a repository is just as it was found before the first push, or as it was last pulled.
@@ -284,6 +341,7 @@ impl Stored {
             preexisting_outside: tree(self.preexisting_outside)?,
             seen_repositories: self.seen_repositories,
             is_unpushed: self.is_unpushed,
+            follows_record: false,
             recovered: self.recovered,
         })
     }

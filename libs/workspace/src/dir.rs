@@ -222,6 +222,11 @@ impl Dir {
         fs::flock(&self.fd, FlockOperation::NonBlockingLockExclusive).is_ok()
     }
 
+    /// Waits for a lock that lasts until the last clone is dropped.
+    pub(crate) fn lock(&self) -> Sys<()> {
+        fs::flock(&self.fd, FlockOperation::LockExclusive)
+    }
+
     /// Runs a call that changes this directory, even if its owner made it read-only.
     fn change(&self, call: impl Fn() -> Sys<()>) -> Sys<()> {
         match call() {

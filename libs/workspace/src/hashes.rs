@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Hash;
 
+const STORED_BYTES: usize = size_of::<Stamp>() + size_of::<Hash>();
 const SECOND: u64 = 1_000_000_000;
 /// Longer than a tick of the clock of any file system that keeps fractions of a second.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -52,7 +53,7 @@ impl Stamp {
 }
 
 /// The hashes that the last scan of a tree found. Losing it costs only time.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HashCache(pub(crate) HashMap<Stamp, Hash>);
 
 impl HashCache {
@@ -67,6 +68,25 @@ impl HashCache {
             std::mem::swap(self, &mut other);
         }
         self.0.extend(other.0);
+    }
+
+    /// A form in which to store it.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.files() * STORED_BYTES);
+        for (Stamp(numbers), hash) in &self.0 {
+            bytes.extend(numbers.map(u64::to_le_bytes).as_flattened());
+            bytes.extend(hash);
+        }
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let entry = |stored: &[u8; STORED_BYTES]| {
+            let numbers = stored.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
+            Some((Stamp(numbers), *stored.last_chunk()?))
+        };
+        Self(bytes.as_chunks().0.iter().filter_map(entry).collect())
     }
 
     pub(crate) fn get(&self, stamp: Stamp) -> Option<Hash> {

@@ -4,9 +4,9 @@
 use crate::{Error, RelPath, Result};
 
 /// Files, directories and symlinks.
-pub(crate) const MAX_ENTRIES: u64 = 1_000_000;
+pub const MAX_ENTRIES: u64 = 1_000_000;
 /// The sizes of all files, added up.
-pub(crate) const MAX_BYTES: u64 = 20 << 30;
+pub const MAX_BYTES: u64 = 20 << 30;
 /// The lengths of all paths and link targets, added up.
 pub const MAX_NAME_BYTES: u64 = 128 << 20;
 /// The length of one path or link target.

@@ -1,9 +1,11 @@
 //! Turns parts of a tree into an archive, one chunk at a time.
 
+use std::fs::File;
 use std::io::Read;
 use std::mem;
 
-use rustix::fs::FileType;
+use rustix::fs::{FileType, Stat};
+use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
 use crate::archive::{self, Kind, Member};
@@ -81,6 +83,24 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
+    /// Adds what is at `path` if that is a regular file, and otherwise nothing.
+    pub fn add_if_file(&mut self, path: &RelPath) -> Result<()> {
+        let opened = self.cursor.parent_of(path).and_then(|dir| dir.open_file(path.name()));
+        let (file, stat) = match opened {
+            Err(errno) if dir::is_absent(errno) || errno == Errno::INVAL => return Ok(()),
+            opened => opened.context("open", path)?,
+        };
+        if Stamp::of(&stat).size() > CHUNK_BYTES as u64 {
+            return self.add_open_file(path, (file, stat), dir::mode(&stat), None).map(drop);
+        }
+        // Read before its header is written, so that it may shrink meanwhile.
+        let mut content = Vec::new();
+        file.take(Stamp::of(&stat).size()).read_to_end(&mut content).context("read", path)?;
+        self.budget.spend(path, content.len() as u64, &[])?;
+        archive::write_file(&mut self.chunk, path.clone(), dir::mode(&stat), &content);
+        self.flush_if_full()
+    }
+
     /// Ends the archive, and returns its SHA-256.
     pub fn finish(mut self) -> Result<Hash> {
         self.chunk.extend_from_slice(&archive::END);
@@ -96,7 +116,17 @@ impl<'a> Packer<'a> {
         cache: Option<&HashCache>,
     ) -> Result<(u64, Hash)> {
         let opened = self.cursor.parent_of(path).and_then(|dir| dir.open_file(path.name()));
-        let (file, stat) = opened.map_err(|errno| not_found_or_failed(errno, path))?;
+        let opened = opened.map_err(|errno| not_found_or_failed(errno, path))?;
+        self.add_open_file(path, opened, mode, cache)
+    }
+
+    fn add_open_file(
+        &mut self,
+        path: &RelPath,
+        (file, stat): (File, Stat),
+        mode: u32,
+        cache: Option<&HashCache>,
+    ) -> Result<(u64, Hash)> {
         let stamp = Stamp::of(&stat);
         let known = cache.and_then(|cache| cache.get(stamp));
         let mut hasher = (cache.is_some() && known.is_none()).then(Sha256::new);

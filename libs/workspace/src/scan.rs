@@ -21,6 +21,7 @@ use crate::{
 };
 
 const MAX_THREADS: usize = 8;
+const UNREADABLE: Node = Node::Skipped(Skip::Unreadable);
 
 /// The text of ignore files by their directories, to be read in place of those on disk.
 pub(crate) type Overlay = BTreeMap<RelPath, Vec<u8>>;
@@ -39,7 +40,8 @@ pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
         nodes.push((path, Node::File { mode, size: stamp.size(), hash }));
     }
     let hashed = in_parallel(root, &unknown, |cursor, path| Ok(read_file(cursor, path)))?;
-    for (path, (node, stamp)) in unknown.into_iter().zip(hashed) {
+    for (path, found) in unknown.into_iter().zip(hashed) {
+        let Some((node, stamp)) = found else { continue };
         if let (Node::File { hash, .. }, Some(stamp)) = (&node, stamp) {
             fresh.0.insert(stamp, *hash);
         }
@@ -79,7 +81,7 @@ fn list_all(root: &Dir, rules: &Rules, overlay: &Overlay) -> Result<Listing> {
 pub fn hash_ahead(root: &Dir, paths: &[RelPath]) -> HashCache {
     thread::sleep(TICK);
     let mut cursor = Cursor::new(root);
-    let known = paths.iter().filter_map(|path| match read_file(&mut cursor, path) {
+    let known = paths.iter().filter_map(|path| match read_file(&mut cursor, path)? {
         (Node::File { hash, .. }, Some(stamp)) => Some((stamp, hash)),
         _ => None,
     });
@@ -114,8 +116,9 @@ impl Lister<'_> {
             false => parent.child(at.name()),
         });
         let (names, dir) = match opened.and_then(|dir| Ok((dir.names()?, dir))) {
+            Err(Errno::NOENT) if !at.is_root() => return Ok(listing),
             Err(errno) if !at.is_root() && (errno == Errno::ACCESS || dir::is_absent(errno)) => {
-                listing.nodes.push((at.clone(), Node::Skipped(Skip::Unreadable)));
+                listing.nodes.push((at.clone(), UNREADABLE));
                 return Ok(listing);
             }
             opened => opened.context("list", at)?,
@@ -150,7 +153,10 @@ impl Lister<'_> {
                         listing.files.push((path, dir::mode(&stat), stamp));
                         continue;
                     }
-                    (_, FileType::Symlink) => read_link(&dir, &name),
+                    (_, FileType::Symlink) => match read_link(&dir, &name) {
+                        Some(link) => link,
+                        None => continue,
+                    },
                     _ => Node::Skipped(Skip::Special),
                 };
             self.spend(&path, 0, if let Node::Symlink { target } = &node { target } else { &[] })?;
@@ -175,23 +181,25 @@ pub(crate) fn read_ignore_file(file: File, path: &RelPath) -> Result<Vec<u8>> {
     Ok(text)
 }
 
-fn read_link(dir: &Dir, name: &[u8]) -> Node {
-    dir.read_link(name).map_or(Node::Skipped(Skip::Unreadable), |target| Node::Symlink { target })
+/// `None` if it has been removed since it was listed.
+fn read_link(dir: &Dir, name: &[u8]) -> Option<Node> {
+    match dir.read_link(name) {
+        Ok(target) => Some(Node::Symlink { target }),
+        Err(errno) => (errno != Errno::NOENT).then_some(UNREADABLE),
+    }
 }
 
-/// A file's node, and the stamp under which its hash may be remembered.
-fn read_file(cursor: &mut Cursor, path: &RelPath) -> (Node, Option<Stamp>) {
-    let mut read = || {
-        let (file, stat) = cursor.parent_of(path).ok()?.open_file(path.name()).ok()?;
-        let stamp = Stamp::of(&stat);
-        let settled = (stamp.is_stable() && will_show_writes(&file)).then_some(stamp);
-        let size = stamp.size().min(crate::limits::MAX_BYTES);
-        Some((
-            Node::File { mode: dir::mode(&stat), size, hash: hash_file(file, size).ok()? },
-            settled,
-        ))
+/// A file's node, and the stamp under which its hash may be remembered. `None` as for a link.
+fn read_file(cursor: &mut Cursor, path: &RelPath) -> Option<(Node, Option<Stamp>)> {
+    let (file, stat) = match cursor.parent_of(path).and_then(|dir| dir.open_file(path.name())) {
+        Ok(opened) => opened,
+        Err(errno) => return (errno != Errno::NOENT).then_some((UNREADABLE, None)),
     };
-    read().unwrap_or((Node::Skipped(Skip::Unreadable), None))
+    let stamp = Stamp::of(&stat);
+    let settled = (stamp.is_stable() && will_show_writes(&file)).then_some(stamp);
+    let (mode, size) = (dir::mode(&stat), stamp.size().min(crate::limits::MAX_BYTES));
+    let hashed = hash_file(file, size).map(|hash| (Node::File { mode, size, hash }, settled));
+    Some(hashed.unwrap_or((UNREADABLE, None)))
 }
 
 /// What is at one path right now, whatever the rules say.
@@ -202,13 +210,13 @@ pub(crate) fn node_at(root: &Dir, path: &RelPath, cache: &HashCache) -> Result<O
     };
     let Some(stat) = dir.stat(path.name()).context("examine", path)? else { return Ok(None) };
     let (mode, stamp) = (dir::mode(&stat), Stamp::of(&stat));
-    Ok(Some(match (dir::kind(&stat), cache.get(stamp)) {
-        (FileType::RegularFile, Some(hash)) => Node::File { mode, size: stamp.size(), hash },
-        (FileType::RegularFile, None) => read_file(&mut Cursor::new(root), path).0,
-        (FileType::Directory, _) => Node::Dir { mode },
+    Ok(match (dir::kind(&stat), cache.get(stamp)) {
+        (FileType::RegularFile, Some(hash)) => Some(Node::File { mode, size: stamp.size(), hash }),
+        (FileType::RegularFile, None) => read_file(&mut Cursor::new(root), path).map(|it| it.0),
+        (FileType::Directory, _) => Some(Node::Dir { mode }),
         (FileType::Symlink, _) => read_link(&dir, path.name()),
-        _ => Node::Skipped(Skip::Special),
-    }))
+        _ => Some(Node::Skipped(Skip::Special)),
+    })
 }
 
 /// Maps `items` in order, or stops at the first error. The calling thread does its share.

@@ -19,12 +19,12 @@ use crate::error::Context;
 use crate::{Dir, Error, Node, RelPath, Result};
 
 /// How the name of a stage begins. No scan lists one.
-pub(crate) const STAGE_PREFIX: &str = ".leasehold-stage-";
+pub const STAGE_PREFIX: &str = ".leasehold-stage-";
 
 /// What has arrived and is not yet in place. Dropping it removes that.
 pub struct Stage {
     target: Dir,
-    name: String,
+    pub(crate) name: String,
     pub(crate) dir: Dir,
     cursor: Cursor,
     reader: Reader,
@@ -122,6 +122,16 @@ impl Stage {
         whole.then_some(()).ok_or(Error::Incomplete)
     }
 
+    /// Stops waiting for the expected files that have not come.
+    pub fn forget_missing(&mut self) {
+        self.expected.iter_mut().for_each(HashMap::clear);
+    }
+
+    /// Whether an expected file has come.
+    pub fn has(&self, path: &RelPath) -> bool {
+        self.received.contains_key(path)
+    }
+
     /// Opens an expected file that has arrived.
     pub(crate) fn open(&self, path: &RelPath) -> Result<File> {
         Ok(self.dir.open_file(staged(path, path.as_bytes()).name()).context("read", path)?.0)
@@ -130,6 +140,24 @@ impl Stage {
     /// Takes the paths of the files that have arrived, but for those that were expected.
     pub fn take_paths(&mut self) -> Vec<RelPath> {
         mem::take(&mut self.unhashed)
+    }
+
+    /// Refuses a directory that would replace something else, or whose place no rename can reach.
+    pub fn check_directories(&self) -> Result<()> {
+        let own = self.target.stat(self.name.as_bytes()).context("read", &self.name)?;
+        let own_device = own.map(|it| it.st_dev);
+        for path in self.dir_modes.keys() {
+            let found = self.target.walk(&path.parent()).and_then(|dir| dir.stat(path.name()));
+            let why = match found {
+                Ok(Some(it)) if !dir::is_dir(&it) => "a file or a symlink has its name; move that",
+                Ok(Some(it)) if Some(it.st_dev) != own_device => {
+                    "it is on another file system; copy it by itself"
+                }
+                _ => continue,
+            };
+            return Err(Error::Failed(format!("cannot copy the directory `{path}`: {why}")));
+        }
+        Ok(())
     }
 
     /// Removes `deletions` from the target in order, and moves in all that arrived, over whatever is

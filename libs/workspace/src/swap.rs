@@ -1,4 +1,4 @@
-//! Replaces and removes the host's files without losing a write that races with that.
+//! Replaces and removes files without losing a write that races with that.
 //!
 //! A check before the swap could be outdated by the time of the swap. So the old file is first moved
 //! into a stage, where no new writer can find it, and is checked there. If it has changed, it goes
@@ -67,6 +67,12 @@ impl Swapper {
             }
             restore(stage, REMOVED, parent, path).map(|()| false)
         })
+    }
+
+    /// Removes what a put has left under `name`, so that the next can use that name.
+    pub(crate) fn discard(&self, name: &[u8]) -> io::Result<()> {
+        let near = self.beyond_mount.iter().map(|(_, stage)| stage);
+        Ok(near.chain([&self.stage]).try_for_each(|stage| stage.dir.remove(name).map(drop))?)
     }
 
     /// Runs `change` with a stage from which renames reach `parent`, and that has the entry `name`.

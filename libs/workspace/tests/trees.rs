@@ -6,8 +6,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use leasehold_workspace::{
-    Action, Applied, Baseline, Dir, Error, HashCache, Node, Packer, RelPath, Rules, Skip, Stage,
-    Step, Tree, apply, scan,
+    Action, Applied, Baseline, Dir, Error, HashCache, Node, Packer, Past, RelPath, Rules, Skip,
+    Stage, Step, Tree, apply, scan,
 };
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -211,7 +211,9 @@ fn what_the_sandbox_held_before_the_first_push_comes_back_only_if_it_changes() {
         write(pair.sandbox.path(), name, "template");
     }
     write(pair.host.path(), "shared", "host");
-    pair.baseline.start_from(&tree(pair.sandbox.path()));
+    let sandbox = tree(pair.sandbox.path());
+    let past = Past { pristine: sandbox.keys().cloned().collect(), ..Past::default() };
+    pair.baseline.begin_push(&tree(pair.host.path()), &sandbox, past);
     pair.push();
     assert_eq!(
         Vec::from_iter(versions(pair.sandbox.path()).into_values()),

@@ -79,6 +79,7 @@ impl Command {
                 ensure(result.status.is_some(), "an exit code or a signal", result)?;
                 return Ok(Some(result));
             }
+            Some(Output::Draining(_)) => return Ok(None),
             Some(Output::Started(_)) => return Err(failed("one `started`", "a second")),
             None => return Err(failed("a result", "the end of the stream")),
         };

@@ -8,6 +8,7 @@
 //! `sandboxes::Sandboxes` and builds only on that module, never on the other two.
 
 mod accounts;
+mod agent;
 mod config;
 mod exec;
 mod lifecycle;
@@ -16,7 +17,6 @@ mod policy;
 mod provider;
 mod sandboxes;
 mod shell;
-mod sync;
 mod templates;
 mod wire;
 mod work_dir;

@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
+use leasehold_agent::start::Binaries;
 use leasehold_sdk::{
-    ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Description, DestroyOutcome,
-    Error, ErrorReason, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place,
-    Provider, Ref, RelPath, Result, Sandbox, Secrets, SshAccess, Started, Template, Validation,
-    Violation,
+    Capability, Capture, Command, Create, Description, DestroyOutcome, Error, ErrorReason,
+    ExecInput, ExecOutput, Exit, NotAfter, Page, PageRequest, Provider, Ref, Result, Sandbox,
+    Secrets, SshAccess, Started, Template, Validation, Violation,
 };
 
 use crate::accounts::{Account, Accounts};
+use crate::agent;
 use crate::config::Config;
 use crate::exec::{self, ExecError, Job};
 use crate::lifecycle::whole_minutes;
 use crate::policy::Policy;
 use crate::sandboxes::{Sandboxes, describe};
-use crate::sync::Transfer;
 use crate::templates::has_capture_route;
 
 /// Daytona records a request well within the 30 s for which it may delay its response. The rest is
@@ -27,6 +27,7 @@ type Scope = leasehold_sdk::Scope<Config>;
 pub(crate) struct Daytona {
     pub(crate) policy: Policy,
     pub(crate) accounts: Accounts,
+    pub(crate) binaries: Binaries,
     pub(crate) reconnect_window: Duration,
     pub(crate) capture_grace: Duration,
 }
@@ -41,13 +42,6 @@ impl Daytona {
         let account = self.account_of(&scope.config, &scope.secrets).await?;
         Ok(Sandboxes { account, deployment: scope.deployment_id, policy: &self.policy })
     }
-
-    async fn transfer(&self, scope: &Scope, place: Place) -> Result<Transfer> {
-        let sandboxes = self.sandboxes(scope).await?;
-        let sandbox = sandboxes.find_running(&place.sandbox).await?;
-        let work_dir = sandboxes.work_dir(&sandbox).await?;
-        Ok(Transfer::new(sandboxes.toolbox(&sandbox)?, work_dir, place.directory))
-    }
 }
 
 impl Provider for Daytona {
@@ -56,9 +50,9 @@ impl Provider for Daytona {
     fn describe(&self) -> Description {
         use Capability::*;
         let lifecycle = [IdempotentCreate, List, Start, Stop, KeepAlive, Templates];
-        let access = [Exec, ExecBinarySafe, ExecPty, SyncIn, SyncOut, SshAccess];
+        let access = [Exec, ExecBinarySafe, ExecPty, Agent, SshAccess];
         let mut description = Description::new("daytona", env!("CARGO_PKG_VERSION"));
-        description.capabilities = [lifecycle, access].concat();
+        description.capabilities = [&lifecycle[..], &access].concat();
         description.settle_window = Some(SETTLE_WINDOW);
         description
     }
@@ -172,18 +166,19 @@ impl Provider for Daytona {
         }
     }
 
-    async fn sync_in(&self, scope: Scope, place: Place, input: ArchiveInput) -> Result<()> {
-        self.transfer(&scope, place).await?.unpack(input).await
-    }
-
-    async fn sync_out(
+    async fn connect_agent(
         &self,
         scope: Scope,
-        place: Place,
-        paths: Vec<RelPath>,
-        output: ArchiveOutput,
-    ) -> Result<Hash> {
-        self.transfer(&scope, place).await?.pack(paths, output).await
+        wanted: Ref,
+        input: ExecInput,
+        output: ExecOutput,
+    ) -> Result<()> {
+        let sandboxes = self.sandboxes(&scope).await?;
+        let toolbox = sandboxes.toolbox(&sandboxes.find_running(&wanted).await?)?;
+        match agent::start(&toolbox, &self.binaries, wanted.id).await {
+            Ok(path) => agent::relay(&toolbox, &path, self.reconnect_window, input, &output).await,
+            Err(error) => Err(sandboxes.find_running(&wanted).await.err().unwrap_or(error)),
+        }
     }
 
     async fn capture_template(&self, scope: Scope, request: Capture) -> Result<Template> {

@@ -1,8 +1,8 @@
 //! The Kubernetes provider: a sandbox is a volume claim, a network policy and a pod, all of one name.
 //!
 //! The claim is what lasts. The pod is deleted by a stop and made again by a start, and the policy
-//! guards whichever pod there is. The worker keeps nothing in memory, and puts nothing into an
-//! image: commands and transfers go through the API server's `exec` and the image's own shell.
+//! guards whichever pod there is. The worker keeps nothing in memory. Its `Exec` goes through the API
+//! server and the image's own shell, and the core reaches its agent by that.
 
 mod config;
 mod error;
@@ -13,7 +13,6 @@ mod objects;
 mod policy;
 mod provider;
 mod state;
-mod sync;
 mod worker;
 
 pub use worker::{Args, run};

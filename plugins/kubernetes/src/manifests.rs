@@ -19,10 +19,15 @@ const DEADLINE_ANNOTATION: &str = "leasehold/hard-deadline";
 /// On a claim: its pod is missing on purpose.
 pub(crate) const STOPPED_ANNOTATION: &str = "leasehold/stopped";
 
+/// On a claim: the workspace and the agent's files are in directories of their own. Otherwise the
+/// workspace is the volume's root, as version 0.1.0 made it, and the agent's files go in `/tmp`.
+const SUBPATHS_ANNOTATION: &str = "leasehold/subpaths";
+
 pub(crate) const CONTAINER: &str = "sandbox";
 pub(crate) const WORK_DIR: &str = "/workspace";
 /// Holds the pipes of running commands, where a full or emptied `/tmp` cannot harm them.
 pub(crate) const RUN_DIR: &str = "/run/leasehold";
+const AGENT_DIR: &str = "/var/lib/leasehold-agent";
 /// No image has this, so mounting it hides none of an image's tools.
 const HOME: &str = "/home/leasehold";
 
@@ -83,12 +88,12 @@ pub(crate) fn claim(
     // The latest time that RFC 3339 can represent.
     let latest = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     let deadline = deadline.map(|time| humantime::format_rfc3339_seconds(time.min(latest)));
+    let mut annotations = json!({SUBPATHS_ANNOTATION: "true"});
+    if let Some(time) = deadline {
+        annotations[DEADLINE_ANNOTATION] = time.to_string().into();
+    }
     typed(json!({
-        "metadata": {
-            "name": identity.name(),
-            "labels": identity.labels(),
-            "annotations": deadline.map(|time| json!({DEADLINE_ANNOTATION: time.to_string()})),
-        },
+        "metadata": {"name": identity.name(), "labels": identity.labels(), "annotations": annotations},
         "spec": {
             "accessModes": ["ReadWriteOnce"],
             "storageClassName": config.workspace.storage_class,
@@ -143,6 +148,18 @@ pub(crate) fn pod(
         json!({"key": it.key, "operator": operator, "value": it.value, "effect": it.effect})
     });
     let pull_secrets = config.image_pull_secrets.iter().map(|name| json!({"name": name}));
+    let mut env = vec![json!({"name": "HOME", "value": HOME})];
+    let mut mounts = vec![
+        json!({"name": "workspace", "mountPath": WORK_DIR}),
+        json!({"name": "home", "mountPath": HOME}),
+        json!({"name": "tmp", "mountPath": "/tmp"}),
+        json!({"name": "run", "mountPath": RUN_DIR}),
+    ];
+    if claim.annotations().contains_key(SUBPATHS_ANNOTATION) {
+        mounts[0]["subPath"] = "workspace".into();
+        mounts.push(json!({"name": "workspace", "mountPath": AGENT_DIR, "subPath": "agent"}));
+        env.push(json!({"name": "LEASEHOLD_AGENT_HOME", "value": AGENT_DIR}));
+    }
     let container = json!({
         "name": CONTAINER,
         "image": config.image,
@@ -150,15 +167,10 @@ pub(crate) fn pod(
         // Kubernetes expands `$(NAME)` in a command, and reads `$$` as `$`.
         "command": ["sh", "-c", INIT.replace('$', "$$"), "leasehold-init", deadline],
         "workingDir": WORK_DIR,
-        "env": [{"name": "HOME", "value": HOME}],
+        "env": env,
         "resources": config.resources,
         "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
-        "volumeMounts": [
-            {"name": "workspace", "mountPath": WORK_DIR},
-            {"name": "home", "mountPath": HOME},
-            {"name": "tmp", "mountPath": "/tmp"},
-            {"name": "run", "mountPath": RUN_DIR},
-        ],
+        "volumeMounts": mounts,
     });
     typed(json!({
         "metadata": identity.owned_by(claim),

@@ -7,9 +7,9 @@ use futures::stream;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, ResourceExt};
 use leasehold_sdk::{
-    ArchiveInput, ArchiveOutput, Capability, Command, Create, Description, DestroyOutcome, Error,
-    ErrorReason, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Provider,
-    Ref, RelPath, Result, Sandbox, SandboxState, Secrets, Started, Validation, Violation,
+    Capability, Command, Create, Description, DestroyOutcome, Error, ErrorReason, ExecInput,
+    ExecOutput, Exit, NotAfter, Page, PageRequest, Provider, Ref, Result, Sandbox, SandboxState,
+    Secrets, Started, Validation, Violation,
 };
 use uuid::Uuid;
 
@@ -19,7 +19,6 @@ use crate::exec::{self, Job};
 use crate::manifests::{self, Identity, WORK_DIR};
 use crate::objects::{self, Objects};
 use crate::policy::{Allowed, Policy};
-use crate::sync;
 
 /// The API server's own minute for a request, and as much again for clock skew.
 const SETTLE_WINDOW: Duration = Duration::from_secs(120);
@@ -58,17 +57,8 @@ impl Provider for Kubernetes {
     fn describe(&self) -> Description {
         use Capability::*;
         let mut description = Description::new("kubernetes", env!("CARGO_PKG_VERSION"));
-        description.capabilities = vec![
-            IdempotentCreate,
-            List,
-            Start,
-            Stop,
-            Exec,
-            ExecBinarySafe,
-            ExecPty,
-            SyncIn,
-            SyncOut,
-        ];
+        description.capabilities =
+            vec![IdempotentCreate, List, Start, Stop, Exec, ExecBinarySafe, ExecPty];
         description.settle_window = Some(SETTLE_WINDOW);
         description
     }
@@ -163,19 +153,5 @@ impl Provider for Kubernetes {
             gone = output.disconnected() => Err(gone.into()),
             exit = exec::run(&objects, &job, inputs, &output) => exit,
         }
-    }
-
-    async fn sync_in(&self, scope: Scope, place: Place, input: ArchiveInput) -> Result<()> {
-        sync::unpack(&self.objects_of(&scope, &place.sandbox)?, &place.directory, input).await
-    }
-
-    async fn sync_out(
-        &self,
-        scope: Scope,
-        place: Place,
-        paths: Vec<RelPath>,
-        output: ArchiveOutput,
-    ) -> Result<Hash> {
-        sync::pack(&self.objects_of(&scope, &place.sandbox)?, &place.directory, paths, output).await
     }
 }

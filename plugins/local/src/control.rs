@@ -9,6 +9,9 @@
 //! 3. The worker sends signal numbers and [`CLOSE_STDIN`], and the monitor sends one [`Outcome`].
 //! 4. The worker sends [`RELEASE`]. If it hangs up before that, the command's descendants die.
 //!
+//! After [`AGENT`] the worker sends one byte, with the agent's binary attached if it has one, and then
+//! the sandbox's variables. The answer is one byte, and the rest is the agent's. A keeper of version 0.1.0 hangs up instead.
+//!
 //! Each message is a line of JSON.
 
 use std::collections::BTreeMap;
@@ -22,7 +25,6 @@ use std::time::{Duration, SystemTime};
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use rustix::termios::{Winsize, tcsetwinsize};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +39,7 @@ pub(crate) const LOCK_FILE: &str = "keeper.lock";
 
 pub(crate) const STOP: u8 = b'S';
 pub(crate) const EXEC: u8 = b'E';
+pub(crate) const AGENT: u8 = b'A';
 pub(crate) const RELEASE: u8 = 0;
 pub(crate) const CLOSE_STDIN: u8 = u8::MAX;
 
@@ -118,12 +121,6 @@ pub(crate) fn receive_streams(peer: impl AsFd) -> io::Result<Vec<OwnedFd>> {
         }
     }
     Ok(streams)
-}
-
-pub(crate) fn resize(terminal: impl AsFd, (rows, columns): (u32, u32)) -> io::Result<()> {
-    let fit = |length| u16::try_from(length).unwrap_or(u16::MAX);
-    let size = Winsize { ws_row: fit(rows), ws_col: fit(columns), ws_xpixel: 0, ws_ypixel: 0 };
-    Ok(tcsetwinsize(terminal, size)?)
 }
 
 /// Connects to the keeper of the sandbox in `dir`, through a link: socket paths must be short.

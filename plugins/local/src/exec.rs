@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use leasehold_agent::os::spawn;
 use leasehold_sdk::{Error, ExecInput, ExecOutput, Exit, Input, Result, Signal};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader, Interest};
@@ -104,7 +105,7 @@ async fn forward(
             match (input, terminal) {
                 (Input::Signal(signal), _) => send_byte(native(signal)).await,
                 (Input::Resize(size), Some(terminal)) => {
-                    _ = control::resize(terminal, (size.rows, size.columns));
+                    _ = spawn::resize(terminal, (size.rows, size.columns));
                 }
                 (input @ (Input::Stdin(_) | Input::CloseStdin), _) => _ = queue.send(input).await,
                 _ => {}

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use leasehold_agent::os::spawn::CHUNK_BYTES;
 use leasehold_sdk::{Disconnected, Result};
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
@@ -14,8 +15,6 @@ use tokio::sync::watch;
 
 use crate::error::Context;
 
-/// The most that is read from a command at once.
-pub(crate) const CHUNK_BYTES: usize = 256 * 1024;
 /// A chunk this large means that more is probably being written.
 const BURST_BYTES: usize = 4096;
 /// During a burst: how long to wait for the pipe to fill, and how many times for one chunk.

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Context;
 use crate::policy::Policy;
 use crate::store::{Entry, Kind, Store};
-use crate::{exec, sandbox, template};
+use crate::{agent, exec, sandbox, template};
 
 /// `not_after` is checked once a change is visible or locked, so only clock skew needs covering.
 const SETTLE_WINDOW: Duration = Duration::from_secs(5);
@@ -82,6 +82,7 @@ impl Provider for Local {
             SyncIn,
             SyncOut,
             Scan,
+            Agent,
         ];
         description.settle_window = Some(SETTLE_WINDOW);
         description
@@ -150,6 +151,23 @@ impl Provider for Local {
             biased;
             gone = output.disconnected() => Err(gone.into()),
             exit = exec::run(keeper, job, input, &output) => exit,
+        }
+    }
+
+    async fn connect_agent(
+        &self,
+        scope: Scope,
+        sandbox: Ref,
+        input: ExecInput,
+        output: ExecOutput,
+    ) -> Result<()> {
+        let (entry, policy) = (self.sandbox(&scope, &sandbox), self.policy.clone());
+        let keeper =
+            blocking(move || sandbox::begin_agent(&entry, &policy, agent::binary())).await?;
+        tokio::select! {
+            biased;
+            gone = output.disconnected() => Err(gone.into()),
+            ended = agent::relay(keeper, input, &output) => ended,
         }
     }
 

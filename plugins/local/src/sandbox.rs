@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -194,6 +195,21 @@ fn running(entry: &Entry, policy: &Policy) -> Result<Record> {
 /// Where the worker finds a running sandbox's work directory.
 pub(crate) fn work_dir(entry: &Entry, policy: &Policy) -> Result<PathBuf> {
     running(entry, policy).map(|_| entry.path.join(WORKSPACE))
+}
+
+/// Asks the sandbox's keeper for an agent.
+pub(crate) fn begin_agent(
+    entry: &Entry,
+    policy: &Policy,
+    binary: Option<OwnedFd>,
+) -> Result<UnixStream> {
+    running(entry, policy)?;
+    let mut keeper = control::connect(&entry.path).or_fail("reach the sandbox's keeper")?;
+    keeper.write_all(&[control::AGENT]).map_err(|_| not_running(entry))?;
+    // If the keeper has hung up, the first read says so.
+    _ = control::send_streams(&keeper, binary.as_slice())
+        .and_then(|()| control::send(&keeper, &policy.environment(&entry.path)));
+    Ok(keeper)
 }
 
 /// Opens an exec with the sandbox's keeper, and says what to ask of it.

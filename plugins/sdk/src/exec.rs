@@ -7,10 +7,12 @@ use std::mem::replace;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::Stream;
 use leasehold_proto::provider::v1::exec_response::Output;
 use leasehold_proto::provider::v1::{self as wire, exec_request, exec_result};
 use secrecy::ExposeSecret;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
 use crate::request::{into_secrets, non_empty};
@@ -203,5 +205,30 @@ impl From<Exit> for wire::ExecResponse {
             out_of_memory: exit == Exit::OutOfMemory,
         };
         Self { output: Some(Output::Result(result)) }
+    }
+}
+
+/// Adds `Draining` to a command's messages once the worker is shutting down.
+pub(crate) fn with_draining(
+    mut responses: mpsc::Receiver<Response>,
+    draining: CancellationToken,
+) -> impl Stream<Item = Response> {
+    async_stream::stream! {
+        let mut may_warn = false;
+        loop {
+            let response = tokio::select! {
+                response = responses.recv() => response,
+                () = draining.cancelled(), if may_warn => {
+                    Some(Ok(wire::ExecResponse { output: Some(Output::Draining(wire::Draining {})) }))
+                }
+            };
+            let Some(response) = response else { break };
+            may_warn = match response.as_ref().map(|it| &it.output) {
+                Ok(Some(Output::Started(_))) => true,
+                Ok(Some(Output::Stdout(_) | Output::Stderr(_))) => may_warn,
+                _ => false,
+            };
+            yield response;
+        }
     }
 }

@@ -130,8 +130,24 @@ pub trait Provider: Send + Sync + 'static {
         unsupported("run commands")
     }
 
+    /// Connects to the sandbox's agent: call [`ExecOutput::started`], relay [`Input::Stdin`] and
+    /// standard output byte for byte, and return once either side has hung up. Kill nothing.
+    ///
+    /// Without this, the core sends its agent in through [`exec`](Self::exec).
+    ///
+    /// [`Input::Stdin`]: crate::Input::Stdin
+    fn connect_agent(
+        &self,
+        scope: Scope<Self::Config>,
+        sandbox: Ref,
+        input: ExecInput,
+        output: ExecOutput,
+    ) -> impl Future<Output = Result<()>> + Send {
+        unsupported("connect to an agent")
+    }
+
     /// Unpacks an archive, and changes nothing unless it arrives whole. Without this and the next
-    /// two, the core does their work over [`exec`](Self::exec). If the sandbox's files are on this
+    /// two, the core does their work through its agent. If the sandbox's files are on this
     /// machine, [`DirectorySync`](crate::DirectorySync) does it all.
     fn sync_in(
         &self,

@@ -11,6 +11,7 @@ use leasehold_telemetry::ObserveCalls;
 use leasehold_transport::{Address, BindError, ServerSecurity};
 use secrecy::SecretString;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic_health::pb::health_server::HealthServer;
 
@@ -94,14 +95,17 @@ pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), Ser
     let mut terminate = signal(SignalKind::terminate()).map_err(server_error)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(server_error)?;
 
-    let provider = Arc::new(provider);
+    let (provider, draining) = (Arc::new(provider), CancellationToken::new());
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let routes = Routes::new(HealthServer::new(ProviderHealth(provider.clone())))
-        .add_service(WorkerServiceServer::with_interceptor(Service(provider.clone()), token))
+        .add_service(WorkerServiceServer::with_interceptor(
+            Service(provider.clone(), draining.clone()),
+            token,
+        ))
         .add_service(reflection().build_v1().map_err(server_error)?)
         .add_service(reflection().build_v1alpha().map_err(server_error)?)
         .into_axum_router()
@@ -115,6 +119,7 @@ pub async fn serve<P: Provider>(provider: P, args: &ServeArgs) -> Result<(), Ser
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+        draining.cancel();
     };
     listener.serve(routes.into(), stop, SHUTDOWN_GRACE).await.map_err(server_error)
 }

@@ -10,6 +10,7 @@ use leasehold_proto::provider::v1::{self as wire, exec_request, sync_in_request}
 use leasehold_transport::heartbeat;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::{Instrument, Span, field};
@@ -18,7 +19,7 @@ use crate::request::{into_secrets, parse_id, parse_time};
 use crate::{
     ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Error, ErrorReason,
     ExecInput, ExecOutput, Exit, NotAfter, PageRequest, Place, Provider, Ref, RelPath, Result,
-    Scope, Started, config, sync,
+    Scope, Started, config, exec, sync,
 };
 
 const QUEUED_SYNC_MESSAGES: usize = 2;
@@ -27,7 +28,8 @@ const EXEC_START_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub(crate) struct Service<P>(pub(crate) Arc<P>);
+/// The token is cancelled once the worker is shutting down.
+pub(crate) struct Service<P>(pub(crate) Arc<P>, pub(crate) CancellationToken);
 
 impl<P: Provider> Service<P> {
     /// Decodes a scope, and refuses one whose config points at another account than it names.
@@ -70,6 +72,14 @@ impl<P: Provider> Service<P> {
         };
         let scope = self.scope(start.scope.take()).await?;
         let sandbox = target("sandbox", start.sandbox.take())?;
+        if start.agent {
+            let input = ExecInput::new(requests);
+            return self
+                .0
+                .connect_agent(scope, sandbox, input, output)
+                .await
+                .map(|()| Exit::Code(0));
+        }
         let command = Command::parse(start)?;
         if command.pty.is_some() && !self.0.describe().capabilities.contains(&Capability::ExecPty) {
             return Err(Error::unsupported("this provider cannot give a command a terminal"));
@@ -279,14 +289,14 @@ impl<P: Provider> WorkerService for Service<P> {
     ) -> Reply<Self::ExecStream> {
         let interval = heartbeat::interval(request.metadata());
         let (output, last, responses) = ExecOutput::channel();
-        let service = Self(self.0.clone());
+        let service = Self(self.0.clone(), self.1.clone());
         // Spawned, so that it outlives a cancelled call and can still kill the command.
         let running = async move {
             let exit = logged(service.run_command(request.into_inner(), output)).await;
             _ = last.send(exit.map(Into::into)).await;
         };
         tokio::spawn(running.in_current_span());
-        let responses = Box::pin(ReceiverStream::new(responses));
+        let responses = exec::with_draining(responses, self.1.clone()).boxed();
         let empty_stdout = || wire::ExecResponse {
             output: Some(wire::exec_response::Output::Stdout(Default::default())),
         };
@@ -300,7 +310,7 @@ impl<P: Provider> WorkerService for Service<P> {
         &self,
         request: Request<Streaming<wire::SyncInRequest>>,
     ) -> Reply<Self::SyncInStream> {
-        let (service, mut requests) = (Self(self.0.clone()), request.into_inner());
+        let (service, mut requests) = (Self(self.0.clone(), self.1.clone()), request.into_inner());
         streaming(|ready| async move {
             let first = requests.message().await.ok().flatten().and_then(|request| request.part);
             let Some(sync_in_request::Part::Start(place)) = first else {
@@ -313,7 +323,7 @@ impl<P: Provider> WorkerService for Service<P> {
     }
 
     async fn sync_out(&self, request: Request<wire::SyncOutRequest>) -> Reply<Self::SyncOutStream> {
-        let (service, request) = (Self(self.0.clone()), request.into_inner());
+        let (service, request) = (Self(self.0.clone(), self.1.clone()), request.into_inner());
         streaming(|output| async move {
             let (scope, place) = service.place(request.place).await?;
             let paths = sync::parse_paths(&request.paths, RelPath::parse)?;

@@ -88,7 +88,8 @@ fn connect() -> Result<Client> {
 
 async fn start(client: &Client, lease_id: &str, command: Command) -> Result<()> {
     let (lease_id, exec_id) = (lease_id.to_owned(), EXEC_ID.to_owned());
-    let start = StartExecRequest { lease_id, exec_id, command: Some(command) };
+    let start =
+        StartExecRequest { lease_id, exec_id, command: Some(command), ..Default::default() };
     client.execs().start_exec(start).await.map_err(leasehold_client::Error::from)?;
     Ok(())
 }

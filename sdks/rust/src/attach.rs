@@ -1,9 +1,11 @@
-//! Follows a detached command's output, and reconnects after restarts of the core or the worker.
+//! A detached command's output and input. Both carry on after restarts of the core or the worker.
 
+use bytes::Bytes;
 use leasehold_proto::v1::attach_exec_response::Output as Sent;
-use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason};
+use leasehold_proto::v1::{AttachExecRequest, AttachExecResponse, ErrorReason, WriteExecRequest};
 use leasehold_transport::heartbeat::Watched;
 
+use crate::exec::STDIN_CHUNK;
 use crate::reconnect::Reconnection;
 use crate::{Client, Error, Output, Result};
 
@@ -16,7 +18,23 @@ pub struct Attachment {
     responses: Option<Watched<AttachExecResponse>>,
 }
 
+/// A detached command's input, each byte once. Dropping it leaves the input open.
+#[derive(Debug)]
+pub struct DetachedInput {
+    client: Client,
+    /// Its offset advances as writes succeed.
+    position: WriteExecRequest,
+}
+
 impl Client {
+    /// The input of a command that was started with `stdin` or `pty`.
+    pub fn detached_input(&self, lease_id: &str, exec_id: &str) -> DetachedInput {
+        let (lease_id, exec_id, writer_id) =
+            (lease_id.into(), exec_id.into(), uuid::Uuid::new_v4().into());
+        let position = WriteExecRequest { lease_id, exec_id, writer_id, ..Default::default() };
+        DetachedInput { client: self.clone(), position }
+    }
+
     /// Attaches at the request's offsets. After a disconnect, it resumes where it left off.
     pub async fn attach(&self, request: AttachExecRequest) -> Result<Attachment> {
         let responses = Watched::new(self.execs().attach_exec(request.clone()).await?);
@@ -34,11 +52,7 @@ impl Attachment {
                 Err(error) => error,
             };
             self.responses = None;
-            let is_worker_down = matches!(
-                error.reason(),
-                Some(ErrorReason::WorkerNotReady | ErrorReason::ProviderUnavailable)
-            );
-            if !(error.is_outage() || is_worker_down) {
+            if !is_interruption(&error) {
                 return Err(error);
             }
             reconnection.pause(error).await?;
@@ -81,4 +95,47 @@ impl Attachment {
             return Ok(output);
         }
     }
+}
+
+impl DetachedInput {
+    /// Waits while the command is not reading. It fails if the server stays away for two minutes.
+    pub async fn write(&mut self, bytes: Bytes) -> Result<()> {
+        for chunk in bytes.chunks(STDIN_CHUNK) {
+            self.send(bytes.slice_ref(chunk), false).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the command's input. On a terminal, this sends Ctrl-D.
+    pub async fn close(&mut self) -> Result<()> {
+        self.send(Bytes::new(), true).await
+    }
+
+    async fn send(&mut self, stdin: Bytes, close_stdin: bool) -> Result<()> {
+        let size = stdin.len() as u64 + u64::from(close_stdin);
+        let request = WriteExecRequest { stdin, close_stdin, ..self.position.clone() };
+        // If this is cancelled or fails, it may still have arrived. The next write must not pass for
+        // a repeat of it.
+        (self.position.writer_id, self.position.offset) = (uuid::Uuid::new_v4().into(), 0);
+        let mut reconnection = Reconnection::new();
+        while let Err(error) =
+            self.client.execs().write_exec(request.clone()).await.map_err(Error::from)
+        {
+            if !is_interruption(&error) {
+                return Err(error);
+            }
+            reconnection.pause(error).await?;
+            self.client.reconnect();
+        }
+        (self.position.writer_id, self.position.offset) =
+            (request.writer_id, request.offset + size);
+        Ok(())
+    }
+}
+
+/// Whether something between the caller and the command is down, and may come back.
+fn is_interruption(error: &Error) -> bool {
+    use ErrorReason::{AgentFailed, ProviderUnavailable, WorkerNotReady};
+    error.is_outage()
+        || matches!(error.reason(), Some(WorkerNotReady | ProviderUnavailable | AgentFailed))
 }

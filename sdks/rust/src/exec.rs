@@ -12,7 +12,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::transport::heartbeat::Watched;
 use crate::{Client, Error, Result};
 
-const STDIN_CHUNK: usize = 256 * 1024;
+pub(crate) const STDIN_CHUNK: usize = 256 * 1024;
 
 /// A command with this program and these arguments, and nothing else set.
 pub fn command(argv: impl IntoIterator<Item = impl Into<String>>) -> v1::Command {

@@ -35,7 +35,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
 
-pub use crate::attach::Attachment;
+pub use crate::attach::{Attachment, DetachedInput};
 pub use crate::error::{Error, Result};
 pub use crate::events::EventFollower;
 pub use crate::exec::{ExecInput, ExecOutput, Output, command};

@@ -50,7 +50,7 @@ enum Command {
     Lease(Group<lease::Command>),
     /// Run a command in a lease's sandbox
     Exec(Single<exec::Exec>),
-    /// Open a shell in a lease's sandbox, and keep the lease renewed meanwhile
+    /// Open a shell in a lease's sandbox, or come back to it
     Shell(Single<exec::Shell>),
     /// Follow a detached command's output, and exit as it does
     Attach(Single<detached::Attach>),
@@ -58,6 +58,8 @@ enum Command {
     Execs(Single<detached::List>),
     /// Signal a detached command
     Signal(Single<detached::SendSignal>),
+    /// Copy a file or a directory into a lease's sandbox, or out of it
+    Cp(Single<copy::Copy>),
     /// Copy a directory's changes, and its commits, into a lease's sandbox
     Push(Single<workspace::Push>),
     /// Merge a sandbox's changes, and its commits, back into a directory
@@ -111,6 +113,7 @@ impl Command {
             Self::Attach(command) => command.run().await,
             Self::Execs(command) => command.run().await,
             Self::Signal(command) => command.run().await,
+            Self::Cp(command) => command.run().await,
             Self::Push(command) => command.run().await,
             Self::Pull(command) => command.run().await,
             Self::Env(command) => command.run().await,
@@ -146,8 +149,8 @@ pub fn main() -> ExitCode {
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(command.run_with_telemetry());
-        // Do not wait for blocking tasks: a write to a full pipe may never return.
-        runtime.shutdown_background();
+        // An interrupted transfer clears up after itself, but a write to a full pipe may never return.
+        runtime.shutdown_timeout(std::time::Duration::from_secs(1));
         outcome
     });
     outcome.unwrap_or_else(|error| output::report_failure(&error, forwards_exit_code))

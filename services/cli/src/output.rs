@@ -17,6 +17,7 @@ use serde_json::Value;
 
 /// The same exit codes as `docker run` and shells use.
 const OUR_FAILURE: u8 = 125;
+const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const BROKEN_PIPE: u8 = 141;
 
@@ -43,6 +44,7 @@ pub(crate) fn report_failure(error: &anyhow::Error, forwards_exit_code: bool) ->
     match error.downcast_ref().and_then(leasehold_client::Error::reason) {
         _ if !forwards_exit_code => ExitCode::FAILURE,
         Some(ErrorReason::ProgramNotFound) => NOT_FOUND.into(),
+        Some(ErrorReason::ProgramNotExecutable) => NOT_EXECUTABLE.into(),
         _ => OUR_FAILURE.into(),
     }
 }

@@ -19,6 +19,12 @@ use crate::{output, terminal};
 
 /// The same exit code as `timeout` uses.
 const TIMED_OUT: u8 = 124;
+/// Ctrl-].
+const DETACH_KEY: u8 = 0x1d;
+/// In reads of the terminal.
+const MAX_TYPED_AHEAD: usize = 1024;
+/// How long what was typed before the detach key gets to arrive.
+const LEAVING_GRACE: Duration = Duration::from_secs(1);
 /// How long a command gets to exit after we pass on SIGTERM or SIGHUP.
 const TERMINATION_GRACE: Duration = Duration::from_secs(5);
 
@@ -32,8 +38,8 @@ pub(crate) async fn relay(
     tty: bool,
     interrupts: &mut Interrupts,
 ) -> Result<u8> {
-    if let (true, Ok(term)) = (tty, std::env::var("TERM")) {
-        command.env.entry("TERM".into()).or_insert(term);
+    if tty {
+        terminal::pass_on_type(&mut command);
     }
     let mut resizes = signal(SignalKind::window_change())?;
     let (input, mut outputs) = tokio::select! {
@@ -84,8 +90,82 @@ pub(crate) async fn show(
     }
 }
 
+/// Follows a detached command, and types into it. `None` if the user left with the detach key.
+pub(crate) async fn relay_detached(
+    client: &Client,
+    request: v1::AttachExecRequest,
+    has_terminal: bool,
+) -> Result<Option<ExecResult>> {
+    let (lease_id, exec_id) = (request.lease_id.clone(), request.exec_id.clone());
+    let mut resizes = signal(SignalKind::window_change())?;
+    let mut attachment = client.attach(request).await?;
+    let raw_mode = has_terminal.then(terminal::raw).flatten();
+
+    let follow_size = async {
+        while raw_mode.is_some() {
+            let (lease_id, exec_id, size) =
+                (lease_id.clone(), exec_id.clone(), Some(terminal::size()));
+            _ = client.execs().resize_exec(v1::ResizeExecRequest { lease_id, exec_id, size }).await;
+            resizes.recv().await;
+        }
+        std::future::pending().await
+    };
+    let mut chunks = read_stdin();
+    let (typed, mut to_send) = mpsc::channel(if raw_mode.is_some() { MAX_TYPED_AHEAD } else { 1 });
+    // Apart from the writes, so that the key works while the server is away.
+    let read = async {
+        while let Some(mut chunk) = chunks.recv().await {
+            let key = chunk.iter().position(|key| raw_mode.is_some() && *key == DETACH_KEY);
+            chunk.truncate(key.unwrap_or(chunk.len()));
+            if typed.send(chunk).await.is_err() || key.is_some() {
+                break;
+            }
+        }
+        drop(typed);
+        if raw_mode.is_none() {
+            std::future::pending::<()>().await;
+        }
+        tokio::time::sleep(LEAVING_GRACE).await;
+    };
+    let write = async {
+        let mut input = client.detached_input(&lease_id, &exec_id);
+        while let Some(chunk) = to_send.recv().await {
+            input.write(chunk).await?;
+        }
+        // On a terminal, the end is the key or a hang-up, and the command is to outlive both.
+        if raw_mode.is_some() {
+            return Ok(None);
+        }
+        input.close().await?;
+        std::future::pending().await
+    };
+    // Dying of a signal would leave the terminal raw.
+    let interrupted = async {
+        if raw_mode.is_none() {
+            std::future::pending::<()>().await;
+        }
+        Interrupts::catch()?.next().await;
+        Ok(None)
+    };
+    tokio::select! {
+        result = show(async || attachment.next().await) => result.map(Some),
+        left = write => left,
+        () = read => Ok(None),
+        left = interrupted => left,
+        never = follow_size => never,
+    }
+}
+
 async fn feed_stdin(input: &ExecInput) {
-    let (sender, mut chunks) = mpsc::channel(1);
+    let mut chunks = read_stdin();
+    while let Some(chunk) = chunks.recv().await {
+        input.write(chunk).await;
+    }
+    input.close().await;
+}
+
+fn read_stdin() -> mpsc::Receiver<Bytes> {
+    let (sender, chunks) = mpsc::channel(1);
     // A plain thread, since nothing can interrupt its read, and it must not hold up the exit.
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 * 1024];
@@ -98,10 +178,7 @@ async fn feed_stdin(input: &ExecInput) {
             }
         }
     });
-    while let Some(chunk) = chunks.recv().await {
-        input.write(chunk).await;
-    }
-    input.close().await;
+    chunks
 }
 
 /// Returns when it is time to stop waiting for the command.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use leasehold_client::v1::TerminalSize;
+use leasehold_client::v1::{Command, TerminalSize};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
 /// Puts the terminal back as it was when dropped.
@@ -32,6 +32,13 @@ pub(crate) fn without_echo() -> Option<ChangedMode> {
         mode.local_modes.remove(LocalModes::ECHO);
         mode.local_modes.insert(LocalModes::ECHONL);
     })
+}
+
+/// Tells a command what kind of terminal will show its output.
+pub(crate) fn pass_on_type(command: &mut Command) {
+    if let Ok(term) = std::env::var("TERM") {
+        command.env.entry("TERM".into()).or_insert(term);
+    }
 }
 
 pub(crate) fn size() -> TerminalSize {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use leasehold_client::v1::Signal;
 use leasehold_client::workspace::{
-    Branch, Changes, Pulled, Pushed, Received, RelPath, Staged, SyncError, SyncOptions,
+    Branch, Changes, Progress, Pulled, Pushed, Received, RelPath, Staged, SyncError,
 };
 use serde_json::{Value, json};
 
@@ -17,10 +17,10 @@ const REDRAW: Duration = Duration::from_millis(100);
 /// How many lines of one kind a summary has. `--json` lists all.
 const MAX_LINES: usize = 20;
 
-/// Awaits a push or a pull under a progress bar, unless a signal comes first.
+/// Awaits a transfer under a progress bar, unless a signal comes first.
 pub(crate) async fn watch<T>(
     doing: &'static str,
-    options: &SyncOptions,
+    progress: &Progress,
     interrupts: &mut Interrupts,
     transfer: impl Future<Output = Result<T, SyncError>>,
 ) -> Result<Result<T, Signal>> {
@@ -30,11 +30,11 @@ pub(crate) async fn watch<T>(
         .with_style(style)
         .with_message(doing)
         .with_finish(ProgressFinish::AndClear);
-    let (done_before, _) = options.progress.get();
+    let (done_before, _) = progress.get();
     let draw = async {
         loop {
             tokio::time::sleep(REDRAW).await;
-            let (done, total) = options.progress.get();
+            let (done, total) = progress.get();
             bar.set_length(total.max(done) - done_before);
             bar.set_position(done - done_before);
         }

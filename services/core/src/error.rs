@@ -79,16 +79,17 @@ impl Error {
         use Reason::*;
         match self.reason {
             Unspecified | Internal => Code::Internal,
-            InvalidArgument | InvalidConfig | ProgramNotFound => Code::InvalidArgument,
+            InvalidArgument | InvalidConfig | ProgramNotFound | ProgramNotExecutable => {
+                Code::InvalidArgument
+            }
             Unauthenticated => Code::Unauthenticated,
-            PermissionDenied => Code::PermissionDenied,
+            PermissionDenied | FilePermissionDenied => Code::PermissionDenied,
             NotFound | FileNotFound => Code::NotFound,
             SyncLimitExceeded => Code::OutOfRange,
             TransferIncomplete => Code::DataLoss,
-            AlreadyExists | RequestIdReused => Code::AlreadyExists,
-            DatabaseUnavailable | WorkerNotReady | ProviderUnavailable | ShuttingDown => {
-                Code::Unavailable
-            }
+            AlreadyExists | RequestIdReused | FileExists => Code::AlreadyExists,
+            DatabaseUnavailable | WorkerNotReady | ProviderUnavailable | ShuttingDown
+            | AgentFailed => Code::Unavailable,
             Conflict | ReuseKeyBusy => Code::Aborted,
             QuotaExceeded | ProviderQuota | Overloaded => Code::ResourceExhausted,
             ProviderTimeout | DeadlineExceeded => Code::DeadlineExceeded,
@@ -114,6 +115,10 @@ impl Error {
             | ExecLost
             | SyncUnsupported
             | FileError
+            | IsADirectory
+            | NotADirectory
+            | DirectoryNotEmpty
+            | NoSpace
             | CommandFailed => Code::FailedPrecondition,
         }
     }

@@ -12,6 +12,7 @@ use crate::error::Error;
 use crate::keyring::Keyring;
 use crate::metrics::Metrics;
 use crate::operations::acquire::{self, Acquires};
+use crate::operations::agents::Agents;
 use crate::operations::cleanups::Cleanups;
 use crate::operations::deletion::Deletions;
 use crate::operations::detached::DetachedCommands;
@@ -95,16 +96,18 @@ impl Replica {
             store, workers, watcher, scheduler, environments, leases, resources; claim_ttl: claim_ttl
         }));
         let calls = Arc::new(part!(SandboxCalls { store, workers, leases }));
-        let commands = Arc::new(part!(Commands { store, workers, leases, calls }));
-        let detached = Arc::new(part!(DetachedCommands { settings, workers, leases, commands }));
-        let files = Arc::new(part!(Files { workers, leases, calls, commands }));
+        let agents = Arc::new(Agents::new(settings.clone(), calls.clone()));
+        let commands =
+            Arc::new(part!(Commands { settings, store, workers, leases, calls, agents }));
+        let detached = Arc::new(part!(DetachedCommands { calls, agents }));
+        let files = Arc::new(part!(Files { workers, calls, agents, commands }));
 
         let tasks = part!(Tasks {
             settings, store, workers, watcher, metrics, scheduler, inventory, shutdown;
             database_is_up: watch::Sender::new(true)
         });
         let api = part!(Api {
-            settings, shutdown, store, keyring, workers, acquires, cleanups, commands, deletions,
+            settings, shutdown, store, keyring, workers, acquires, agents, cleanups, commands, deletions,
             detached, environments, files, inventory, keys, leases, resources, templates;
             sandbox_calls: calls
         });

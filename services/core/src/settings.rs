@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use leasehold_agent::start::Binaries;
+
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, FromArgMatches};
 
@@ -28,6 +30,10 @@ pub struct Settings {
     /// How long a worker may take over a call that makes or starts nothing
     #[arg(long, env = "LEASEHOLD_CALL_TIMEOUT", default_value = "60s", value_name = "DURATION", value_parser = positive)]
     pub(crate) call_timeout: Duration,
+
+    /// A directory of agents for sandboxes of other architectures, named as leasehold-agent-aarch64
+    #[arg(long = "agent-dir", env = "LEASEHOLD_AGENT_DIR", value_name = "DIR", value_parser = Binaries::with_dir)]
+    pub(crate) agents: Option<Binaries>,
 
     /// The hard deadline to ask of the provider for a new sandbox
     #[arg(long, env = "LEASEHOLD_LIFETIME", default_value = "24h", value_name = "DURATION", value_parser = positive)]
@@ -101,6 +107,9 @@ pub struct Settings {
     /// The most of those that carry commands, files or events. Each can hold about 8 MiB. One tenant may have three quarters
     #[arg(long, env = "LEASEHOLD_MAX_DATA_STREAMS", default_value = "400", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_data_streams: u32,
+    /// The most idle connections to sandboxes' agents that a replica keeps. Each is an open call to a worker
+    #[arg(long, env = "LEASEHOLD_MAX_IDLE_AGENTS", default_value = "128", value_name = "N", value_parser = count(), help_heading = "Limits")]
+    pub(crate) max_idle_agents: u32,
     /// The most acquires that a replica has under way at one provider. One tenant may have half
     #[arg(long, env = "LEASEHOLD_MAX_PROVIDER_ACQUIRES", default_value = "1024", value_name = "N", value_parser = count(), help_heading = "Limits")]
     pub(crate) max_provider_acquires: u32,

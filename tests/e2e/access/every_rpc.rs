@@ -130,6 +130,8 @@ fn fill(message: &MessageDescriptor, values: &Value) -> Value {
     for field in message.fields() {
         let value = match (values.get(field.name()), field.kind().as_message()) {
             _ if field.containing_oneof().is_some_and(|it| chosen.contains(&it)) => continue,
+            // Elsewhere a size is a number.
+            (_, None) if field.name() == "size" => continue,
             (Some(value), _) => value.clone(),
             (None, Some(inner)) if ["start", "filter"].contains(&field.name()) => {
                 fill(inner, values)
@@ -157,7 +159,8 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
     let mut values = json!({
         "lease_id": lease.id, "sandbox_id": lease.sandbox_id, "template_id": template, "resource_id": pending.sandbox_id,
         "name": "theirs", "environment": "theirs", "holder": "theirs",
-        "exec_id": "e", "path": "p", "signal": "SIGNAL_TERM", "command": {"argv": ["true"]},
+        "exec_id": "e", "path": "p", "new_path": "q", "size": {"rows": 1, "columns": 1},
+        "signal": "SIGNAL_TERM", "command": {"argv": ["true"]},
         "spec": {"provider": "sim"}, "value": "y", "reason": "r", "include_ended": true,
         "revoke_lease": true, "revoke_leases": true, "destroy_sandboxes": true, "destroy_templates": true,
     });
@@ -176,7 +179,8 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
             _ => {}
         }
         // These answer with nothing where others say NOT_FOUND. Add a new RPC of that kind here.
-        let looks_for_many = name.starts_with("List") && name != "ListExecs"
+        let looks_for_many = name.starts_with("List")
+            && !["ListExecs", "ListFiles"].contains(&name)
             || ["FollowEvents", "GetStatus", "ReleaseHolderLeases"].contains(&name);
         match call(&deployment, Some(&stranger), method, request).await {
             Ok(_) if makes_its_own(method) => {}

@@ -21,7 +21,11 @@ impl Caller {
         let signature = format!("{:?}", grant.owner);
         let command = |argv: &[&str]| Some(leasehold_client::command(argv.iter().copied()));
 
-        let read = ReadFileRequest { lease_id: lease_id.clone(), path: "signature".into() };
+        let read = ReadFileRequest {
+            lease_id: lease_id.clone(),
+            path: "signature".into(),
+            ..Default::default()
+        };
         if let Ok(found) = call!(self, files.read_file(read))
             && template_id.is_empty()
             && (grant.lease.origin() != Origin::Resumed || found.content != signature)
@@ -40,6 +44,7 @@ impl Caller {
             lease_id: lease_id.clone(),
             exec_id: "straggler".into(),
             command: command(&["sh", "-c", "sleep 600; :", sandbox_id]),
+            ..Default::default()
         };
         call!(self, execs.start_exec(start))?;
         let run = RunRequest {

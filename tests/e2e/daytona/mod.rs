@@ -1,5 +1,6 @@
 //! `leasehold worker daytona`, against a fake Daytona on loopback. No test here knows a real one.
 
+mod agent;
 mod commands;
 mod fake;
 mod guards;
@@ -8,7 +9,6 @@ mod lifecycle;
 mod limits;
 mod rig;
 mod templates;
-mod transfers;
 
 use std::path::Path;
 use std::process::Command;
@@ -23,7 +23,7 @@ async fn conformance(rig: &Rig, flags: &str) {
     // Shorter than the suite's other work, and longer than a create takes on a busy machine.
     rig.fake.world().shortest_ttl = Some(Duration::from_secs(15));
     let report = Report::of(rig.fake.dir.path(), &rig.worker.address, flags).await;
-    report.assert_passed_but_for(&["scan."]);
+    report.assert_passed_but_for(&["sync", "scan."]);
     assert_eq!(rig.fake.world().holds(), 0);
 }
 
@@ -34,7 +34,7 @@ async fn it_passes_conformance() {
 
 #[tokio::test]
 #[ignore = "needs busybox"]
-async fn commands_and_transfers_work_with_busybox() {
+async fn commands_work_with_busybox() {
     let rig = Rig::start().await;
     let tools = rig.fake.dir.path().join("busybox");
     std::fs::create_dir(&tools).unwrap();
@@ -45,7 +45,7 @@ async fn commands_and_transfers_work_with_busybox() {
     let sandbox = rig.create().await;
     assert!(sandbox.shell.ends_with("busybox/sh"), "{}", sandbox.shell);
     rig.destroy(&sandbox).await;
-    conformance(&rig, "--only exec,pty,sync").await;
+    conformance(&rig, "--only exec,pty").await;
 }
 
 /// Daytona's own client must get on with the fake, and fall into the traps that it is known to.

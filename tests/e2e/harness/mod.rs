@@ -9,6 +9,7 @@ mod link;
 pub(crate) mod plugin;
 mod process;
 mod proxy;
+mod wire;
 pub(crate) mod workers;
 
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ pub(crate) use self::backend::{Backend, Behavior, Gate, Op};
 pub(crate) use self::deployment::Deployment;
 pub(crate) use self::link::{Link, socket_of};
 pub(crate) use self::process::{Outcome, Process, leasehold, scratch};
+pub(crate) use self::wire::Wire;
 pub(crate) use self::workers::{Local, Simulated, Worker};
 
 /// How long a condition may take on a machine under heavy load.

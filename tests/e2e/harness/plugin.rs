@@ -79,6 +79,7 @@ impl Exec {
                 assert!(self.output.message().await?.is_none(), "the result must be last");
                 return Ok(Some(result));
             }
+            Output::Draining(_) => {}
             Output::Started(_) => panic!("started twice"),
         }
         Ok(None)

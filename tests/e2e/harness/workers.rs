@@ -1,7 +1,8 @@
 //! Workers for a deployment: the real local one, and a proxy in front of a simulated backend.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use leasehold_proto::provider::v1::Capability;
 use leasehold_transport::Address;
@@ -41,6 +42,22 @@ pub(crate) struct LocalDir(TempDir);
 impl LocalDir {
     pub(crate) fn path(&self) -> &Path {
         self.0.path()
+    }
+
+    /// Where a sandbox's own directories are.
+    pub(crate) fn sandbox(&self, id: &str) -> PathBuf {
+        let deployments = std::fs::read_dir(self.path().join("state/sandboxes")).unwrap();
+        deployments.map(|it| it.unwrap().path().join(id)).find(|dir| dir.exists()).unwrap()
+    }
+
+    /// Makes a new sandbox look like one of an architecture that there is no agent for.
+    pub(crate) fn disguise(&self, id: &str) {
+        let home = self.sandbox(id).join("home");
+        let script = r#"mkdir -p .local/bin; printf '#!/bin/sh\necho Linux vax' >.local/bin/uname
+            chmod 755 .local/bin/uname; chown -R --reference=. .local"#;
+        assert!(
+            Command::new("sh").args(["-ec", script]).current_dir(home).status().unwrap().success()
+        );
     }
 
     /// The ids of the sandboxes and templates that have a directory, in any deployment.

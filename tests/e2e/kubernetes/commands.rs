@@ -69,3 +69,29 @@ async fn processes_end_when_they_must_and_only_then() {
         journeys::detach_across_a_crash(&deployment, &lease.id, &mut namespace.worker).await;
     }
 }
+
+#[tokio::test]
+#[ignore = "needs a cluster: set LEASEHOLD_TEST_KUBECONFIG and LEASEHOLD_TEST_IMAGES"]
+async fn a_detached_command_is_lost_with_its_pod_and_does_not_start_again() {
+    let namespace = Namespace::new("").await;
+    for image in images() {
+        let deployment = namespace.deployment(json!({"image": image})).await;
+        let lease = deployment.acquire("pods").await;
+        let start = format!(
+            "exec {} --detach --id once -- sh -c 'echo ran | tee -a log; sleep 300'",
+            lease.id
+        );
+        deployment.ok(&start).await;
+        until("it runs", async || sleepers(&deployment, &lease.id).await == 1).await;
+        namespace.kubectl(&format!("delete pod leasehold-{}", lease.sandbox_id)).await;
+
+        deployment.ok(&start).await;
+        let lost = deployment.cli(&format!("attach {} once", lease.id)).await;
+        assert_eq!(lost.stdout, "ran");
+        lost.fails_with(&["EXEC_LOST"]);
+        assert_eq!(
+            deployment.ok(&format!("exec {} -- sh -c 'ls -A; cat log'", lease.id)).await,
+            "log\nran"
+        );
+    }
+}

@@ -22,7 +22,7 @@ async fn a_workspace_goes_in_survives_a_stop_and_comes_back_with_each_image() {
         })
         .await;
 
-        // The workspace is the root of a volume, and not the user's own.
+        // The workspace is a mount, and not the user's own.
         let look = "id -u; stat -c %u .; grep -c \" $PWD \" /proc/mounts";
         assert_eq!(
             deployment.ok(&format!("exec {} -- sh -c '{look}'", first.id)).await,

@@ -11,7 +11,9 @@ mod recovery;
 use serde_json::json;
 
 use self::namespace::{Namespace, images};
+use crate::agent::{self, Subject};
 use crate::conformance::Report;
+use crate::harness::until;
 
 #[tokio::test]
 #[ignore = "needs a cluster: set LEASEHOLD_TEST_KUBECONFIG and LEASEHOLD_TEST_IMAGES"]
@@ -20,7 +22,27 @@ async fn it_passes_conformance_with_each_image() {
     for image in images() {
         let flags = format!("--config {}", namespace.config_file(json!({"image": image})));
         let report = Report::of(namespace.dir.path(), &namespace.worker.address, &flags).await;
-        report.assert_passed_but_for(&["keep-alive.", "access.", "template.", "scan."]);
+        report.assert_passed_but_for(&[
+            "keep-alive.",
+            "access.",
+            "template.",
+            "agent.",
+            "sync",
+            "scan.",
+        ]);
         assert_eq!(namespace.objects().await, "", "{image}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a cluster: set LEASEHOLD_TEST_KUBECONFIG and LEASEHOLD_TEST_IMAGES"]
+async fn the_agent_works_with_each_image() {
+    let namespace = Namespace::new("").await;
+    for image in images() {
+        let (deployment, environment) =
+            (&namespace.deployment(json!({"image": image})).await, "pods");
+        agent::check(Subject { deployment, environment, has_tools: false, has_templates: false })
+            .await;
+        until("no object is left", async || namespace.objects().await.is_empty()).await;
     }
 }

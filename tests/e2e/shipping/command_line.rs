@@ -30,10 +30,10 @@ async fn a_variable_stands_for_its_flag_and_the_flag_wins() {
             .await
             .ok();
         let lease = deployment.lease(&id).await;
-        (format!("{} {} {:?}", lease.ttl.unwrap(), lease.holder, lease.labels), id)
+        format!("{} {} {:?}", lease.ttl.unwrap(), lease.holder, lease.labels)
     };
-    assert_eq!(acquire("").await.0, r#"420s variable {"a": "1,2", "b": "3"}"#);
-    let (lease, id) = acquire("--holder flag --label c=4").await;
+    assert_eq!(acquire("").await, r#"420s variable {"a": "1,2", "b": "3"}"#);
+    let lease = acquire("--holder flag --label c=4").await;
     assert_eq!(lease, r#"420s flag {"c": "4"}"#);
 
     for (value, is_json) in
@@ -45,11 +45,11 @@ async fn a_variable_stands_for_its_flag_and_the_flag_wins() {
     }
 
     // A switch that is off conflicts with nothing.
-    let detach = || deployment.command(&format!("exec {id} --detach -- true"));
-    with(detach(), &[("LEASEHOLD_EXEC_TTY", "0")]).await.ok();
-    with(detach(), &[("LEASEHOLD_EXEC_TTY", "1")])
+    let page = || deployment.command("events --limit 1");
+    with(page(), &[("LEASEHOLD_EVENTS_FOLLOW", "0")]).await.ok();
+    with(page(), &[("LEASEHOLD_EVENTS_FOLLOW", "1")])
         .await
-        .fails_with(&["cannot be used", "LEASEHOLD_EXEC_TTY is set"]);
+        .fails_with(&["cannot be used", "LEASEHOLD_EVENTS_FOLLOW is set"]);
 }
 
 #[tokio::test]

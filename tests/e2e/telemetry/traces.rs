@@ -50,10 +50,11 @@ async fn one_trace_runs_from_the_caller_to_the_worker_and_a_later_cleanup_links_
     .await;
     let caller = receiver.span(CLI, "leasehold exec", |_| true).await;
     let exec = receiver.child(&caller, CORE, "ExecService/Exec").await;
-    receiver.child(&exec, WORKER, "WorkerService/Exec").await;
 
     // Only the database can carry the link past a crash.
     deployment.crash_core().await;
+    // The call that carried the command lasts for as long as the core keeps its connection.
+    receiver.child(&exec, WORKER, "WorkerService/Exec").await;
     deployment.ok(&format!("lease release {lease} --wait")).await;
     let cleanup = receiver.span(CORE, "teardown", |_| true).await;
     assert_ne!(cleanup.trace_id, acquire.trace_id);

@@ -68,7 +68,7 @@ async fn checkout(site: &std::sync::Arc<Site>, setup: &str) -> Job {
     job.afresh_in("checkout").await
 }
 
-const FILES: &str = "find . -name .git -prune -o -type f -exec sha256sum {} + | sort -k2";
+const FILES: &str = "find . -name .git -prune -o -name .leasehold -prune -o -type f -exec sha256sum {} + | sort -k2";
 
 #[tokio::test]
 async fn what_is_clean_at_home_is_clean_inside_and_a_commit_holds_only_the_work() {
@@ -173,10 +173,11 @@ async fn a_later_push_follows_the_checkout_as_it_changes() {
 }
 
 #[tokio::test]
-async fn what_the_sandbox_held_before_is_not_committed_with_the_work() {
+async fn what_a_template_brought_is_not_committed_with_the_work() {
     let job = checkout(&Site::start().await, "clone").await;
     job.in_sandbox("mkdir -p tools/bin node_modules; echo 1 >tools/bin/cc; echo 1 >node_modules/m")
         .await;
+    let job = job.afresh_from_its_template().await;
     job.push().await;
     job.in_sandbox("echo n >n; git add -A; git commit -qm x").await;
     assert!(matches!(pulled_branch(&job).await, Branch::FastForwarded(_)));

@@ -4,11 +4,11 @@ use leasehold_client::workspace::{Branch, Notice};
 
 use super::job::{Job, on_every_route};
 
-pub(super) const INIT: &str =
+pub(crate) const INIT: &str =
     "git init -q -b trunk; git config user.name Host; git config user.email host@example.com";
 const LOG: &str = "git log --format='%H %s'";
 
-pub(super) fn commit(file: &str) -> String {
+pub(crate) fn commit(file: &str) -> String {
     format!("echo {file} >>{file}; git add {file}; git commit -qm {file}")
 }
 

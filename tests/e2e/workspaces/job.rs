@@ -3,27 +3,29 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use leasehold_client::Client;
 use leasehold_client::v1::Lease;
 use leasehold_client::workspace::{Changes, Pulled, Push, RelPath, SyncOptions};
-use leasehold_proto::provider::v1::Capability::{self, ExecBinarySafe, Scan, SyncIn, SyncOut};
+use leasehold_proto::provider::v1::Capability::{
+    self, Agent, ExecBinarySafe, Scan, SyncIn, SyncOut,
+};
 use leasehold_transport::Address;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream, unix};
 
 use crate::harness::workers::Worker;
-use crate::harness::{Deployment, Local, Outcome};
+use crate::harness::{Deployment, Local, Outcome, Wire};
 
-/// Each is an environment, whose provider is the local worker less these capabilities.
-pub(super) const ROUTES: [(&str, &[Capability]); 3] = [
+/// Each is an environment, whose provider is the local worker less these capabilities. In those that
+/// are named `script`, no agent can run.
+const ROUTES: [(&str, &[Capability]); 5] = [
     ("local", &[]),
-    ("raw", &[Scan, SyncIn, SyncOut]),
-    ("base64", &[Scan, SyncIn, SyncOut, ExecBinarySafe]),
+    ("raw", &[Agent, Scan, SyncIn, SyncOut]),
+    ("base64", &[Agent, Scan, SyncIn, SyncOut, ExecBinarySafe]),
+    ("script", &[Agent, Scan, SyncIn, SyncOut]),
+    ("script64", &[Agent, Scan, SyncIn, SyncOut, ExecBinarySafe]),
 ];
 
-/// Makes two tests of each function: one on every route, and one on the fallbacks with busybox.
+/// Makes two tests of each function: one with the agent and without, and one without it on busybox.
 macro_rules! on_every_route {
     ($(async fn $name:ident($job:ident: Job) $body:block)*) => {$(
         mod $name {
@@ -34,7 +36,7 @@ macro_rules! on_every_route {
             #[tokio::test]
             async fn natively_and_over_exec() {
                 let site = crate::workspaces::job::Site::start().await;
-                for route in ["local", "raw", "base64"] {
+                for route in ["local", "base64", "script"] {
                     case(site.job(route, false).await).await;
                 }
             }
@@ -43,7 +45,7 @@ macro_rules! on_every_route {
             #[ignore = "needs busybox in /bin or /usr/bin"]
             async fn with_busybox() {
                 let site = crate::workspaces::job::Site::start().await;
-                for route in ["raw", "base64"] {
+                for route in ["script", "script64"] {
                     case(site.job(route, true).await).await;
                 }
             }
@@ -52,15 +54,15 @@ macro_rules! on_every_route {
 }
 pub(super) use on_every_route;
 
-pub(super) struct Site {
+pub(crate) struct Site {
     // Their logs are in the deployment's directory, so they go first.
     _proxies: Vec<Worker>,
-    pub(super) deployment: Deployment,
-    pub(super) local: Local,
+    pub(crate) deployment: Deployment,
+    pub(crate) local: Local,
 }
 
 impl Site {
-    pub(super) async fn start() -> Arc<Self> {
+    pub(crate) async fn start() -> Arc<Self> {
         let deployment = Deployment::start().await;
         let (local, mut proxies) = (deployment.local().await, Vec::new());
         for (name, withheld) in &ROUTES[1..] {
@@ -96,6 +98,9 @@ impl Job {
         let deployment = &site.deployment;
         let key = uuid::Uuid::new_v4();
         let lease = deployment.acquire(&format!("{route} --reuse-key {key}")).await;
+        if route.starts_with("script") {
+            site.local.dir.disguise(&lease.sandbox_id);
+        }
         let socket = deployment.path(&format!("wire-{key}"));
         let wire = Wire::between(&socket, deployment.path("core-0"));
         let client = Client::new(Address::Unix(socket), &deployment.token).unwrap();
@@ -114,6 +119,18 @@ impl Job {
     /// A new sandbox, for a directory below this job's.
     pub(super) async fn afresh_in(&self, subdirectory: &str) -> Self {
         Self::new(&self.site, self.route, self.busybox, self.dir.join(subdirectory)).await
+    }
+
+    /// A new sandbox, from a template of this one.
+    pub(super) async fn afresh_from_its_template(&self) -> Self {
+        let deployment = &self.site.deployment;
+        let template = deployment.ok(&format!("template capture {}", self.lease.id)).await;
+        deployment.ok(&format!("template use {template}")).await;
+        self.afresh_in("").await
+    }
+
+    pub(super) fn has_agent(&self) -> bool {
+        !self.route.starts_with("script")
     }
 
     /// Stops the sandbox, and takes it up again under a new lease.
@@ -176,7 +193,7 @@ impl Job {
 
 /// What a script that must succeed prints. Git in it sees none of the developer's settings.
 #[track_caller]
-pub(super) fn sh(dir: &Path, script: &str) -> String {
+pub(crate) fn sh(dir: &Path, script: &str) -> String {
     let mut command = Command::new("sh");
     command.args(["-ec", script]).current_dir(dir);
     let output = command
@@ -188,53 +205,6 @@ pub(super) fn sh(dir: &Path, script: &str) -> String {
     String::from_utf8_lossy(&output.stdout).into()
 }
 
-pub(super) fn names(paths: &[RelPath]) -> Vec<String> {
+pub(crate) fn names(paths: &[RelPath]) -> Vec<String> {
     paths.iter().map(ToString::to_string).collect()
-}
-
-/// Stands between a client and the core. It counts the bytes of both directions, and can cut.
-#[derive(Default)]
-pub(super) struct Wire {
-    count: AtomicI64,
-    /// Zero means never.
-    cut_at: AtomicI64,
-}
-
-impl Wire {
-    fn between(listen: &Path, core: PathBuf) -> Arc<Self> {
-        let (listener, wire) = (UnixListener::bind(listen).unwrap(), Arc::new(Self::default()));
-        let shared = wire.clone();
-        tokio::spawn(async move {
-            while let Ok((mut near, _)) = listener.accept().await {
-                let (mut far, wire) = (UnixStream::connect(&core).await.unwrap(), shared.clone());
-                tokio::spawn(async move {
-                    let ((near_in, near_out), (far_in, far_out)) = (near.split(), far.split());
-                    tokio::select! { _ = wire.carry(near_in, far_out) => {}, _ = wire.carry(far_in, near_out) => {} }
-                });
-            }
-        });
-        wire
-    }
-
-    async fn carry(&self, mut from: unix::ReadHalf<'_>, mut to: unix::WriteHalf<'_>) -> Option<()> {
-        let mut buffer = vec![0; 64 << 10];
-        loop {
-            let size = from.read(&mut buffer).await.ok().filter(|size| *size > 0)?;
-            if (1..=self.count.fetch_add(size as i64, SeqCst)).contains(&self.cut_at.load(SeqCst)) {
-                self.cut_at.store(0, SeqCst);
-                return None;
-            }
-            to.write_all(&buffer[..size]).await.ok()?;
-        }
-    }
-
-    pub(super) fn take_count(&self) -> i64 {
-        self.count.swap(0, SeqCst)
-    }
-
-    /// Cuts one connection, once this many more bytes have passed.
-    pub(super) fn cut_after(&self, bytes: i64) {
-        self.take_count();
-        self.cut_at.store(bytes, SeqCst);
-    }
 }

@@ -6,7 +6,7 @@ use super::job::{Job, names, on_every_route};
 
 /// Describes a tree with tools that know nothing of Leasehold.
 const FINGERPRINT: &str = r#"
-    find . -mindepth 1 -name .git -prune -o -exec sh -c '
+    find . -mindepth 1 -name .git -prune -o -name .leasehold -prune -o -exec sh -c '
         for p; do
             { printf %s "$p"; stat -c " %f" "$p"; if [ -L "$p" ]; then readlink "$p"; elif [ -f "$p" ]; then cat "$p"; fi; } | sha256sum
         done' sh {} + | LC_ALL=C sort"#;
@@ -29,7 +29,7 @@ on_every_route! {
         let stamps = "find . -exec stat -c '%n %i %y %z' {} + | sort";
         let before = job.on_host(stamps);
         job.cli(&["push", "--exclude", "*.log"]).await.ok();
-        assert_eq!(job.in_sandbox("find . -type f | sort").await, "./._x\n./d/f\n");
+        assert_eq!(job.in_sandbox("find . -name .leasehold -prune -o -type f -print | sort").await, "./._x\n./d/f\n");
         job.in_sandbox("echo sandbox >a.log").await;
         job.cli(&["pull"]).await.ok();
         assert_eq!(job.on_host(stamps), before);

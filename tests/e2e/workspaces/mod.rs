@@ -2,8 +2,8 @@
 
 mod checkouts;
 mod drawn;
-mod git;
-mod job;
+pub(crate) mod git;
+pub(crate) mod job;
 mod large;
 mod lfs;
 mod merging;

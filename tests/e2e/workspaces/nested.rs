@@ -69,6 +69,7 @@ async fn a_repository_that_begins_in_the_sandbox_comes_home_without_its_config()
     job.on_host("echo 1 >file");
     job.in_sandbox(&format!("{AS_AGENT}; git init -q template; cd template; {}", commit("theirs")))
         .await;
+    let job = job.afresh_from_its_template().await;
     job.push().await;
     job.in_sandbox(&format!(
         r#"git init -q /tmp/upstream; (cd /tmp/upstream; {}; {}); git clone -q --depth 1 file:///tmp/upstream clone

@@ -115,8 +115,12 @@ on_every_route! {
 
     async fn a_file_above_the_pushed_directory_is_work_that_stays_behind(job: Job) {
         job.on_host(&format!("{INIT}; mkdir app; {}", commit("app/f")));
-        let job = job.afresh_in("app").await;
-        job.in_sandbox("echo 1 >from-the-template").await;
+        let mut job = job.afresh_in("app").await;
+        // Only the agent can tell it from work.
+        if job.has_agent() {
+            job.in_sandbox("echo 1 >from-the-template").await;
+            job = job.afresh_from_its_template().await;
+        }
         job.push().await;
         job.in_sandbox("echo 1 >above; mkdir node_modules; echo 1 >node_modules/m").await;
         let pulled = job.pull().await;

@@ -81,7 +81,7 @@ impl<'a> Checkout<'a> {
         &self,
         theirs: &Status,
         unsynced: &HashSet<RelPath>,
-        is_first: bool,
+        is_templates: impl Fn(&RelPath) -> bool,
         masks: &mut Masks,
         pins: &mut BTreeMap<RelPath, Pin>,
     ) -> bool {
@@ -106,7 +106,7 @@ impl<'a> Checkout<'a> {
             // Either a template brought it, or the host's file system spells its name another way.
             let is_foreign = match self.is_sent(path) {
                 true => is_synced(path) && !self.committed.contains_key(path),
-                false => is_first,
+                false => is_templates(path),
             };
             if is_foreign {
                 let outermost = path.ancestors_and_self().find(|it| !self.is_sent(it));

@@ -246,7 +246,13 @@ impl<R: Remote> Pull<'_, R> {
         sandbox: &SandboxRepo,
         follows: bool,
     ) -> Result<Received, R::Error> {
-        let saved = self.baseline.git.get(self.sandbox_git.top).cloned();
+        let mut saved = self.baseline.git.get(self.sandbox_git.top).cloned();
+        if saved.is_none() && self.baseline.follows_record {
+            // Another directory has pushed the commit at which this one stands.
+            let position =
+                Some(repo.position()?).filter(|it| sandbox.pushed.as_ref() == Some(&it.head));
+            saved = position.map(|position| RepoBaseline { position, ..RepoBaseline::default() });
+        }
         let (was_pushed, mut synced) = (saved.is_some(), saved.unwrap_or_default());
         Fetch { repo, sandbox_git: &self.sandbox_git, sandbox }.run(&synced, self.matcher)?;
         let refs = repo.record(sandbox, self.namespace, &synced.position)?;

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::mask::Checkout;
 use super::objects::Range;
-use super::sandbox::{Inspection, SandboxGit, SandboxRepo};
+use super::sandbox::{Inspection, PUSHED_REF, SandboxGit, SandboxRepo};
 use super::setup_files::SetupFiles;
 use super::status::Status;
 use super::{Remote, Repo, RepoBaseline};
@@ -47,8 +47,14 @@ pub enum Sent {
 
 impl Baseline {
     /// Records the repositories that a sandbox holds before the first push, as from a template, so
-    /// that a pull does not bring their commits. `tree` is its scan.
-    pub fn note_repositories<R: Remote>(&mut self, remote: &R, tree: &Tree) -> Result<()> {
+    /// that a pull does not bring their commits. `tree` is its scan, and `is_pristine` is asked of each
+    /// `.git`, from the work directory.
+    pub fn note_repositories<R: Remote>(
+        &mut self,
+        remote: &R,
+        tree: &Tree,
+        is_pristine: impl Fn(&RelPath) -> bool,
+    ) -> Result<()> {
         self.git.clear();
         self.seen_repositories.clear();
         let nested = repositories(tree).map(|within| self.directory.join(within.as_bytes()));
@@ -56,6 +62,9 @@ impl Baseline {
         let above = (!self.directory.is_root()).then(|| Ok(RelPath::default()));
         for top in nested.chain(above).take(MAX_REPOSITORIES) {
             let top = top?;
+            if !is_pristine(&top.join(b".git")?) {
+                continue;
+            }
             let digest = match (SandboxGit { remote, top: &top }).inspect(&[]) {
                 Ok(Inspection::Found(sandbox)) => sandbox.digest(),
                 _ => Vec::new(),
@@ -189,7 +198,9 @@ impl<R: Remote> Sender<'_, R> {
         // Commits that came with a template are not the user's work, so `HEAD` may leave them.
         let may_move = (is_first && self.baseline.has_seen(sandbox_git.top, &sandbox.digest()))
             || !sandbox.would_lose_work(&position.branch, &shared);
-        synced.is_pending = has_moved && !may_move;
+        // Another directory has pushed this commit, and the sandbox has gone on from there.
+        let is_there = is_first && sandbox.pushed.as_ref() == Some(&position.head);
+        synced.is_pending = has_moved && !may_move && !is_there;
 
         let (scratch, mut refs) = (self.file.scratch()?, Vec::new());
         if has_new_rules {
@@ -208,7 +219,12 @@ impl<R: Remote> Sender<'_, R> {
             synced.digest = files.digest();
             files.write(round.scratch.path(), &pins, &round.refs)?;
             let status = self.install(&sandbox, &synced, round)?;
-            if !checkout.mask(&status, &push.unsynced, is_first, &mut synced.masks, &mut pins) {
+            let is_work = |path: RelPath| {
+                push.unsynced.contains(&path) && !self.baseline.is_preexisting(&path)
+            };
+            let is_templates =
+                |path: &_| is_first && !repo.location.locate(path).is_some_and(is_work);
+            if !checkout.mask(&status, &push.unsynced, is_templates, &mut synced.masks, &mut pins) {
                 break;
             }
             round = Round { scratch: self.file.scratch()?, refs: Vec::new(), moves_head: false };
@@ -227,7 +243,7 @@ impl<R: Remote> Sender<'_, R> {
         let (repo, head) = (self.repo, synced.position.head.clone());
         let mut tips = repo.refs(&["--merged", &head, "refs/tags"])?;
         tips.retain(|name, _| !sandbox.refs.contains_key(name));
-        tips.insert("refs/leasehold/host".into(), head);
+        tips.insert(PUSHED_REF.into(), head);
 
         let was_blanked = synced.blanked.clone();
         let range = Range { tips: tips.values().collect(), shared };

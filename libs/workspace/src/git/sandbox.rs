@@ -12,6 +12,8 @@ use crate::{Error, Node, RelPath, Result, Stage};
 
 const SCRIPT: &str = include_str!("sandbox.sh");
 
+/// In the sandbox: the last commit that was pushed.
+pub(super) const PUSHED_REF: &str = "refs/leasehold/host";
 /// Copies of other repositories' refs, and git's or our own bookkeeping.
 const IGNORED_REFS: &[&str] =
     &["refs/remotes/", "refs/prefetch/", "refs/replace/", "refs/bisect/", "refs/leasehold/"];
@@ -118,6 +120,8 @@ pub(super) struct SandboxRepo {
     pub(super) branch: String,
     /// `HEAD`, and every ref that may hold work, each with a well-formed id.
     pub(super) refs: BTreeMap<String, String>,
+    /// The last commit that was pushed to it.
+    pub(super) pushed: Option<String>,
     /// The files that the inspection selected, and whether each is a directory.
     pub(super) files: Vec<(RelPath, bool)>,
 }
@@ -144,6 +148,9 @@ impl SandboxRepo {
                 ("branch", name) if name.starts_with("refs/heads/") => sandbox.branch = name.into(),
                 ("ref", pair) => {
                     let (name, id) = pair.split_once(' ').filter(|(_, id)| is_id(id))?;
+                    if name == PUSHED_REF {
+                        sandbox.pushed = Some(id.into());
+                    }
                     let is_ref = name == "HEAD" || name.starts_with("refs/");
                     if is_ref && !IGNORED_REFS.iter().any(|prefix| name.starts_with(prefix)) {
                         sandbox.refs.insert(name.into(), id.into());

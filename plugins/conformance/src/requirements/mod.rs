@@ -1,6 +1,7 @@
 //! The requirements: each a rule of `provider.proto`, and a check that a worker follows it.
 
 mod access;
+mod agent;
 mod exec;
 mod files;
 mod lifecycle;
@@ -21,6 +22,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Requirement> {
         templates::ALL,
         exec::ALL,
         processes::ALL,
+        agent::ALL,
         files::ALL,
     ];
     tables.into_iter().flatten()

@@ -2,6 +2,7 @@
 #
 # The arguments are the command's. The lines before these have set $lh_dir, $lh_mark, $lh_end,
 # $lh_cwd and the function lh_export.
+# shellcheck disable=SC2154,SC3045 # The worker sets the variables, and `ulimit` may fail.
 
 lh_exists() (
     set -f
@@ -17,7 +18,7 @@ lh_start() {
     # Linux does not apply the limit on file locks, so it can carry the mark. Shells name it apart.
     ulimit -x "$lh_mark" || ulimit -w "$lh_mark"
     lh_setsid=$(command -v setsid)
-    read -r lh_group lh_rest </proc/self/stat
+    read -r lh_group _ </proc/self/stat
     cd "$lh_cwd" || { echo '!no-cwd' >&4; exit; }
     lh_export
     export LEASEHOLD_COMMAND="$lh_mark"
@@ -45,5 +46,5 @@ if [ -t 0 ]; then
     trap '' HUP INT QUIT TERM USR1 USR2
     printf %s "$lh_end"
     # Daytona drops what is still on its way when the terminal's shell ends.
-    read -r lh_rest <&9
+    read -r _ <&9
 fi

@@ -6,6 +6,7 @@
 # The worker's calls come on standard input, as `SERIAL NAME ARGUMENT`. Output leaves as short lines
 # of base64, since Daytona passes on only whole lines of text. An event is `!WORDS` and a newline,
 # in one write, which may land inside such a line. Names begin with lh_, to miss the sandbox's own.
+# shellcheck disable=SC2013,SC2086,SC2015 # Lists of process ids are split, and a failure takes the `||`.
 lh_dir=$1 lh_mark=$2 lh_end=$3 lh_mode=$4 lh_pauses=$5 lh_pause=$6
 exec 3<&0 4>&2 2>/dev/null
 lh_say() { echo "!$*" >&4; }

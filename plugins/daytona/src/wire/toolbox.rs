@@ -3,15 +3,14 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use leasehold_sdk::TerminalSize;
 use reqwest::multipart::{Form, Part};
-use reqwest::{Body, Method, Response};
+use reqwest::{Body, Method};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::http::{self, Endpoint, Request};
+use super::http::{Endpoint, Request};
 use super::{Kind, Log, PtyReader, PtyWriter, Result, sockets, tolerate};
 
 /// This header selects how the toolbox behaves: without it, logs do not tell the streams apart.
@@ -41,14 +40,6 @@ pub(crate) struct Finished {
     /// Both streams, as text.
     #[serde(default, rename = "result")]
     pub(crate) output: String,
-}
-
-pub(crate) struct Download(Response);
-
-impl Download {
-    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>> {
-        http::chunk("download the archive", &mut self.0).await
-    }
 }
 
 impl Toolbox {
@@ -147,6 +138,11 @@ impl Toolbox {
             .body(&body)
             .done()
             .await?;
+        self.connect_terminal(id).await
+    }
+
+    /// A terminal outlives its connections, but not its shell.
+    pub(crate) async fn connect_terminal(&self, id: &str) -> Result<(PtyWriter, PtyReader)> {
         let request =
             self.request("open a terminal", Method::GET, &["process", "pty", id, "connect"]);
         Ok(sockets::split(sockets::connect(request).await?))
@@ -176,18 +172,6 @@ impl Toolbox {
             .part("files[0].file", Part::stream(content).file_name("upload"));
         let request = self.request("upload a file", Method::POST, &["files", "bulk-upload"]);
         request.with(|it| it.multipart(form)).timeout(limit).done().await
-    }
-
-    /// Unlike the bulk route, this one has a status for each failure and no boundary to confuse.
-    pub(crate) async fn download(&self, path: &str) -> Result<Download> {
-        let request = self.request("download the archive", Method::GET, &["files", "download"]);
-        request.query("path", path).send().await.map(Download)
-    }
-
-    pub(crate) async fn remove_tree(&self, path: &str) -> Result<()> {
-        let request = self.request("remove a directory", Method::DELETE, &["files"]);
-        let request = request.query("path", path).query("recursive", true);
-        tolerate(request.idempotent().done().await, NOT_FOUND).map(drop)
     }
 
     async fn remove(&self, action: &'static str, path: &[&str]) -> Result<()> {

@@ -4,6 +4,7 @@
 # that input ends before `release`, the worker has hung up or died, and the command is killed.
 # Standard output carries events: `ready` or `lacks TOOL` from here, and the rest from launch.sh.
 # $dir and $mark have been set.
+# shellcheck disable=SC2154,SC2086 # The worker sets the variables, and lists of process ids are split.
 
 for tool in cat grep mkdir mkfifo rm setsid; do
     command -v "$tool" >/dev/null || { echo "lacks $tool"; exit; }
@@ -54,7 +55,7 @@ signal() {
     fi
 }
 
-released= helpers=
+released='' helpers=
 mkdir -m 700 "$dir" && mkfifo "$dir/job" "$dir/events" "$dir/eof" "$dir/drain" "$dir/done" || exit
 trap finish EXIT
 trap exit HUP PIPE TERM

@@ -5,6 +5,7 @@
 #
 # A cluster drops output that is still on its way when an exec ends. So the end of the output is
 # marked with $lh_end, and this shell stays until the worker has read that far.
+# shellcheck disable=SC2154,SC3045 # The worker sets the variables, and `ulimit` may fail.
 
 exec 9<>"$lh_dir/events" || exit
 lh_await() { true <"$lh_dir/$1"; } 2>/dev/null
@@ -70,7 +71,7 @@ lh_feed() {
 lh_relay() {
     exec 3<&0 4>&- 9>&-
     cat <&3 2>/dev/null &
-    lh_await done
+    lh_await 'done'
     kill $! 2>/dev/null
     cat <&3 >/dev/null 2>&1 &
 }
@@ -80,8 +81,8 @@ if [ -t 0 ]; then
     export TERM=xterm-256color
     trap : HUP INT QUIT TERM USR1 USR2
     lh_run "$@"
-    lh_await done
+    lh_await 'done'
 else
-    lh_group= lh_setsid=$(command -v setsid)
+    lh_group='' lh_setsid=$(command -v setsid)
     lh_feed | { lh_run "$@" 2>&1 >&4 | lh_relay >&2; } 4>&1 | lh_relay
 fi

@@ -28,7 +28,7 @@ use tokio::time::timeout;
 
 pub(crate) use self::job::Job;
 use self::job::quote;
-pub(crate) use self::output::{Chunk, OutputBuffer, Sink};
+use self::output::{OutputBuffer, Sink};
 use self::running::{Events, ExecError, Running};
 use self::socket::Reader;
 use crate::manifests::RUN_DIR;

@@ -1,6 +1,6 @@
 //! The keeper: the process that owns all of one sandbox's processes, with or without a worker.
 //!
-//! It forks a monitor for each exec, adopts orphans, and ends them all when it is told to, when the
+//! It starts an agent for each connection and a monitor for each exec, adopts orphans, and ends them all when it is told to, when the
 //! hard deadline passes, or when the sandbox's directory is removed. It has one thread and no
 //! runtime, which makes forking safe and cheap. Only [`handle`] runs in the worker.
 
@@ -8,24 +8,24 @@
 mod confine;
 pub(crate) mod handle;
 mod monitor;
-mod processes;
 #[cfg(target_os = "linux")]
 mod rootfs;
-mod signals;
-mod spawn;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
 use std::time::{Duration, SystemTime};
 use std::{env, process};
 
+use leasehold_agent::os::processes;
+use leasehold_agent::os::signals::{self, Wakeups};
 use rustix::fs::{FlockOperation, Mode};
 use rustix::process::{Signal, WaitOptions};
 
-use self::signals::Wakeups;
 use crate::control::{self, KeeperConfig};
 use crate::error::{Context, if_present};
 
@@ -80,7 +80,7 @@ impl Keeper {
         if processes::fork()?.is_some() {
             processes::exit(0);
         }
-        processes::adopt_orphans()?;
+        processes::adopt_orphans(true)?;
 
         let lock_file = File::create(control::LOCK_FILE)?;
         rustix::fs::fcntl_lock(&lock_file, FlockOperation::NonBlockingLockExclusive)
@@ -129,11 +129,36 @@ impl Keeper {
                         _ = processes::close_in_child(self.listener.as_fd());
                         processes::exit(monitor::run(worker).is_err().into());
                     }
-                    Err(error) => _ = monitor::refuse(&worker, &spawn::failed(error)),
+                    Err(error) => _ = monitor::refuse(&worker, error.into()),
                 },
+                Ok(control::AGENT) if let Ok(None) = processes::fork() => {
+                    _ = self.become_agent(worker);
+                    processes::exit(1);
+                }
                 _ => {}
             }
         }
+    }
+
+    /// For a child of the keeper. It returns only on a failure.
+    fn become_agent(&self, worker: UnixStream) -> io::Result<()> {
+        let binary = control::receive_streams(&worker)?.pop();
+        for (name, value) in control::receive::<BTreeMap<String, String>>(&worker)? {
+            // SAFETY: a keeper has one thread.
+            unsafe { env::set_var(name, value) };
+        }
+        if let Some(binary) = binary {
+            let mut agent = process::Command::new(format!("/proc/self/fd/{}", binary.as_raw_fd()));
+            return Err(agent
+                .arg0("leasehold-agent")
+                .arg("serve")
+                .stdin(OwnedFd::from(worker))
+                .exec());
+        }
+        // The same code is part of this program, though a fork of that is far larger.
+        processes::close_in_child(self.listener.as_fd())?;
+        processes::close_in_child(self.lock_file.as_fd())?;
+        leasehold_agent::serve_worker(worker)
     }
 }
 

@@ -8,24 +8,26 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
+use leasehold_agent::os::processes;
+use leasehold_agent::os::signals::{self, Wakeups};
+use leasehold_agent::os::spawn::{self, NotStarted, spawn};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
-use super::processes;
-use super::signals::{self, Wakeups};
-use super::spawn::spawn;
 use crate::control::{self, Job, Outcome};
 
 pub(super) fn run(worker: UnixStream) -> io::Result<()> {
     signals::block_all_but_sigchld();
-    processes::adopt_orphans()?;
+    processes::adopt_orphans(true)?;
     let wakeups = Wakeups::install()?;
-    let job: Job = control::receive(&worker)?;
+    let Job { program, args, cwd, env, timeout, terminal } = control::receive(&worker)?;
+    let env = env.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let job = spawn::Job { program, args, cwd: cwd.into(), env, terminal, user: None };
     let (command, mut streams) = match spawn(&job) {
         Ok(started) => started,
-        Err(outcome) => return refuse(&worker, &outcome),
+        Err(why) => return refuse(&worker, why),
     };
-    let deadline = job.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let sent = control::send_streams(&worker, &streams);
     // Held open until CLOSE_STDIN, so that a worker's crash does not look like the end of input.
     let mut stdin = Some(streams.remove(0));
@@ -43,9 +45,14 @@ pub(super) fn run(worker: UnixStream) -> io::Result<()> {
     }
 }
 
-pub(super) fn refuse(worker: &UnixStream, outcome: &Outcome) -> io::Result<()> {
+pub(super) fn refuse(worker: &UnixStream, why: NotStarted) -> io::Result<()> {
+    let outcome = match why {
+        NotStarted::Missing(why) | NotStarted::NotExecutable(why) => Outcome::NoProgram(why),
+        NotStarted::BadRequest(why) => Outcome::BadRequest(why),
+        NotStarted::Failed(why) => Outcome::Failed(why),
+    };
     control::send_streams(worker, &[])?;
-    control::send(worker, outcome)
+    control::send(worker, &outcome)
 }
 
 /// Relays signals and reports the outcome. It succeeds once the worker has released the exec.

@@ -6,12 +6,13 @@ use std::sync::Mutex;
 
 use leasehold_proto::v1::Lease;
 use leasehold_workspace::{
-    BUILD_FOLDERS, DEPENDENCY_FOLDERS, Dir, HashCache, RelPath, Rules, Workspace, merge, scan,
+    BUILD_FOLDERS, DEPENDENCY_FOLDERS, Dir, HashCache, RelPath, Rules, Tree, Workspace, merge, scan,
 };
 use sha2::{Digest, Sha256};
 
 use super::error::Result;
-use super::remote::{Remote, prepare_upload};
+use super::remote::{Remote, Scan, send_modes_with_content};
+use super::report::Direction;
 use super::sides::{self, join};
 use super::{Changes, Push, Pushed, Source, Staged, SyncError, SyncOptions};
 
@@ -115,17 +116,20 @@ impl Mirror<'_> {
         mut hashes: HashCache,
     ) -> Result<Changes> {
         let root = Dir::open(dir)?;
-        let (host, sandbox) =
-            join(|| scan(&root, rules, &mut hashes), || self.remote.scan(directory, rules));
+        let (host, sandbox) = join(
+            || scan(&root, rules, &mut hashes),
+            || self.remote.scan(directory, rules, Scan::Expecting(&Tree::new())),
+        );
         let (host, sandbox) = (host?, sandbox?.unwrap_or_default());
         let mut changes = Changes::default();
         changes.note_skipped(&host);
         // With the sandbox's tree as the merge base, every difference counts as a change on the host.
         let mut steps = merge(&sandbox, &host, &sandbox);
-        prepare_upload(&mut steps, &mut changes);
+        send_modes_with_content(&mut steps);
         if !self.options.dry_run {
-            self.remote.upload(directory, &root, &mut steps, &hashes)?;
+            self.remote.upload(directory, &root, &mut steps, &hashes, false)?;
         }
+        steps.iter().for_each(|step| changes.note(step, Direction::Push, None));
         Ok(changes)
     }
 }

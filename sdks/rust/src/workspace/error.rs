@@ -2,7 +2,7 @@
 
 use leasehold_workspace::Error as TreeError;
 
-/// Why a push or a pull failed. Nothing is lost, and it can be run again.
+/// Why a push, a pull or a copy failed. Nothing is lost, and it can be run again.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SyncError {

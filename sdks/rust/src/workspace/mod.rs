@@ -5,6 +5,7 @@
 //! dropped.
 
 mod assets;
+mod copy;
 mod error;
 mod options;
 mod pull;
@@ -13,14 +14,14 @@ mod remote;
 mod report;
 mod sides;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use leasehold_workspace::git::{Branch, Received};
 pub use leasehold_workspace::{Error as TreeError, RelPath};
 
 use self::error::Result;
 pub use self::error::SyncError;
-pub use self::options::{Progress, Push, Source, SyncOptions};
+pub use self::options::{CopyOptions, Progress, Push, Source, SyncOptions};
 use self::remote::Remote;
 pub use self::report::{Changes, Conflict, ConflictKind, Notice, Pulled, Pushed, Staged};
 use crate::Client;
@@ -44,6 +45,33 @@ impl Client {
             pull::run(remote, &dir, &options)
         })
         .await
+    }
+
+    /// Copies a file or a directory into a sandbox, as `cp -R` would, and returns its path there. It
+    /// overwrites, and leaves nothing out.
+    pub async fn upload(
+        &self,
+        lease_id: &str,
+        from: &Path,
+        to: &str,
+        options: &CopyOptions,
+    ) -> Result<String> {
+        let (from, to, user) = (from.to_owned(), to.to_owned(), options.user.clone());
+        let copy = move |remote: &Remote| copy::Copy { remote, user }.upload(&from, &to);
+        Remote::run(self, lease_id, options.progress.clone(), copy).await
+    }
+
+    /// The same, out of a sandbox.
+    pub async fn download(
+        &self,
+        lease_id: &str,
+        from: &str,
+        to: &Path,
+        options: &CopyOptions,
+    ) -> Result<PathBuf> {
+        let (from, to, user) = (from.to_owned(), to.to_owned(), options.user.clone());
+        let copy = move |remote: &Remote| copy::Copy { remote, user }.download(&from, &to);
+        Remote::run(self, lease_id, options.progress.clone(), copy).await
     }
 }
 

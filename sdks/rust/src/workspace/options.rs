@@ -64,6 +64,16 @@ impl Source {
     }
 }
 
+/// How to copy a file or a directory.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CopyOptions {
+    /// Whose rights to use in the sandbox. Empty means its own user's.
+    pub user: String,
+    /// Counts the bytes as they move.
+    pub progress: Progress,
+}
+
 /// Counts of bytes that clones share, for a progress bar to read.
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Arc<[AtomicU64; 2]>);
@@ -78,9 +88,15 @@ impl Progress {
         self.0[0].fetch_add(bytes as u64, Ordering::Relaxed);
     }
 
+    pub(super) fn expect_bytes(&self, bytes: u64) {
+        self.0[1].fetch_add(bytes, Ordering::Relaxed);
+    }
+
     /// Adds to the total. In a tar archive, each file takes a header and on average half a block of
     /// padding.
     pub(super) fn expect(&self, sizes: impl Iterator<Item = u64>) {
-        self.0[1].fetch_add(sizes.map(|size| size + 768).sum(), Ordering::Relaxed);
+        self.expect_bytes(
+            sizes.fold(0, |sum: u64, size| sum.saturating_add(size).saturating_add(768)),
+        );
     }
 }

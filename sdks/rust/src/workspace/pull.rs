@@ -3,23 +3,43 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use leasehold_workspace::git::{self, Received, Remote as _, SandboxRepos};
+use leasehold_proto::v1::ErrorReason;
+use leasehold_workspace::git::{self, Received, SandboxRepos};
 use leasehold_workspace::{
     Action, Applied, Baseline, Guard, Node, RelPath, Rules, Stage, Step, Tree, Workspace, apply,
     leads_outside, scan,
 };
 
 use super::error::Result;
-use super::remote::Remote;
+use super::remote::{Remote, Scan};
 use super::report::Direction;
 use super::sides::{self, SandboxScan, join};
-use super::{Changes, Conflict, ConflictKind, Notice, Pulled, SyncOptions, TreeError};
+use super::{Changes, Conflict, ConflictKind, Notice, Pulled, SyncError, SyncOptions, TreeError};
 
 pub(super) fn run(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<Pulled> {
-    let sandbox_id = remote.lease()?.sandbox_id;
+    // A file that is gone before it is fetched may have been renamed, which a new scan shows. One
+    // that the sandbox keeps making and removing must not hold the rest up.
+    let mut is_last = false;
+    loop {
+        match attempt(remote, dir, options, is_last)? {
+            Some(pulled) => return Ok(pulled),
+            None => is_last = true,
+        }
+    }
+}
+
+/// Unless it `is_last`, it changes nothing and returns `None` if a file has gone since the scan.
+fn attempt(
+    remote: &Remote,
+    dir: &Path,
+    options: &SyncOptions,
+    is_last: bool,
+) -> Result<Option<Pulled>> {
+    let lease = remote.lease()?;
+    let sandbox_id = &lease.sandbox_id;
     let dir = sides::canonical(dir)?;
-    let file = sides::lock_baseline(&sandbox_id, &dir, options)?;
-    let mut baseline = file.load()?.unwrap_or_default();
+    let file = sides::lock_baseline(sandbox_id, &dir, options)?;
+    let mut baseline = file.load()?.unwrap_or_else(Baseline::unpushed);
     let folders =
         sides::default_folders(options.no_default_excludes || baseline.no_default_excludes);
     let excludes = [&baseline.excludes[..], &options.excludes].concat();
@@ -29,15 +49,34 @@ pub(super) fn run(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<
         || SandboxRepos::new(remote, &baseline.directory, folders),
     );
     let mut workspace = workspace?;
+    let mut pushed = Tree::new();
+    if baseline.is_unpushed {
+        let prefix = workspace.prefix().filter(|_| !options.no_git).cloned().unwrap_or_default();
+        pushed = sides::past(remote, &lease, &prefix)?.pushed;
+        // Part of a repository lies where a push from another copy has put it.
+        if !pushed.is_empty() && prefix != baseline.directory {
+            repos = SandboxRepos::new(remote, &prefix, folders);
+            baseline.directory = prefix;
+            sides::note_outside(remote, &workspace, &mut baseline)?;
+        }
+    }
     let kept = Vec::from_iter(repos.kept());
-    let (host, sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &kept)?;
+    let (host, sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &kept, false)?;
+    if baseline.is_unpushed {
+        baseline.begin_pull(&host, pushed);
+    }
     let guard = Guard::new(&workspace, &host);
     let sandbox = complete_sandbox_scan(sandbox, &mut repos, &workspace, &baseline)?;
     let host = complete_host_scan(host, &sandbox, &workspace, &mut baseline)?;
 
     let mut changes = Changes::default();
     changes.note_skipped(&sandbox);
-    let mut outside = sides::scan_outside(remote, &workspace, &baseline.directory)?;
+    let mut outside = sides::scan_outside(
+        remote,
+        &workspace,
+        &baseline.directory,
+        Scan::Expecting(&Tree::new()),
+    )?;
     outside.retain(|path, node| baseline.preexisting_outside.get(path) != Some(node));
     changes.notices.extend(outside.into_keys().map(Notice::Outside));
     if sides::note_recovery(&mut baseline, &remote.lease()?) {
@@ -56,16 +95,19 @@ pub(super) fn run(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<
         if !options.no_git && repos.has_new_commits(&workspace, &baseline)? {
             pulled.changes.notices.push(Notice::CommitsPending);
         }
-        return Ok(pulled);
+        return Ok(Some(pulled));
     }
-    let merged = merge.run(steps, &mut baseline, &mut pulled.changes);
+    let merged = merge.run(steps, is_last, &mut baseline, &mut pulled.changes);
+    if let Ok(false) = merged {
+        return Ok(None);
+    }
     file.save(&baseline)?;
     merged?;
     git::fill_pointers(&workspace, &baseline, &pulled.changes.written)?;
 
     if !options.no_git && !repos.is_empty() {
         let refused = refused_paths(&pulled.changes);
-        let commits = repos.receive(&sandbox_id, &guard, &mut baseline, refused)?;
+        let commits = repos.receive(sandbox_id, &guard, &mut baseline, refused)?;
         file.save(&baseline)?;
         (pulled.commits, pulled.nested) = (commits.outermost, commits.nested);
         let conflicts = &mut pulled.changes.conflicts;
@@ -75,7 +117,7 @@ pub(super) fn run(remote: &Remote, dir: &Path, options: &SyncOptions) -> Result<
             }
         }
     }
-    Ok(pulled)
+    Ok(Some(pulled))
 }
 
 /// Completes the sandbox's scan with the paths that its ignore files hid, but that were pushed or
@@ -138,16 +180,22 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
+    /// Returns whether it went ahead.
     fn run(
         &self,
         mut steps: Vec<Step>,
+        is_last: bool,
         baseline: &mut Baseline,
         changes: &mut Changes,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         if steps.is_empty() {
-            return Ok(());
+            return Ok(true);
         }
-        let stage = self.download(steps.iter(), baseline)?;
+        let (stage, vanished) = self.download(&mut steps, |_| true, baseline)?;
+        if !vanished.is_empty() && !is_last {
+            return Ok(false);
+        }
+        changes.notices.extend(vanished.into_iter().map(|step| Notice::Vanished(step.path)));
         self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
         for Applied { step, outcome } in apply(&self.workspace.root, steps, stage, baseline)? {
             match outcome {
@@ -155,7 +203,7 @@ impl Merge<'_> {
                 Err(error) => changes.notices.push(Notice::Unwritten(step.path, error.to_string())),
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     fn preview(
@@ -165,22 +213,44 @@ impl Merge<'_> {
         changes: &mut Changes,
     ) -> Result<()> {
         if steps.iter().any(|step| self.guard.reads(step)) {
-            let stage =
-                self.download(steps.iter().filter(|step| self.guard.reads(step)), baseline)?;
+            let (stage, _) = self.download(&mut steps, |step| self.guard.reads(step), baseline)?;
             self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
         }
         steps.iter().for_each(|step| changes.note(step, Direction::Pull, None));
         Ok(())
     }
 
-    fn download<'s>(
+    /// Brings the files of the steps that `is_wanted` picks, and takes out those steps whose file the
+    /// sandbox has removed since the scan.
+    fn download(
         &self,
-        steps: impl Iterator<Item = &'s Step> + Clone,
+        steps: &mut Vec<Step>,
+        is_wanted: impl Fn(&Step) -> bool + Copy,
         baseline: &Baseline,
-    ) -> Result<Stage> {
-        let mut stage = Stage::new(&self.workspace.root)?;
-        let wanted = steps.filter_map(|step| Some((&step.path, step.download()?)));
-        self.remote.download(&baseline.directory, wanted, &mut stage)?;
-        Ok(stage)
+    ) -> Result<(Stage, Vec<Step>)> {
+        let attempt = |only_files| {
+            let mut stage = Stage::new(&self.workspace.root)?;
+            let wanted = steps.iter().filter(|step| is_wanted(step));
+            let files = wanted.filter_map(|step| Some((&step.path, step.download()?)));
+            self.remote.download_files(&baseline.directory, files, only_files, &mut stage)?;
+            Ok(stage)
+        };
+        // A worker's own sync may be the quicker way, but it cannot skip a file.
+        let stage = match attempt(false) {
+            Err(SyncError::Call(error))
+                if matches!(
+                    error.reason(),
+                    Some(ErrorReason::FileNotFound | ErrorReason::FileError)
+                ) =>
+            {
+                attempt(true)
+            }
+            downloaded => downloaded,
+        }?;
+        let is_gone = |step: &mut Step| {
+            is_wanted(step) && step.download().is_some() && !stage.has(&step.path)
+        };
+        let vanished = steps.extract_if(.., is_gone).collect();
+        Ok((stage, vanished))
     }
 }

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use leasehold_proto::v1::Lease;
 use leasehold_workspace::git::{self, Sent};
 use leasehold_workspace::{
-    Action, Baseline, BaselineFile, Matcher, Node, RelPath, Rules, Step, Tree, Workspace,
+    Action, Baseline, BaselineFile, Matcher, Node, Past, RelPath, Rules, Step, Tree, Workspace,
 };
 
 use super::error::Result;
-use super::remote::{Remote, prepare_upload};
+use super::remote::{Remote, send_modes_with_content};
+use super::report::Direction;
 use super::sides::{self, join};
 use super::{Changes, Notice, Push, Pushed, Staged, SyncOptions, assets};
 
@@ -73,38 +74,60 @@ impl WorkspacePush {
         }
         baseline.no_default_excludes = options.no_default_excludes;
 
-        let (host, mut sandbox) = sides::scan(remote, &mut workspace, &mut baseline, &[])?;
+        let is_first = baseline.is_unpushed;
+        let (host, mut sandbox) =
+            sides::scan(remote, &mut workspace, &mut baseline, &[], is_first)?;
+        let (lease, is_missing) = (remote.lease()?, sandbox.tree.is_none());
+        let mut past = match is_first && !is_missing {
+            true => sides::past(remote, &lease, &directory)?,
+            false => Past::default(),
+        };
         sandbox.rescan_hidden(
-            sides::synced_paths(&host).chain(sides::synced_paths(baseline.files())),
+            [&host, baseline.files(), &past.pushed].into_iter().flat_map(sides::synced_paths),
         )?;
         let mut changes = Changes::default();
         changes.note_skipped(&host);
-        if sides::note_recovery(&mut baseline, &remote.lease()?) {
+        if sides::note_recovery(&mut baseline, &lease) {
             changes.notices.push(Notice::Recovered);
         }
-        let (is_missing, sandbox) = (sandbox.tree.is_none(), sandbox.tree.unwrap_or_default());
-        let is_first = baseline.is_unpushed;
+        past.pristine = sandbox.pristine.unwrap_or_default();
+        let sandbox = sandbox.tree.unwrap_or_default();
+        let unrecorded = unrecorded(&host, &sandbox, &past);
+        if is_first && !options.dry_run {
+            let mut pristine = sides::note_outside(remote, &workspace, &mut baseline)?;
+            let repositories = past.pristine.iter().filter(|path| path.name() == b".git");
+            pristine.extend(repositories.filter_map(|path| directory.join(path.as_bytes()).ok()));
+            baseline.note_repositories(remote, &sandbox, |path| pristine.contains(path))?;
+        }
         if is_first || is_missing {
-            baseline.start_from(&sandbox);
+            baseline.begin_push(&host, &sandbox, past);
         }
         if is_first && !options.dry_run {
-            baseline.note_repositories(remote, &sandbox)?;
-            baseline.preexisting_outside = sides::scan_outside(remote, &workspace, &directory)?;
             // Saved before the upload: if its response is lost, a pull must still know what was
             // there.
             file.save(&baseline)?;
         }
         let mut steps = baseline.plan_push(&host, &sandbox);
-        prepare_upload(&mut steps, &mut changes);
-        let has_moved_files = steps.iter().any(|step| step.action != Action::Keep);
-        let unsynced = unsynced(&host, &sandbox, &steps);
+        send_modes_with_content(&mut steps);
+        // These stay off the record: the host may have them only because it has pulled them.
+        let kept = Vec::from_iter(steps.extract_if(.., |step| step.action == Action::Keep));
+        steps.extend(unrecorded);
+        let mut unsynced = unsynced(&host, &sandbox, &steps);
         drop(sandbox);
 
-        if !options.dry_run {
-            if is_missing || has_moved_files {
-                remote.upload(&directory, &workspace.root, &mut steps, &baseline.hashes)?;
+        let is_conflict = |step: &Step| matches!(step.action, Action::Conflict(_));
+        if !options.dry_run && (is_missing || !steps.iter().all(is_conflict)) {
+            remote.upload(&directory, &workspace.root, &mut steps, &baseline.hashes, true)?;
+        }
+        let has_moved_files =
+            steps.iter().any(|step| step.action != Action::Keep && !is_conflict(step));
+        for step in kept.into_iter().chain(steps) {
+            changes.note(&step, Direction::Push, None);
+            if is_conflict(&step) {
+                unsynced.insert(step.path);
+            } else {
+                baseline.record(&step.path, step.source);
             }
-            steps.into_iter().for_each(|step| baseline.record(&step.path, step.source));
         }
         let (workspace, tree, dry_run) = (&workspace, &host, options.dry_run);
         let commits = git::Push { workspace, tree, unsynced, has_moved_files, dry_run };
@@ -115,6 +138,21 @@ impl WorkspacePush {
         changes.notices.extend(sent.transpose()?.into_iter().flatten().filter_map(notice));
         Ok((directory, changes))
     }
+}
+
+/// Steps that put on record what a template has brought just as the host has it.
+fn unrecorded(host: &Tree, sandbox: &Tree, past: &Past) -> Vec<Step> {
+    let is_new = |(path, node): &(&RelPath, &Node)| {
+        past.pristine.contains(*path)
+            && !node.is_skipped()
+            && sandbox.get(*path) == Some(node)
+            && past.pushed.get(*path) != Some(node)
+    };
+    let step = |(path, node): (&RelPath, &Node)| {
+        let (source, dest) = (Some(node.clone()), Some(node.clone()));
+        Step { path: path.clone(), action: Action::Keep, source, dest }
+    };
+    host.iter().filter(is_new).map(step).collect()
 }
 
 /// The paths at which the two sides will still differ after `steps`.

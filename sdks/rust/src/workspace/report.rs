@@ -135,6 +135,8 @@ pub enum Notice {
     Unwritten(RelPath, String),
     /// The sandbox has written a file outside the workspace. The path is from its work directory.
     Outside(RelPath),
+    /// A command that is still running in the sandbox removed or renamed this file during the pull.
+    Vanished(RelPath),
     /// The sandbox was recovered from a failure, so the baseline was set aside.
     Recovered,
     /// Only files were pushed, as the sandbox has no git.
@@ -165,7 +167,9 @@ impl Changes {
     pub(super) fn note_skipped(&mut self, source: &Tree) {
         for (path, node) in source {
             match node {
-                Node::Skipped(Skip::Excluded) if path.name() != b".git" => {
+                Node::Skipped(Skip::Excluded)
+                    if !matches!(path.name(), b".git" | b".leasehold") =>
+                {
                     self.excluded.push(path.clone());
                 }
                 Node::Skipped(Skip::Special) => self.notices.push(Notice::Special(path.clone())),
@@ -232,6 +236,9 @@ impl fmt::Display for Notice {
             Self::Unwritten(path, why) => write!(f, "skipped {path}: {why}"),
             Self::Outside(path) => {
                 write!(f, "left {path} in the sandbox: it is outside the directory that was pushed")
+            }
+            Self::Vanished(path) => {
+                write!(f, "skipped {path}: something in the sandbox has just removed or renamed it")
             }
             Self::Recovered => f.write_str(
                 "the sandbox was recovered from a failure and may have lost writes, so nothing is \

@@ -7,12 +7,12 @@ use std::{env, thread};
 
 use leasehold_proto::v1::Lease;
 use leasehold_workspace::{
-    Baseline, BaselineFile, DEPENDENCY_FOLDERS, Matcher, Node, RelPath, Rules, Skip, Tree,
+    Baseline, BaselineFile, DEPENDENCY_FOLDERS, Matcher, Node, Past, RelPath, Rules, Skip, Tree,
     Workspace, is_excluded,
 };
 
 use super::error::Result;
-use super::remote::Remote;
+use super::remote::{Remote, Scan};
 use super::{SyncOptions, TreeError};
 
 pub(super) fn canonical(dir: &Path) -> Result<PathBuf> {
@@ -52,21 +52,27 @@ pub(super) fn scan<'a>(
     workspace: &mut Workspace,
     baseline: &mut Baseline,
     kept: &[(RelPath, bool)],
+    notes_pristine: bool,
 ) -> Result<(Tree, SandboxScan<'a>)> {
     let rules_of = |workspace: &Workspace| {
         let mut rules = workspace.rules.clone();
         kept.iter().for_each(|(path, is_dir)| rules.include(path, *is_dir));
         rules
     };
-    let (directory, first) = (baseline.directory.clone(), rules_of(workspace));
-    let (host, tree) =
-        join(|| workspace.scan(&mut baseline.hashes), || remote.scan(&directory, &first));
-    let (host, mut tree, rules) = (host?, tree?, rules_of(workspace));
+    let (directory, rules) = (baseline.directory.clone(), rules_of(workspace));
+    let pristine = notes_pristine.then(HashSet::new);
+    let mut sandbox = SandboxScan { remote, directory, rules, tree: None, pristine };
+    let mut hashes = std::mem::take(&mut baseline.hashes);
+    let (host, scanned) =
+        join(|| workspace.scan(&mut hashes), || sandbox.run(&baseline.expected()));
+    baseline.hashes = hashes;
+    let (host, first) =
+        (host?, scanned.map(|()| std::mem::replace(&mut sandbox.rules, rules_of(workspace)))?);
     // The repositories inside the workspace may have brought patterns of their own.
-    if rules.default_excludes != first.default_excludes {
-        tree = remote.scan(&directory, &rules)?;
+    if sandbox.rules.default_excludes != first.default_excludes {
+        sandbox.run_again()?;
     }
-    Ok((host, SandboxScan { remote, directory, rules, tree }))
+    Ok((host, sandbox))
 }
 
 pub(super) struct SandboxScan<'a> {
@@ -75,9 +81,22 @@ pub(super) struct SandboxScan<'a> {
     rules: Rules,
     /// `None` if the directory does not exist there.
     pub(super) tree: Option<Tree>,
+    /// If it was asked for: what came with the sandbox, and has not been touched since.
+    pub(super) pristine: Option<HashSet<RelPath>>,
 }
 
 impl SandboxScan<'_> {
+    fn run(&mut self, expected: &Tree) -> Result<()> {
+        let how = self.pristine.as_mut().map_or(Scan::Expecting(expected), Scan::NotingPristine);
+        self.tree = self.remote.scan(&self.directory, &self.rules, how)?;
+        Ok(())
+    }
+
+    fn run_again(&mut self) -> Result<()> {
+        let last = self.tree.take().unwrap_or_default();
+        self.run(&last)
+    }
+
     /// Scans again if the sandbox's ignore files hid one of `wanted`, and returns whether they did.
     pub(super) fn rescan_hidden(
         &mut self,
@@ -86,7 +105,7 @@ impl SandboxScan<'_> {
         let Some(tree) = &self.tree else { return Ok(false) };
         let is_needed = include_hidden(&mut self.rules, tree, wanted)?;
         if is_needed {
-            self.tree = self.remote.scan(&self.directory, &self.rules)?;
+            self.run_again()?;
         }
         Ok(is_needed)
     }
@@ -122,16 +141,40 @@ pub(super) fn scan_outside(
     remote: &Remote,
     workspace: &Workspace,
     directory: &RelPath,
+    how: Scan,
 ) -> Result<Tree> {
     if directory.is_root() {
         return Ok(Tree::new());
     }
     let rules = workspace.rules_outside(directory);
-    let mut tree = remote.scan(&RelPath::default(), &rules)?.unwrap_or_default();
+    let mut tree = remote.scan(&RelPath::default(), &rules, how)?.unwrap_or_default();
     tree.retain(|_, node| {
         !matches!(node, Node::Dir { .. } | Node::Skipped(Skip::Excluded | Skip::Special))
     });
     Ok(tree)
+}
+
+/// What the push record says of `directory`. After a recovery it may be ahead of the files.
+pub(super) fn past(remote: &Remote, lease: &Lease, directory: &RelPath) -> Result<Past> {
+    if lease.recover_time.is_some() { Ok(Past::default()) } else { remote.past(directory) }
+}
+
+/// Notes in a new baseline which of the files beside its directory are not the sandbox's work. Returns
+/// the paths there that came with the sandbox.
+pub(super) fn note_outside(
+    remote: &Remote,
+    workspace: &Workspace,
+    baseline: &mut Baseline,
+) -> Result<HashSet<RelPath>> {
+    let mut pristine = HashSet::new();
+    let mut tree =
+        scan_outside(remote, workspace, &baseline.directory, Scan::NotingPristine(&mut pristine))?;
+    if !tree.is_empty() {
+        let pushed = remote.past(&RelPath::default())?.pushed;
+        tree.retain(|path, node| pristine.contains(path) || pushed.get(path) == Some(node));
+    }
+    baseline.preexisting_outside = tree;
+    Ok(pristine)
 }
 
 /// Runs two things at once.

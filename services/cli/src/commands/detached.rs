@@ -2,23 +2,27 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use leasehold_client::v1::exec_result::Status;
 use leasehold_client::v1::*;
 
-use crate::output::{name, table, when};
+use crate::output::{name, note, quote, table, when};
 use crate::relay;
 use crate::session::{Action, Session, call};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Ctrl-C leaves the command running. The lease is renewed while you are attached."
+    after_help = "Ctrl-C leaves the command running. When you type on its terminal, Ctrl-C is the \
+    command's, and Ctrl-] leaves. The lease is renewed while you are attached."
 )]
 pub(crate) struct Attach {
     /// The lease's id
     lease: String,
     /// The command's id
     id: String,
+    /// Pass your standard input on to it. When yours ends, so does the command's
+    #[arg(short, long)]
+    interactive: bool,
     /// Skip this many bytes of its standard output
     #[arg(long, value_name = "BYTES", default_value_t)]
     stdout_offset: u64,
@@ -29,14 +33,36 @@ pub(crate) struct Attach {
 
 impl Action for Attach {
     async fn run(self, session: &Session) -> Result<ExitCode> {
-        let Self { lease: lease_id, id: exec_id, stdout_offset, stderr_offset } = self;
+        let Self { lease: lease_id, id: exec_id, interactive, stdout_offset, stderr_offset } = self;
         let _renewal = session.keep_renewed(&lease_id);
-        let mut attachment = session
-            .client
-            .attach(AttachExecRequest { lease_id, exec_id, stdout_offset, stderr_offset })
-            .await?;
-        Ok(relay::exit_code(relay::show(async || attachment.next().await).await?).into())
+        let get = GetExecRequest { lease_id: lease_id.clone(), exec_id: exec_id.clone() };
+        let request = AttachExecRequest { lease_id, exec_id, stdout_offset, stderr_offset };
+        if !interactive {
+            let mut attachment = session.client.attach(request).await?;
+            return Ok(
+                relay::exit_code(relay::show(async || attachment.next().await).await?).into()
+            );
+        }
+        let exec = call!(session, execs.get_exec(get)).exec.unwrap_or_default();
+        ensure!(
+            exec.takes_input,
+            "the command takes no input; start one with `exec --detach -i`, or -t"
+        );
+        interact(session, request, exec.has_terminal).await
     }
+}
+
+pub(super) async fn interact(
+    session: &Session,
+    request: AttachExecRequest,
+    has_terminal: bool,
+) -> Result<ExitCode> {
+    let again = format!("leasehold attach {} {} -i", request.lease_id, quote(&request.exec_id));
+    let Some(result) = relay::relay_detached(&session.client, request, has_terminal).await? else {
+        note(format_args!("it runs on. To come back: {again}"));
+        return Ok(ExitCode::SUCCESS);
+    };
+    Ok(relay::exit_code(result).into())
 }
 
 #[derive(clap::Args)]

@@ -3,6 +3,7 @@
 pub(crate) mod cleanup;
 pub(crate) mod completions;
 pub(crate) mod conformance;
+pub(crate) mod copy;
 pub(crate) mod detached;
 pub(crate) mod dev;
 pub(crate) mod environment;

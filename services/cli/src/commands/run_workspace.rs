@@ -43,10 +43,11 @@ impl Workspace {
         interrupts: &mut Interrupts,
     ) -> Result<u8> {
         let pushing = client.push(&lease.id, Push::new(&self.dir), &self.options);
-        let pushed = match transfer::watch("pushing", &self.options, interrupts, pushing).await? {
-            Ok(pushed) => pushed,
-            Err(signal) => return Ok(killed_by(signal.into())),
-        };
+        let pushed =
+            match transfer::watch("pushing", &self.options.progress, interrupts, pushing).await? {
+                Ok(pushed) => pushed,
+                Err(signal) => return Ok(killed_by(signal.into())),
+            };
         transfer::summarize_push(&pushed, false);
         if let Some(staged) = pushed.workspace {
             command.cwd = Path::new(&staged.directory).join(&command.cwd).to_string_lossy().into();
@@ -80,7 +81,8 @@ impl Workspace {
         interrupts: &mut Interrupts,
     ) -> Result<bool> {
         let pulling = client.pull(&lease.id, &self.dir, &self.options);
-        let pulled = transfer::watch("pulling", &self.options, interrupts, pulling).await?;
+        let pulled =
+            transfer::watch("pulling", &self.options.progress, interrupts, pulling).await?;
         let pulled = pulled.map_err(|_| anyhow!("the pull was interrupted"))?;
         transfer::summarize_pull(&pulled, false);
         ensure!(pulled.is_complete(), "see above");

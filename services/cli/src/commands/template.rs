@@ -80,7 +80,7 @@ impl Action for Command {
                 note(format_args!(
                     "this is the setup lease {id}; install what you need, then exit"
                 ));
-                let exit = super::exec::shell(session, &lease).await?;
+                let exit = super::exec::attached_shell(session, &lease).await?;
                 call!(session, leases.renew_lease(RenewLeaseRequest { lease_id: id.clone(), ttl }));
                 note(format_args!(
                     "next: `leasehold template capture {id}`, then `leasehold lease release {id}`"

@@ -78,7 +78,9 @@ impl Action for Push {
         let _renewal = session.keep_renewed(&self.lease);
         let pushing = session.client.push(&self.lease, push, &options);
         let pushed =
-            match transfer::watch("pushing", &options, &mut Interrupts::catch()?, pushing).await? {
+            match transfer::watch("pushing", &options.progress, &mut Interrupts::catch()?, pushing)
+                .await?
+            {
                 Ok(pushed) => pushed,
                 Err(signal) => return Ok(killed_by(signal.into()).into()),
             };
@@ -114,7 +116,9 @@ impl Action for Pull {
         let _renewal = session.keep_renewed(&self.lease);
         let pulling = session.client.pull(&self.lease, &self.dir, &options);
         let pulled =
-            match transfer::watch("pulling", &options, &mut Interrupts::catch()?, pulling).await? {
+            match transfer::watch("pulling", &options.progress, &mut Interrupts::catch()?, pulling)
+                .await?
+            {
                 Ok(pulled) => pulled,
                 Err(signal) => return Ok(killed_by(signal.into()).into()),
             };

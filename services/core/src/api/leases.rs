@@ -109,6 +109,8 @@ impl LeaseService for Api {
             return Err(Error::invalid("ttl", "must be at most 24h").into());
         }
         let lease = self.active_lease(&call, &request.lease_id).await?;
+        // Started first, the agent can tell what came with the sandbox from what is done over SSH.
+        _ = self.agents.connect(&lease).await;
         let plugin::SshAccess { host, port, user, expire_time } =
             self.sandbox_calls.ssh_access(&call.caller, &lease, ttl).await?;
         reply(GetAccessResponse { ssh: Some(SshAccess { host, port, user, expire_time }) })

@@ -29,6 +29,7 @@ use futures::stream::BoxStream;
 use leasehold_proto::v1;
 use leasehold_telemetry::ObserveCalls;
 use tokio::sync::watch;
+use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::{Response, Status};
 use tonic_health::ServingStatus;
@@ -36,6 +37,7 @@ use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::keyring::Keyring;
 use crate::operations::acquire::Acquires;
+use crate::operations::agents::Agents;
 use crate::operations::cleanups::Cleanups;
 use crate::operations::deletion::Deletions;
 use crate::operations::detached::DetachedCommands;
@@ -64,6 +66,7 @@ pub(crate) struct Api {
     pub(crate) keyring: Keyring,
     pub(crate) workers: Arc<Workers>,
     pub(crate) acquires: Arc<Acquires>,
+    pub(crate) agents: Arc<Agents>,
     pub(crate) cleanups: Arc<Cleanups>,
     pub(crate) commands: Arc<Commands>,
     pub(crate) deletions: Arc<Deletions>,
@@ -90,13 +93,17 @@ fn or_empty(value: Option<impl ToString>) -> String {
 pub(crate) fn routes(api: Api, database_is_up: watch::Receiver<bool>) -> Routes {
     let api = Arc::new(api);
     let load = load::Load::new(&api.settings, api.shutdown.drained.clone());
+    // Only for a caller who asks for it.
+    let files = v1::file_service_server::FileServiceServer::from_arc(api.clone())
+        .accept_compressed(CompressionEncoding::Zstd)
+        .send_compressed(CompressionEncoding::Zstd);
     let guarded = Routes::new(v1::lease_service_server::LeaseServiceServer::from_arc(api.clone()))
         .add_service(v1::environment_service_server::EnvironmentServiceServer::from_arc(
             api.clone(),
         ))
         .add_service(v1::event_service_server::EventServiceServer::from_arc(api.clone()))
         .add_service(v1::exec_service_server::ExecServiceServer::from_arc(api.clone()))
-        .add_service(v1::file_service_server::FileServiceServer::from_arc(api.clone()))
+        .add_service(files)
         .add_service(v1::key_service_server::KeyServiceServer::from_arc(api.clone()))
         .add_service(v1::provider_service_server::ProviderServiceServer::from_arc(api.clone()))
         .add_service(v1::sandbox_service_server::SandboxServiceServer::from_arc(api.clone()))

@@ -4,6 +4,7 @@
 //! Each module has one struct, whose fields are all that it depends on. `Replica` wires them up.
 
 pub(crate) mod acquire;
+pub(crate) mod agents;
 pub(crate) mod cleanups;
 pub(crate) mod deletion;
 pub(crate) mod detached;

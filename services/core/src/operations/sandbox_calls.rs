@@ -1,10 +1,15 @@
-//! What every call into a leased sandbox shares: starting a sandbox that has stopped, and ending the
-//! lease of one that is dead.
+//! What every call into a leased sandbox shares: starting a sandbox that has stopped, ending the lease
+//! of one that is dead, and stopping when the lease ends.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1::{Capability, ErrorReason, SshAccess};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tracing::Instrument;
 
 use super::leases::{Leases, ended_error, with_ids};
 use crate::caller::Caller;
@@ -13,6 +18,12 @@ use crate::policy::lease_end::Cause;
 use crate::store::leases::Lease;
 use crate::store::{SYSTEM, Store, Written};
 use crate::workers::{CallError, Workers};
+
+/// Watching a lease takes a read of the database, so it begins only if a call lasts this long.
+const WATCH_LEASE_AFTER: Duration = Duration::from_millis(10);
+
+/// A stream that ends at its first error.
+pub(crate) type Items<T> = BoxStream<'static, Result<T>>;
 
 pub(crate) struct SandboxCalls {
     pub(crate) store: Store,
@@ -63,6 +74,50 @@ impl SandboxCalls {
             }
         }
         self.leases.ensure_not_ended(lease).await.err().unwrap_or_else(|| error.into())
+    }
+
+    /// Does `work`, unless the lease ends first.
+    pub(super) async fn while_active<T>(
+        &self,
+        lease: &Lease,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let ended = async {
+            tokio::time::sleep(WATCH_LEASE_AFTER).await;
+            self.leases.wait_until_ended(lease).await
+        };
+        tokio::select! { outcome = work => outcome, ended = ended => Err(ended) }
+    }
+
+    /// Drives `source` in a task of its own, so that it is dropped at the lease's end even if nobody
+    /// reads. A reader that takes nothing for `stall_timeout` is given up.
+    pub(super) fn until_lease_end<T: Send + 'static>(
+        self: &Arc<Self>,
+        lease: &Lease,
+        stall_timeout: Duration,
+        mut source: Items<T>,
+    ) -> Items<T> {
+        let (sender, items) = mpsc::channel(2);
+        let (this, lease) = (self.clone(), lease.clone());
+        let driving = async move {
+            let forwarded = sender.clone();
+            let forward = async move {
+                while let Some(item) = source.try_next().await? {
+                    let sent = forwarded.send_timeout(Ok(item), stall_timeout).await;
+                    sent.or(Err(leasehold_workspace::Error::Incomplete))?;
+                }
+                Ok(())
+            };
+            let outcome = tokio::select! {
+                outcome = this.while_active(&lease, forward) => outcome,
+                () = sender.closed() => return,
+            };
+            if let Err(error) = outcome {
+                sender.send(Err(error)).await.ok();
+            }
+        };
+        tokio::spawn(driving.in_current_span());
+        ReceiverStream::new(items).boxed()
     }
 
     pub(crate) async fn ssh_access(

@@ -184,7 +184,7 @@ pub(super) fn root_cause(status: &Status) -> String {
 }
 
 /// Makes a worker's text fit to store and show: short, on one line, and without secrets.
-pub(super) fn scrub(text: &str, secrets: &[String]) -> String {
+pub(crate) fn scrub(text: &str, secrets: &[String]) -> String {
     // Longest first, or a secret that contains another would survive in part.
     let mut secrets: Vec<_> = secrets.iter().filter(|secret| !secret.is_empty()).collect();
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));

@@ -21,7 +21,7 @@ pub(crate) use self::calls::{Condition, Destroyed, Observed};
 use self::credentials::Purpose;
 pub(crate) use self::description::Description;
 use self::endpoints::{Client, Endpoint, Endpoints};
-pub(crate) use self::error::CallError;
+pub(crate) use self::error::{CallError, scrub};
 use crate::cache::Loads;
 use crate::error::{Error, Result};
 use crate::ids::RevisionId;

@@ -8,7 +8,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::{self as pb, sync_in_request, sync_out_response};
-use leasehold_workspace::{Entry, RelPath, Rules};
+use leasehold_workspace::{Change, Entry, RelPath, Rules};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
@@ -27,6 +27,7 @@ type Answers<T> = BoxStream<'static, Result<T, CallError>>;
 pub(crate) enum Inbound {
     Archive(Bytes),
     Deletions(Vec<RelPath>),
+    Changes(Vec<Change>),
     Sha256(Bytes),
 }
 
@@ -158,6 +159,14 @@ impl Upload {
                     Inbound::Deletions(paths) => sync_in_request::Part::Deletions(pb::Deletions {
                         paths: wire_paths(&paths),
                     }),
+                    // A worker checks nothing, and its archive has the rest.
+                    Inbound::Changes(mut changes) => {
+                        changes.retain(|it| it.before.is_some() && it.after.is_none());
+                        let paths = Vec::from_iter(changes.into_iter().map(|it| it.path));
+                        sync_in_request::Part::Deletions(pb::Deletions {
+                            paths: wire_paths(&paths),
+                        })
+                    }
                 };
                 // If the worker has stopped reading, its answer is on its way.
                 sender.send(part).await.ok();

@@ -22,7 +22,7 @@ pub(super) async fn route(
 ) -> Answer {
     let named = call.parameter("path").unwrap_or_default();
     let read = |path: &str| match machine.outside(path).map(fs::read) {
-        Some(Ok(bytes)) if !world.lock().files_are_unreadable => Ok(bytes),
+        Some(Ok(bytes)) => Ok(bytes),
         Some(Err(_)) => refuse(404, "FILE_NOT_FOUND"),
         _ => refuse(403, "FILE_ACCESS_DENIED"),
     };

@@ -27,6 +27,8 @@ use uuid::Uuid;
 use super::http::{Answer, Call, Reply, Socket, ok, refuse, upgrade};
 use super::machine::{HOME, Machine, descendants};
 
+/// Daytona passes each line through the shell's `read`.
+const BYTES_PER_SECOND: u32 = 1_000_000;
 const STDOUT: u8 = 1;
 const STDERR: u8 = 2;
 
@@ -208,6 +210,7 @@ impl Command {
             }
             lines.append(&mut line);
             if !pipe.buffer().contains(&b'\n') {
+                sleep(Duration::from_secs(1) * lines.len() as u32 / BYTES_PER_SECOND).await;
                 self.append(&std::mem::take(&mut lines));
             }
         }

@@ -1,5 +1,5 @@
 //! Terminals. Each runs an interactive login shell. Nothing is replayed, a reader that falls behind
-//! is dropped, and what is still on its way when the shell ends is lost.
+//! is dropped, and what is still on its way when the shell ends is lost. Then the terminal is gone.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -34,6 +34,7 @@ pub(super) struct Terminal {
 pub(super) fn route(
     machine: &Machine,
     terminals: &Terminals,
+    breaks_after: Option<usize>,
     call: &Call,
     path: &[&str],
     request: Request,
@@ -43,11 +44,14 @@ pub(super) fn route(
         terminals.insert(call.text("id").into(), Terminal::open(machine, &call.body)?.into());
         return Ok(Reply::Json(201, json!({"sessionId": call.text("id")})));
     };
+    terminals.retain(|_, terminal| !terminal.has_ended());
     let Some(terminal) = terminals.get(*id).cloned() else {
         return refuse(404, "PTY session not found");
     };
     match (call.method.as_str(), rest) {
-        ("GET", ["connect"]) => upgrade(request, |socket| terminal.serve(socket)),
+        ("GET", ["connect"]) => {
+            upgrade(request, move |socket| terminal.serve(socket, breaks_after))
+        }
         ("POST", ["resize"]) => {
             resize(&terminal.master, &call.body)?;
             ok(json!({
@@ -87,7 +91,11 @@ impl Terminal {
         Ok(Self { master, pid: shell.id().unwrap(), shell: Some(shell).into() })
     }
 
-    async fn serve(self: Arc<Self>, socket: Socket) {
+    fn has_ended(&self) -> bool {
+        self.shell.lock().as_mut().is_some_and(|shell| shell.try_wait().unwrap().is_some())
+    }
+
+    async fn serve(self: Arc<Self>, socket: Socket, breaks_after: Option<usize>) {
         let Some(mut shell) = self.shell.lock().take() else { return };
         let master = || self.master.try_clone().unwrap();
         let mut screen = pipe::Receiver::from_owned_fd_unchecked(master()).unwrap();
@@ -104,7 +112,9 @@ impl Terminal {
             }
         };
         let send = async {
+            let mut left = breaks_after.unwrap_or(usize::MAX);
             while let Some(message) = queued.recv().await
+                && left.checked_sub(message.len()).map(|rest| left = rest).is_some()
                 && to_client.send(message).await.is_ok()
             {}
         };

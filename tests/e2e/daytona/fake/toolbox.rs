@@ -34,7 +34,8 @@ pub(super) async fn route(
             sessions::route(machine, &daemon.sessions, logs, call, rest, request).await
         }
         (_, ["process", "pty", rest @ ..]) => {
-            terminals::route(machine, &daemon.terminals, call, rest, request)
+            let breaks_after = world.lock().terminals_break_after;
+            terminals::route(machine, &daemon.terminals, breaks_after, call, rest, request)
         }
         (_, ["files", rest @ ..]) => files::route(world, machine, call, rest, request).await,
         _ => Err(call.no_route()),

@@ -69,7 +69,8 @@ pub(in crate::daytona) struct World {
     pub(in crate::daytona) log_breaks_after: Option<usize>,
     /// Downloads end after this many bytes, as if that were all.
     pub(in crate::daytona) downloads_end_after: Option<usize>,
-    pub(in crate::daytona) files_are_unreadable: bool,
+    /// A terminal drops each of its connections after this many bytes.
+    pub(in crate::daytona) terminals_break_after: Option<usize>,
     /// Uploads answer 200, and write nothing.
     pub(in crate::daytona) uploads_are_ignored: bool,
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use leasehold_proto::provider::v1::exec_result::Status;
+use leasehold_proto::v1::Command;
 
 use crate::error::{Error, Reason, Result};
-use crate::operations::exec::{Command, Commands, Execution, Input, Output};
+use crate::operations::exec::{Commands, Execution, Input, Output};
 use crate::store::leases::Lease;
+use crate::workers::exec::secrets_in;
 
 const QUOTED_BYTES: usize = 600;
 
@@ -16,10 +17,10 @@ pub(super) async fn run_after_upload(
     index: usize,
     command: Command,
 ) -> Result<()> {
-    let secrets: Vec<_> = command.env.values().filter(|it| it.len() >= 4).cloned().collect();
+    let secrets = secrets_in(&command.env);
     // A secret that begins before the quote must still be seen whole.
     let kept = QUOTED_BYTES + secrets.iter().map(String::len).max().unwrap_or(0);
-    let Execution { input, mut output } = commands.exec(lease, command).await?;
+    let Execution { input, mut output } = commands.exec(lease, command, None).await?;
     input.send(Input::CloseStdin(Default::default())).await.ok();
     let mut tail = Vec::new();
     let result = loop {
@@ -29,11 +30,11 @@ pub(super) async fn run_after_upload(
             Output::Started(_) => {}
         }
     };
-    let how = match result.status {
+    let how = match result.exit_code() {
+        0 => return Ok(()),
         _ if result.timed_out => "timed out".to_owned(),
-        Some(Status::ExitCode(0)) => return Ok(()),
-        Some(Status::ExitCode(code)) => format!("exited with {code}"),
-        _ => "was killed".to_owned(),
+        _ if result.status.is_some() => "was killed".to_owned(),
+        code => format!("exited with {code}"),
     };
     let (number, tail) = (index + 1, quote(tail, &secrets));
     let said = if tail.is_empty() { "It printed nothing" } else { "Its output ends: " };

@@ -1,84 +1,139 @@
-//! One small file, read or written as an archive of one member.
+//! The calls on single files and directories. The agent makes them, and this checks its answers.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use leasehold_workspace::archive::{self, Event, Kind, Member, Reader};
-use leasehold_workspace::{self as workspace, RelPath};
-use sha2::{Digest, Sha256};
+use leasehold_proto::v1::download_file_response::Part;
+use leasehold_proto::v1::*;
+use leasehold_workspace::RelPath;
+use prost::Message;
 
-use super::{Files, Inbound, Outbound};
-use crate::error::{Error, Reason, Result};
+use super::trees::MAX_LISTED;
+use super::{Files, STALL_TIMEOUT};
+use crate::error::Result;
+use crate::operations::agents::{Request, Writer, failed};
+use crate::operations::sandbox_calls::Items;
 use crate::store::leases::Lease;
 
-const MAX_FILE_BYTES: u64 = 2 << 20;
-const CHUNK_BYTES: usize = 1 << 20;
+/// How much longer than its size a file may prove to be, as one in `/proc` or a log does.
+const MAX_GROWTH_BYTES: u64 = 1 << 30;
 
 impl Files {
-    /// Its content and its mode.
-    pub(crate) async fn read_file(
+    pub(crate) async fn read(
         self: &Arc<Self>,
         lease: &Lease,
-        path: RelPath,
-    ) -> Result<(Bytes, u32)> {
-        let mut parts = self.sync_out(lease, RelPath::default(), vec![path.clone()]).await?;
-        let (mut reader, mut digest) = (Reader::default(), Sha256::new());
-        let (mut content, mut mode) = (Vec::new(), None);
-        let expected = loop {
-            let bytes = match parts.try_next().await?.ok_or(workspace::Error::Incomplete)? {
-                Outbound::Archive(bytes) => bytes,
-                Outbound::Sha256(expected) => break expected,
-            };
-            digest.update(&bytes);
-            let mut bytes = &bytes[..];
-            while let Some(event) = reader.next(&mut bytes)? {
-                match event {
-                    Event::Member(Member { kind: Kind::File(size), mode: its, .. })
-                        if mode.is_none() =>
-                    {
-                        check_size(size, "SyncOut")?;
-                        mode = Some(its);
-                    }
-                    Event::Member(_) => return Err(not_a_file(&path)),
-                    Event::Data(data) => content.extend_from_slice(data),
-                    Event::EndOfFile(_) => {}
-                }
+        request: ReadFileRequest,
+    ) -> Result<ReadFileResponse> {
+        let is_plain = request.offset == 0 && request.length == 0 && request.user.is_empty();
+        match self.agents.connect(lease).await? {
+            Ok(agent) => agent.ask(Request::ReadFile(request)).await,
+            Err(_) if is_plain && let Some(path) = in_work_dir(lease, &request.path) => {
+                self.read_as_archive(lease, path).await
             }
-        };
-        if digest.finalize()[..] != expected {
-            return Err(workspace::Error::Incomplete.into());
+            Err(absent) => Err(absent.into()),
         }
-        Ok((content.into(), mode.ok_or_else(|| not_a_file(&path))?))
     }
 
-    pub(crate) async fn write_file(
+    pub(crate) async fn write(
         self: &Arc<Self>,
         lease: &Lease,
-        path: RelPath,
-        content: &[u8],
-        mode: u32,
-    ) -> Result<()> {
-        check_size(content.len() as u64, "SyncIn")?;
-        let mut out = Vec::new();
-        archive::write_file(&mut out, RelPath::parse_entry(path.name())?, mode, content);
-        out.extend(archive::END);
-        let chunks = out.chunks(CHUNK_BYTES).map(|it| Inbound::Archive(Bytes::copy_from_slice(it)));
-        let parts: Vec<_> =
-            chunks.chain([Inbound::Sha256(Sha256::digest(&out).to_vec().into())]).collect();
-        self.sync_in(lease, path.parent(), stream::iter(parts).map(Ok).boxed(), Vec::new()).await
+        request: WriteFileRequest,
+    ) -> Result<Option<FileInfo>> {
+        let is_plain = !request.append && request.user.is_empty();
+        match self.agents.connect(lease).await? {
+            Ok(agent) => Ok(checked(agent.ask(Request::WriteFile(request)).await?)),
+            Err(_) if is_plain && let Some(path) = in_work_dir(lease, &request.path) => self
+                .write_as_archive(lease, path, &request.content, request.mode)
+                .await
+                .map(|()| None),
+            Err(absent) => Err(absent.into()),
+        }
+    }
+
+    /// `rest` is what follows `start`.
+    pub(crate) async fn upload(
+        &self,
+        lease: &Lease,
+        start: WriteFileRequest,
+        mut rest: Items<UploadFileRequest>,
+    ) -> Result<Option<FileInfo>> {
+        let call = self.agents.connect(lease).await??.begin(Request::UploadFile(start)).await?;
+        let feed = async move |agent: &mut Writer| {
+            while let Some(request) = rest.try_next().await? {
+                agent.send(&request).await;
+            }
+            Ok(())
+        };
+        Ok(checked(call.feed(feed).await?))
+    }
+
+    /// Makes a call whose response is one `FileInfo`, which in each is the first field.
+    pub(crate) async fn describe(
+        &self,
+        lease: &Lease,
+        request: Request,
+    ) -> Result<Option<FileInfo>> {
+        Ok(checked(self.agents.ask(lease, request).await?))
+    }
+
+    pub(crate) async fn download(
+        &self,
+        lease: &Lease,
+        request: DownloadFileRequest,
+    ) -> Result<Items<DownloadFileResponse>> {
+        let mut responses = self.agents.stream(lease, Request::DownloadFile(request)).await?;
+        let Some(DownloadFileResponse { part: Some(Part::File(mut file)) }) =
+            responses.try_next().await?
+        else {
+            return Err(failed("did not describe the file"));
+        };
+        check_time(&mut file);
+        let limit = file.size.saturating_add(MAX_GROWTH_BYTES);
+        let content = responses.and_then(async |response| match response.part {
+            Some(Part::Content(_)) => Ok(response),
+            _ => Err(failed("sent something other than content")),
+        });
+        let first =
+            stream::once(async { Ok(DownloadFileResponse { part: Some(Part::File(file)) }) });
+        Ok(self.bounded(lease, first.chain(content).boxed(), limit, |it| it.encoded_len() as u64))
+    }
+
+    pub(crate) async fn list(
+        &self,
+        lease: &Lease,
+        request: ListFilesRequest,
+    ) -> Result<Items<ListFilesResponse>> {
+        let responses = self.agents.stream(lease, Request::ListFiles(request)).await?;
+        let check = |mut response: ListFilesResponse| {
+            response.files.iter_mut().for_each(check_time);
+            response
+        };
+        Ok(self.bounded(lease, responses.map_ok(check).boxed(), MAX_LISTED, |it| {
+            it.files.len() as u64
+        }))
+    }
+
+    pub(crate) async fn watch(
+        &self,
+        lease: &Lease,
+        request: WatchFilesRequest,
+    ) -> Result<Items<WatchFilesResponse>> {
+        let responses = self.agents.stream(lease, Request::WatchFiles(request)).await?;
+        Ok(self.calls.until_lease_end(lease, STALL_TIMEOUT, responses))
     }
 }
 
-fn check_size(size: u64, instead: &str) -> Result<()> {
-    if size > MAX_FILE_BYTES {
-        let message =
-            format!("the file has {size} bytes, and this call takes 2 MiB; use {instead}");
-        return Err(Error::new(Reason::SyncLimitExceeded, message));
-    }
-    Ok(())
+fn in_work_dir(lease: &Lease, path: &str) -> Option<RelPath> {
+    let below = path.strip_prefix(&lease.work_dir).and_then(|rest| rest.strip_prefix('/'));
+    RelPath::parse_entry(below.unwrap_or(path).as_bytes()).ok()
 }
 
-fn not_a_file(path: &RelPath) -> Error {
-    Error::invalid("path", format!("`{path}` is not a regular file; use SyncOut"))
+fn checked(StatFileResponse { mut file }: StatFileResponse) -> Option<FileInfo> {
+    file.iter_mut().for_each(check_time);
+    file
+}
+
+/// A file can have a time that a caller's code could not print.
+fn check_time(file: &mut FileInfo) {
+    file.modify_time.take_if(|time| crate::timestamps::decode(*time).is_none());
 }

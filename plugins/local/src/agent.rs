@@ -1,0 +1,80 @@
+//! The worker's side of a connection to a sandbox's agent, which the keeper starts.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use bytes::BytesMut;
+use leasehold_agent::os::spawn::CHUNK_BYTES;
+use leasehold_sdk::{Error, ExecInput, ExecOutput, Input, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::error::Context;
+
+/// The agent as a sealed file in memory, which all sandboxes share. `None` where there can be none.
+#[cfg(target_os = "linux")]
+pub(crate) fn binary() -> Option<OwnedFd> {
+    use std::io::Write;
+    use std::sync::LazyLock;
+
+    use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
+
+    static BINARY: LazyLock<io::Result<std::fs::File>> = LazyLock::new(|| {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let mut file = std::fs::File::from(memfd_create("leasehold-agent", flags)?);
+        file.write_all(leasehold_agent::start::EMBEDDED)?;
+        fcntl_add_seals(
+            &file,
+            SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
+        )?;
+        Ok(file)
+    });
+    let file = BINARY.as_ref().ok()?;
+    // Each time, since no seal covers the mode. It fails where such files may not be run.
+    fchmod(file, Mode::from_raw_mode(0o555)).ok()?;
+    Some(file.try_clone().ok()?.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn binary() -> Option<OwnedFd> {
+    None
+}
+
+/// Relays bytes until either side hangs up. `keeper` has been asked for an agent.
+pub(crate) async fn relay(
+    keeper: std::os::unix::net::UnixStream,
+    mut input: ExecInput,
+    output: &ExecOutput,
+) -> Result<()> {
+    let agent = keeper.set_nonblocking(true).and_then(|()| UnixStream::from_std(keeper));
+    let (mut from_agent, mut to_agent) = agent.or_fail("reach the agent")?.into_split();
+    if from_agent.read_u8().await.is_err() {
+        return Err(Error::unsupported("the sandbox's keeper did not start an agent"));
+    }
+    output.started().await?;
+    let inward = async {
+        while let Some(input) = input.next().await {
+            if let Input::Stdin(bytes) = input {
+                to_agent.write_all(&bytes).await?;
+            }
+        }
+        io::Result::Ok(())
+    };
+    let outward = async {
+        let mut buffer = BytesMut::new();
+        loop {
+            if buffer.capacity() < CHUNK_BYTES / 2 {
+                buffer.reserve(CHUNK_BYTES);
+            }
+            match from_agent.read_buf(&mut buffer).await {
+                Ok(1..) => output.stdout(buffer.split().freeze()).await?,
+                _ => return Ok(()),
+            }
+        }
+    };
+    tokio::select! {
+        // After a failed write, what the agent said last is still to be read.
+        Ok(()) = inward => Ok(()),
+        ended = outward => ended,
+    }
+}

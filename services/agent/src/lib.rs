@@ -1,0 +1,29 @@
+//! The agent: it runs processes and moves files inside one sandbox, and knows nothing outside it.
+//!
+//! ```text
+//! core ──bytes, by way of a worker──▶ connection ──▶ attached command
+//!                                         ├──fork──▶ one call on files
+//!                                         └──fork──▶ supervisor ──▶ detached command
+//! ```
+//!
+//! Each connection is a process with one thread, and carries one call at a time. Connections share
+//! only files, so any of them may be killed, or be of another version.
+//!
+//! The core uses [`wire`] and [`start`]. A worker that has a process in the sandbox runs it for [`serve_stdin`],
+//! and one that has a terminal there uses a [`tunnel`].
+
+mod channel;
+mod error;
+mod files;
+mod listen;
+pub mod os;
+mod process;
+mod session;
+pub mod start;
+mod state;
+mod sync;
+pub mod tunnel;
+mod user;
+pub mod wire;
+
+pub use listen::{connect, listen, serve_stdin, serve_worker};
