@@ -130,7 +130,7 @@ def fetch(channel: grpc.Channel, lease_id: str, repository: str, base: str, scra
     command = exec_pb2.Command(argv=["sh", "-c", script, base], cwd="repo")
     request = exec_pb2.RunRequest(lease_id=lease_id, command=command)
     bundled = exec_pb2_grpc.ExecServiceStub(channel).Run(request, 600, KEY)
-    if bundled.result != exec_pb2.ExecResult(exit_code=0):
+    if bundled.result.exit_code != 0:
         sys.exit(f"the commits could not be bundled: {bundled.stderr}")
 
     wanted = file_pb2.SyncOutRequest(lease_id=lease_id, paths=[b"out.bundle"])

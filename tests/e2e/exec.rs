@@ -187,6 +187,7 @@ async fn run_caps_its_output_and_says_so() {
         lease_id: lease,
         command: Some(command(["sh", "-c", script])),
         stdin: "in".into(),
+        measure: false,
     };
     let ran = deployment.client.execs().run(request).await.unwrap().into_inner();
     assert!(

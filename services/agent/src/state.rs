@@ -26,7 +26,8 @@ const BORN: &str = "born";
 const WORK_DIR: &str = "work_dir";
 const CLOCK_TICK_NANOS: i128 = 10_000_000;
 /// What a login shell needs, since `/etc/profile` replaces the PATH that it is given.
-const PROFILE: &str = "PATH=\"$HOME/.local/bin:$PATH\"\n";
+const PROFILE: &str = r#"case :$PATH: in *:"$HOME/.local/bin":*) ;; *) PATH=$HOME/.local/bin:$PATH ;; esac
+"#;
 
 pub(crate) struct State {
     pub(crate) dir: PathBuf,
@@ -139,12 +140,14 @@ impl State {
     }
 
     fn write_profile(&self) -> io::Result<()> {
-        match variable("HOME") {
-            Some(home) if !home.starts_with(&self.work_dir) => {
-                File::create_new(home.join(".profile"))?.write_all(PROFILE.as_bytes())
-            }
-            _ => Ok(()),
-        }
+        let path = self.bash_env().or_else(|| Some(variable("HOME")?.join(".profile")));
+        path.map_or(Ok(()), |path| File::create_new(path)?.write_all(PROFILE.as_bytes()))
+    }
+
+    /// Where the profile is if the home directory is in the workspace, where it would count as work.
+    /// Only bash can be told of it.
+    pub(crate) fn bash_env(&self) -> Option<PathBuf> {
+        variable("HOME")?.starts_with(&self.work_dir).then(|| self.dir.join("profile"))
     }
 
     fn write_value(&self, name: &str, value: impl AsRef<Path>) -> io::Result<()> {

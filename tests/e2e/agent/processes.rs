@@ -78,6 +78,13 @@ async fn a_result_says_what_the_command_used(sandbox: &Leased<'_>) {
     );
     assert!(seconds(idle.duration) >= 1.0 && seconds(idle.cpu_time) < 0.5, "{idle:?}");
     assert!(seconds(large.cpu_time) > 0.0);
+
+    for measure in [false, true] {
+        let (lease_id, command) = (sandbox.id.clone(), Some(command(["true"])));
+        let request = RunRequest { lease_id, command, measure, ..Default::default() };
+        let result = sandbox.client.execs().run(request).await.unwrap().into_inner().result;
+        assert_eq!(result.unwrap().duration.is_some(), measure);
+    }
 }
 
 async fn a_long_output_keeps_its_start_and_its_end(sandbox: &Leased<'_>) {

@@ -67,6 +67,9 @@ impl Process {
             user: user.clone(),
         };
         job.env.extend(pty.map(|_| ("TERM".into(), "xterm-256color".into())));
+        if let (None, Some(profile)) = (&user, session.state.bash_env()) {
+            job.env.entry("BASH_ENV".into()).or_insert(profile.into());
+        }
         job.env.extend(user.iter().flat_map(User::variables));
         job.env.extend(env.into_iter().map(|(name, value)| (name.into(), value.into())));
 

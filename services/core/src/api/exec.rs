@@ -67,7 +67,11 @@ impl ExecService for Api {
         let (call, request) = Call::split(request)?;
         let (lease, command) = self.command(&call, &request.lease_id, request.command).await?;
         let finished = self.commands.run(&lease, command, request.stdin, RUN_LIMIT).await?;
-        reply(run_response(finished.result, finished.stdout, finished.stderr))
+        let mut result = finished.result;
+        if !request.measure {
+            result = ExecResult { duration: None, cpu_time: None, peak_memory_bytes: 0, ..result };
+        }
+        reply(run_response(result, finished.stdout, finished.stderr))
     }
 
     async fn start_exec(&self, request: Request<StartExecRequest>) -> Reply<StartExecResponse> {
