@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn build(target_dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
     let (target, is_release) = (env::var("TARGET")?, env::var("PROFILE")? == "release");
     let mut cargo = Command::new(env::var("CARGO")?);
-    cargo.args(["build", "--release", "--bin", "leasehold-agent", "--target", &target]);
+    cargo.args(["build", "--release", "--example", "leasehold-agent", "--target", &target]);
     cargo.arg("--manifest-path").arg(env::var("CARGO_MANIFEST_PATH")?);
     cargo.arg("--target-dir").arg(target_dir).env("CARGO_BUILD_BUILD_DIR", target_dir);
     // In variables, since a packaged crate has no profiles.
@@ -51,5 +51,5 @@ fn build(target_dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
     if !cargo.stdout(std::io::stderr()).status()?.success() {
         return Err("cannot build the agent; it needs the static C library (glibc-static)".into());
     }
-    Ok(target_dir.join(target).join("release/leasehold-agent"))
+    Ok(target_dir.join(target).join("release/examples/leasehold-agent"))
 }
