@@ -2,6 +2,9 @@
 
 use std::error::Error;
 
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
 use leasehold_sdk::{ServeArgs, ServeError};
 
 use crate::policy::Policy;
@@ -33,13 +36,33 @@ enum StartError {
 pub async fn run(
     Args { serve, mut policy }: Args,
 ) -> Result<(), impl Error + Send + Sync + 'static> {
-    let mut cluster = kube::Config::infer().await.map_err(|e| StartError::NoCluster(e.into()))?;
-    // A request that the client sent again by itself could land after its `not_after`.
-    cluster.default_retry = false;
+    let cluster = kube::Config::infer().await.map_err(|e| StartError::NoCluster(e.into()))?;
     if policy.namespaces.is_empty() {
         policy.namespaces.push(cluster.default_namespace.clone());
     }
     tracing::info!(cluster = %cluster.cluster_url, namespaces = ?policy.namespaces, "starting");
-    let client = cluster.try_into().map_err(|e: kube::Error| StartError::NoCluster(e.into()))?;
+    let client = client(&cluster).map_err(StartError::NoCluster)?;
     leasehold_sdk::serve(Kubernetes { client, policy }, &serve).await.map_err(StartError::Serve)
+}
+
+/// Unlike kube's own client, it never sends a request again, which could land after its `not_after`.
+/// And it has Nagle's algorithm off, which would hold a command up for 40 ms.
+fn client(cluster: &kube::Config) -> Result<kube::Client, Box<dyn Error + Send + Sync>> {
+    if cluster.proxy_url.is_some() {
+        return Err("a proxy cannot be used; unset HTTPS_PROXY, or the cluster's proxy-url".into());
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(cluster.connect_timeout);
+    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(cluster.rustls_https_connector_with_connector(tcp)?);
+    let service = tower::ServiceBuilder::new()
+        .layer(cluster.base_uri_layer())
+        .option_layer(cluster.auth_layer()?)
+        .layer(cluster.extra_headers_layer()?)
+        .map_err(tower::BoxError::from)
+        .service(http);
+    Ok(kube::Client::new(service, &cluster.default_namespace))
 }
