@@ -39,13 +39,18 @@ fn build(target_dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
     for (setting, value) in [
         ("OPT_LEVEL", if is_release { "3" } else { "1" }),
         ("LTO", if is_release { "true" } else { "off" }),
+        ("CODEGEN_UNITS", if is_release { "1" } else { "16" }),
         ("DEBUG", "false"),
         ("PANIC", "abort"),
         ("STRIP", "true"),
     ] {
         cargo.env(format!("CARGO_PROFILE_RELEASE_{setting}"), value);
     }
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    // At a fixed address, it has no pages to relocate, so all sandboxes share nearly all of it.
+    cargo.env(
+        "CARGO_ENCODED_RUSTFLAGS",
+        "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static",
+    );
     // Otherwise `cargo clippy` would lint it in place of building it.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     if !cargo.stdout(std::io::stderr()).status()?.success() {

@@ -62,6 +62,8 @@ pub struct Past {
     pub pushed: Tree,
     /// The record came with its template.
     pub is_inherited: bool,
+    /// Whether the record is of the host's project, if their histories tell.
+    pub is_same_project: Option<bool>,
     /// The paths that came with its image or template, and have not been touched since.
     pub pristine: HashSet<RelPath>,
 }
@@ -80,21 +82,21 @@ impl Baseline {
     /// Sets the baseline up for a first push. That may replace what the sandbox has as it was last
     /// pushed, and what came with its template. All else is the sandbox's own work.
     pub fn begin_push(&mut self, host: &Tree, sandbox: &Tree, past: Past) {
-        let Past { mut pushed, is_inherited, pristine } = past;
+        let Past { mut pushed, is_inherited, is_same_project, pristine } = past;
         let has_files =
             |tree: &Tree, path: &RelPath| tree.get(path).is_some_and(|it| !it.is_skipped());
         pushed.retain(|path, node| {
             let is_as_pushed = sandbox.get(path) == Some(node);
-            let by_template =
-                pristine.contains(path) || (is_inherited && !sandbox.contains_key(path));
-            !node.is_skipped() && !is_excluded(host, path) && (is_as_pushed || !by_template)
+            !node.is_skipped()
+                && !is_excluded(host, path)
+                && (is_as_pushed || !pristine.contains(path))
         });
         let mut preexisting = pristine;
         // Another project that was pushed here stays. A pull into its directory would otherwise
         // take what this push did to it for the sandbox's work, and do the same there.
         let files = pushed.iter().filter(|(_, node)| !node.is_dir());
         let same = files.clone().filter(|(path, node)| host.get(*path) == Some(node));
-        if !is_inherited && 3 * same.count() < files.count() {
+        if !is_inherited && !is_same_project.unwrap_or_else(|| 3 * same.count() >= files.count()) {
             let others = pushed.extract_if(.., |path, node| host.get(path) != Some(node));
             let beside = |(path, node): &(RelPath, Node)| {
                 !has_files(host, path) && sandbox.get(path) == Some(node)

@@ -7,6 +7,7 @@ use std::io::{self, BufWriter, Read, Write};
 
 use prost::Message;
 
+use crate::dir::Cursor;
 use crate::error::Context;
 use crate::limits::MAX_NAME_BYTES;
 use crate::{Change, Dir, Entry, RelPath, Result, Tree};
@@ -25,6 +26,15 @@ pub fn read(work_dir: &Dir, directory: &RelPath) -> Tree {
     let tree = work_dir.child(FOLDER).ok().and_then(|folder| load(&folder)).unwrap_or_default();
     let within = |(path, node): (RelPath, _)| Some((path.strip_prefix(directory)?, node));
     tree.into_iter().filter_map(within).filter(|(path, _)| !path.is_root()).collect()
+}
+
+/// The recorded paths that are not in the work directory now, from there.
+pub fn missing(work_dir: &Dir) -> Vec<RelPath> {
+    let mut cursor = Cursor::new(work_dir);
+    let is_missing = |path: &RelPath| {
+        !matches!(cursor.parent_of(path).and_then(|dir| dir.stat(path.name())), Ok(Some(_)))
+    };
+    read(work_dir, &RelPath::default()).into_keys().filter(is_missing).collect()
 }
 
 /// Adds changes that were made below `directory`.

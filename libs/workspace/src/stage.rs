@@ -216,12 +216,15 @@ impl Stage {
         Ok(())
     }
 
+    /// The innermost subtree that holds `path`.
+    pub(crate) fn known_subtree<'a>(&self, path: &'a RelPath) -> Option<&'a [u8]> {
+        path.ancestors().chain([path.as_bytes()]).filter(|it| self.subtrees.contains(*it)).last()
+    }
+
     /// The subtree that a member belongs to, which may be a new one.
     fn subtree_of<'a>(&mut self, path: &'a RelPath) -> Result<&'a [u8]> {
-        let known =
-            path.ancestors().chain([path.as_bytes()]).filter(|it| self.subtrees.contains(*it));
-        if let Some(innermost) = known.last() {
-            return Ok(innermost);
+        if let Some(known) = self.known_subtree(path) {
+            return Ok(known);
         }
         let mut steps = path.ancestors().zip(path.names());
         let lacking =

@@ -1,6 +1,6 @@
 //! The sandbox's half of a push: changes that are made only where the sandbox has not written.
 //!
-//! The files first arrive in a copy of the tree's layout, by whatever route. Each then takes its
+//! The files first arrive in a stage, as an archive or by a worker's own sync. Each then takes its
 //! place by a swap, as on the host in a pull.
 
 use std::collections::HashSet;
@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use crate::dir::{self, Cursor};
 use crate::error::Context;
 use crate::limits::Budget;
+use crate::stage::staged;
 use crate::swap::Swapper;
 use crate::{Dir, Node, RelPath, Result, Stage};
 
@@ -42,8 +43,6 @@ impl Change {
 /// Where the files of a push wait. Dropping it removes those that are not yet in place.
 pub struct Staging {
     target: Dir,
-    /// Where to unpack.
-    pub files: Dir,
     swapper: Swapper,
 }
 
@@ -51,11 +50,16 @@ impl Staging {
     /// Makes a hidden directory in `target`.
     pub fn new(target: &Dir) -> Result<Self> {
         let stage = Stage::new(target)?;
-        let files = stage.dir.create_dir(FILES, 0o700).context("create", &stage.name)?;
-        Ok(Self { target: target.clone(), files, swapper: Swapper::new(stage) })
+        stage.dir.create_dir(FILES, 0o700).context("create", &stage.name)?;
+        Ok(Self { target: target.clone(), swapper: Swapper::new(stage) })
     }
 
-    /// The path of [`files`](Self::files) from the target.
+    /// Takes an archive.
+    pub fn stage(&mut self) -> &mut Stage {
+        &mut self.swapper.stage
+    }
+
+    /// Where, from the target, a worker may unpack the archive instead.
     pub fn path(&self) -> Result<RelPath> {
         RelPath::parse(self.swapper.stage.name.as_bytes())?.join(FILES)
     }
@@ -65,11 +69,20 @@ impl Staging {
         let (mut conflicts, mut dir_modes) = (Vec::new(), Vec::new());
         // Directories that came with all that they hold.
         let mut moved_whole = HashSet::new();
-        let mut arrived = Cursor::new(&self.files);
+        let mut arrived = Cursor::new(&self.swapper.stage.dir);
         for (index, change @ Change { path, before, after }) in (0..).zip(changes) {
-            if before == after || path.ancestors().any(|dir| moved_whole.contains(dir)) {
+            if before == after {
                 continue;
             }
+            let dir_mode = after.iter().filter(|it| it.is_dir()).find_map(Node::mode);
+            if path.ancestors().any(|dir| moved_whole.contains(dir)) {
+                dir_modes.extend(dir_mode.map(|mode| (path, mode)));
+                continue;
+            }
+            let source = match self.swapper.stage.known_subtree(path) {
+                Some(subtree) => staged(path, subtree),
+                None => RelPath::parse(FILES)?.join(path.as_bytes())?,
+            };
             let parent = match (before, after) {
                 (None, Some(_)) => self.target.walk_creating(&path.parent()),
                 _ => self.target.walk(&path.parent()),
@@ -87,26 +100,25 @@ impl Staging {
                     parent.child(path.name()).is_ok()
                 }
                 (_, Some(Node::Dir { .. })) => {
-                    let from = arrived.parent_of(path).context("move", path)?;
+                    let from = arrived.parent_of(&source).context("move", path)?;
                     self.clear_file(&parent, change)?
-                        && match from.rename_new(path.name(), &parent, path.name()) {
+                        && match from.rename_new(source.name(), &parent, path.name()) {
                             Ok(()) => {
                                 moved_whole.insert(path.as_bytes());
-                                continue;
+                                true
                             }
                             // It exists, is read-only or is beyond a mount: its files go one by one.
                             Err(_) => make_dir(&parent, path)?,
                         }
                 }
                 (_, Some(_)) => {
-                    let from = arrived.parent_of(path).context("move", path)?;
-                    self.put_file(from, &parent, change)?
+                    let from = arrived.parent_of(&source).context("move", path)?;
+                    self.put_file(from, source.name(), &parent, change)?
                 }
             };
-            match (is_done, after) {
-                (true, Some(Node::Dir { mode })) => dir_modes.push((path, *mode)),
-                (true, _) => {}
-                (false, _) => conflicts.push(index),
+            match is_done {
+                true => dir_modes.extend(dir_mode.map(|mode| (path, mode))),
+                false => conflicts.push(index),
             }
         }
         // Innermost first, since a directory's mode may deny us access.
@@ -127,12 +139,12 @@ impl Staging {
         Ok(before.is_none() || self.clear(parent, path, before.as_ref())?)
     }
 
-    fn put_file(&mut self, from: &Dir, parent: &Dir, change: &Change) -> Result<bool> {
+    fn put_file(&mut self, from: &Dir, name: &[u8], parent: &Dir, change: &Change) -> Result<bool> {
         let (path, mut old) = (&change.path, change.before.as_ref());
         if old.is_some_and(Node::is_dir) && !self.clear(parent, path, old.take())? {
             return Ok(false);
         }
-        from.rename_new(path.name(), &self.swapper.stage.dir, NEXT).context("move", path)?;
+        from.rename_new(name, &self.swapper.stage.dir, NEXT).context("move", path)?;
         let is_put = self.swapper.put(NEXT, parent, path, old)?;
         self.swapper.discard(NEXT).context("move", path)?;
         Ok(is_put)

@@ -3,13 +3,16 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use bytes::BytesMut;
-use leasehold_agent::os::spawn::CHUNK_BYTES;
+use bytes::Bytes;
+use leasehold_agent::wire::Frame;
 use leasehold_sdk::{Error, ExecInput, ExecOutput, Input, Result};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+use tokio::net::unix::OwnedReadHalf;
 
 use crate::error::Context;
+
+const SMALL_BYTES: usize = 1024;
 
 /// The agent as a sealed file in memory, which all sandboxes share. `None` where there can be none.
 #[cfg(target_os = "linux")]
@@ -61,20 +64,35 @@ pub(crate) async fn relay(
         io::Result::Ok(())
     };
     let outward = async {
-        let mut buffer = BytesMut::new();
-        loop {
-            if buffer.capacity() < CHUNK_BYTES / 2 {
-                buffer.reserve(CHUNK_BYTES);
-            }
-            match from_agent.read_buf(&mut buffer).await {
-                Ok(1..) => output.stdout(buffer.split().freeze()).await?,
-                _ => return Ok(()),
-            }
+        let mut from_agent = BufReader::new(from_agent);
+        while let Ok(frames) = read_frames(&mut from_agent).await {
+            output.stdout(frames).await?;
         }
+        Ok(())
     };
     tokio::select! {
         // After a failed write, what the agent said last is still to be read.
         Ok(()) = inward => Ok(()),
         ended = outward => ended,
     }
+}
+
+/// One whole frame, which the core then need not copy, or all the small ones that have come.
+async fn read_frames(agent: &mut BufReader<OwnedReadHalf>) -> io::Result<Bytes> {
+    let (mut frames, mut start) = (Vec::new(), 0);
+    // What is no frame goes on too, for the core to refuse.
+    while let Ok(size) = Frame::size(&frames[start..]) {
+        let missing = start + size - frames.len();
+        if missing > 0 {
+            frames.reserve_exact(missing);
+            if agent.take(missing as u64).read_buf(&mut frames).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        } else if frames.len() < SMALL_BYTES && !agent.buffer().is_empty() {
+            start = frames.len();
+        } else {
+            break;
+        }
+    }
+    Ok(frames.into())
 }

@@ -6,6 +6,7 @@
 //!     epoch -> "EPOCH LEASE_ID"        the lease that has the sandbox
 //!     born -> NANOSECONDS              files that last changed before then came with the sandbox
 //!     work_dir -> PATH
+//!     never_had                        recorded files that the sandbox's template lacks
 //!     execs/LEASE_ID/ID/               see process::record
 //!     hashes-DIRECTORY                 a cache for scans
 //! ```
@@ -19,10 +20,12 @@ use std::path::{Path, PathBuf};
 use std::{env, process};
 
 use leasehold_proto::agent::v1::Hello;
+use leasehold_workspace::{Dir, RelPath, record};
 
 const PREFIX: &str = ".leasehold-";
 const EPOCH: &str = "epoch";
 const BORN: &str = "born";
+const NEVER_HAD: &str = "never_had";
 const WORK_DIR: &str = "work_dir";
 const CLOCK_TICK_NANOS: i128 = 10_000_000;
 /// What a login shell needs, since `/etc/profile` replaces the PATH that it is given.
@@ -120,9 +123,23 @@ impl State {
         let now = change_time(&fs::symlink_metadata(self.dir.join(WORK_DIR))?);
         // The sandbox may have been at work before now, and have removed this directory.
         let born = self.born.unwrap_or(now.min(now - self.age + CLOCK_TICK_NANOS));
+        self.note_missing_files()?;
         self.write_value(BORN, born.to_string())?;
         self.remove_copies();
         Ok(born)
+    }
+
+    /// A pushed file that goes missing from now on was deleted by the sandbox's work.
+    fn note_missing_files(&self) -> io::Result<()> {
+        let missing = Dir::open(&self.work_dir).map(|it| record::missing(&it)).unwrap_or_default();
+        let paths = Vec::from_iter(missing.iter().map(RelPath::as_bytes));
+        if paths.is_empty() { Ok(()) } else { fs::write(self.dir.join(NEVER_HAD), paths.join(&0)) }
+    }
+
+    /// The paths in a template's push record that the template itself did not have.
+    pub(crate) fn never_had(&self) -> Vec<RelPath> {
+        let paths = fs::read(self.dir.join(NEVER_HAD)).unwrap_or_default();
+        paths.split(|byte| *byte == 0).filter_map(|path| RelPath::parse(path).ok()).collect()
     }
 
     /// Removes what a template brought of another sandbox's agent. Sandboxes that merely share a

@@ -86,13 +86,11 @@ pub(crate) fn unpack(session: &mut Session, start: &SyncInStart) -> Result<()> {
         return session.channel.answer(&SyncInResponse::default());
     }
 
-    let staging = Staging::new(&target)?;
+    let mut staging = Staging::new(&target)?;
     let path = directory.join(staging.path()?.as_bytes())?;
-    let mut stage = Stage::new(&staging.files)?;
     session.channel.send(&agent::Staging { directory: path.as_bytes().to_vec().into() })?;
-    let Transfer { changes, .. } = Transfer::receive(session, &mut stage)?;
+    let Transfer { changes, .. } = Transfer::receive(session, staging.stage())?;
     let conflicts = session.channel.while_busy(|| {
-        stage.commit(&[])?;
         let conflicts = staging.commit(&changes)?;
         if start.record {
             let made =
@@ -173,8 +171,12 @@ pub(crate) fn scan(session: &mut Session, request: ScanRequest) -> Result<()> {
 }
 
 pub(crate) fn read_record(session: &mut Session, request: &ReadPushRecordRequest) -> Result<()> {
-    let tree = record::read(&open_root(session, "")?, &RelPath::parse(&request.directory)?);
+    let directory = RelPath::parse(&request.directory)?;
+    let mut tree = record::read(&open_root(session, "")?, &directory);
     let pristine = session.state.is_pristine(&session.resolve(record::PATH));
+    for path in session.state.never_had().iter().filter(|_| pristine) {
+        path.strip_prefix(&directory).and_then(|path| tree.remove(&path));
+    }
     batches(&tree, |_| false)
         .try_for_each(|entries| session.channel.send(&ReadPushRecordResponse { entries, pristine }))
 }

@@ -24,6 +24,9 @@ pub(super) async fn check(subject: Subject<'_>) {
     another_project_is_pushed_beside_it(&job).await;
     job.sandbox.release().await;
     a_renamed_directory_carries_on(subject).await;
+    if subject.has_tools {
+        Box::pin(history_tells_projects_apart(subject)).await;
+    }
     if subject.has_templates {
         Box::pin(a_templates_copy_merges_against_what_was_pushed(subject)).await;
     }
@@ -206,6 +209,25 @@ async fn a_renamed_directory_carries_on(subject: Subject<'_>) {
     stale.sandbox.release().await;
 }
 
+async fn history_tells_projects_apart(subject: Subject<'_>) {
+    let scaffold = |text| format!("{INIT}; echo {text} | tee a b c; git add .");
+    let first = Job::new(subject.lease().await);
+    first.on_host(&format!("{}; {}", scaffold("old"), commit("first")));
+    first.push().await;
+
+    // The same repository, though nothing in it is as it was pushed.
+    let renamed = Job::new(first.sandbox);
+    std::fs::rename(&first.dir, &renamed.dir).unwrap();
+    renamed.on_host("echo new | tee a b c first");
+    assert_eq!(names(&renamed.push().await.written), ["a", "b", "c", "first"]);
+
+    let other = Job::new(renamed.sandbox);
+    other.on_host(&format!("{}; echo other >a; {}", scaffold("new"), commit("other")));
+    let pushed = other.push().await;
+    assert_eq!((conflicts(&pushed), pushed.deleted), (vec!["a BOTH_CHANGED".into()], vec![]));
+    other.sandbox.release().await;
+}
+
 async fn a_templates_copy_merges_against_what_was_pushed(subject: Subject<'_>) {
     let (deployment, setup) = (subject.deployment, Job::new(subject.lease().await));
     setup.on_host(&format!(
@@ -213,8 +235,9 @@ async fn a_templates_copy_merges_against_what_was_pushed(subject: Subject<'_>) {
         commit("a"),
         commit("extra/b")
     ));
+    setup.on_host("echo draft >dropped");
     setup.push().await;
-    setup.sandbox.sh("echo tool >installed; echo template >brought").await;
+    setup.sandbox.sh("rm dropped; echo tool >installed; echo template >brought").await;
     setup.sandbox.ok("exec", "--detach --id setup -- true").await;
     let template = setup.sandbox.ok("template capture", "").await;
     deployment.ok(&format!("template use {template}")).await;
@@ -237,9 +260,10 @@ async fn a_templates_copy_merges_against_what_was_pushed(subject: Subject<'_>) {
     assert_eq!(untouched.on_host("git log -1 --format=%s; git status --short -uno"), "work\n");
 
     let moving = Job::new(subject.lease().await);
-    moving.on_host(&clone);
+    moving.on_host(&format!("{clone}; echo draft >dropped"));
     moving.sandbox.sh("mv extra moved").await;
-    moving.push().await;
+    // What the template lacks is sent again, and what the sandbox has removed since is not.
+    assert_eq!(names(&moving.push().await.written), ["dropped"]);
     assert_eq!(names(&moving.pull().await.changes.written), ["moved", "moved/b"]);
 
     deployment.ok(&format!("env update {} --reset template_id", subject.environment)).await;

@@ -33,7 +33,7 @@ pub(crate) use config::Config;
 pub use lfs::fill_pointers;
 pub(crate) use location::Location;
 pub use pull::{PulledCommits, SandboxRepos};
-pub use push::{Push, Sent};
+pub use push::{Push, Sent, is_same_project};
 pub(crate) use repo::Repo;
 pub(crate) use repo_baseline::{RepoBaseline, StoredRepoBaseline};
 pub use sandbox::Remote;

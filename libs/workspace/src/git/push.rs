@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::mask::Checkout;
 use super::objects::Range;
-use super::sandbox::{Inspection, PUSHED_REF, SandboxGit, SandboxRepo};
+use super::sandbox::{Inspection, PUSHED_REF, SandboxGit, SandboxRepo, is_id};
 use super::setup_files::SetupFiles;
 use super::status::Status;
 use super::{Remote, Repo, RepoBaseline};
@@ -73,6 +73,18 @@ impl Baseline {
         }
         Ok(())
     }
+}
+
+/// Whether the workspace is of the repository that was last pushed to the sandbox. `None` if the two
+/// are only related, as forks are, or either is no repository.
+pub fn is_same_project<R: Remote>(remote: &R, workspace: &Workspace) -> Option<bool> {
+    let repo = workspace.repos.iter().find(|repo| !repo.location.is_nested)?;
+    let listed = SandboxGit { remote, top: &RelPath::default() }.run("pushed_history", &[], "");
+    let listed = String::from_utf8(listed.ok()?).ok()?;
+    let history = Vec::from_iter(listed.lines().filter(|it| is_id(it)).map(String::from));
+    let known = repo.known(history.iter()).ok()?;
+    let has_last = known.contains(history.first()?);
+    (has_last || known.is_empty()).then_some(has_last)
 }
 
 impl Push<'_> {

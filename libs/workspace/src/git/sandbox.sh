@@ -172,6 +172,13 @@ lfs_objects() {
     [ ! -d "$dir/lfs/objects" ] || find "$dir/lfs/objects" -type f | sed 's|.*/||'
 }
 
+# pushed_history: the last commit that was pushed, some before it, and their roots.
+pushed_history() {
+    use_repository
+    git rev-list --max-count=1000 refs/leasehold/host --
+    git rev-list --max-parents=0 refs/leasehold/host --
+}
+
 # differing COMMIT: the tracked paths that are not as that commit has them.
 differing() {
     use_repository

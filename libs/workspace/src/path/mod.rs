@@ -51,7 +51,7 @@ impl RelPath {
     }
 
     /// The rest of it, if it is `dir` or lies below that.
-    pub(crate) fn strip_prefix(&self, dir: &Self) -> Option<Self> {
+    pub fn strip_prefix(&self, dir: &Self) -> Option<Self> {
         let rest = self.as_path().strip_prefix(dir.as_path()).ok()?;
         Some(Self(rest.as_os_str().as_bytes().into()))
     }

@@ -195,6 +195,11 @@ impl Merge<'_> {
         if !vanished.is_empty() && !is_last {
             return Ok(false);
         }
+        // A file that is being renamed keeps its old name here, until a pull catches the new one.
+        let is_renamed = |old: &Node| {
+            vanished.iter().flat_map(|step| &step.source).any(|new| new.same_content(old))
+        };
+        steps.retain(|it| it.action != Action::Delete || !it.dest.as_ref().is_some_and(is_renamed));
         changes.notices.extend(vanished.into_iter().map(|step| Notice::Vanished(step.path)));
         self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
         for Applied { step, outcome } in apply(&self.workspace.root, steps, stage, baseline)? {

@@ -82,6 +82,9 @@ impl WorkspacePush {
             true => sides::past(remote, &lease, &directory)?,
             false => Past::default(),
         };
+        if !past.pushed.is_empty() && !past.is_inherited {
+            past.is_same_project = git::is_same_project(remote, &workspace);
+        }
         sandbox.rescan_hidden(
             [&host, baseline.files(), &past.pushed].into_iter().flat_map(sides::synced_paths),
         )?;

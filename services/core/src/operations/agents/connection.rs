@@ -115,7 +115,12 @@ impl Reader {
             if !arrived.is_empty() {
                 deadline = Instant::now() + silence;
             }
-            self.bytes.extend_from_slice(&self.framing.decode(arrived, &mut self.line)?);
+            let arrived = self.framing.decode(arrived, &mut self.line)?;
+            // Most of a command's output comes a frame at a time, and needs no copy.
+            if self.bytes.is_empty() && Frame::size(&arrived)? == arrived.len() {
+                return Ok(Frame::parse(arrived)?);
+            }
+            self.bytes.extend_from_slice(&arrived);
         }
     }
 
