@@ -5,6 +5,7 @@
 
 mod agent;
 mod commands;
+mod containers;
 mod idle;
 mod instant;
 mod kubernetes;
@@ -36,6 +37,7 @@ const GROUPS: &[(&str, Group)] = &[
     ("output", |report| commands::output(report).boxed_local()),
     ("sync", |report| sync::measure(report).boxed_local()),
     ("agent", |report| agent::measure(report).boxed_local()),
+    ("containers", |report| containers::measure(report).boxed_local()),
     ("kubernetes", |report| kubernetes::measure(report).boxed_local()),
     ("scale", |report| scale::measure(report).boxed_local()),
     ("idle", |report| idle::measure(report).boxed_local()),

@@ -138,10 +138,14 @@ impl Rig {
 
     /// The real local worker, confined, as the provider and environment `local`.
     pub(crate) async fn local(&self) -> Result<Local> {
+        self.local_with(&[]).await
+    }
+
+    pub(crate) async fn local_with(&self, flags: &[&str]) -> Result<Local> {
         let (socket, state) = (self.path("local.sock"), self.path("local"));
         let mut command = leasehold();
         command.args(["worker", "local", "--listen", &format!("unix://{}", socket.display())]);
-        let worker = Process::spawn(command.arg("--state-dir").arg(&state))?;
+        let worker = Process::spawn(command.args(flags).arg("--state-dir").arg(&state))?;
         self.add_provider("local", &socket).await?;
         Ok(Local { worker, state })
     }

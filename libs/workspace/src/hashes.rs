@@ -45,10 +45,13 @@ impl Stamp {
     /// Whether the clock has ticked since the last change, so that any later write will change the
     /// stamp.
     pub(crate) fn is_stable(self) -> bool {
-        let ctime = self.0[4];
-        let tick = if ctime.is_multiple_of(SECOND) { 2 * SECOND } else { TICK.as_nanos() as u64 };
+        let has_whole_seconds = self.0[4].is_multiple_of(SECOND);
+        self.is_older_than(if has_whole_seconds { Duration::from_secs(2) } else { TICK })
+    }
+
+    fn is_older_than(self, age: Duration) -> bool {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        now.as_nanos() > u128::from(ctime) + u128::from(tick)
+        now > Duration::from_nanos(self.0[4]) + age
     }
 }
 
@@ -96,9 +99,17 @@ impl HashCache {
 
 /// Whether the next write to `file` is sure to change its times. One through a mapping does so only
 /// if it is the first to its page, and on tmpfs not even then.
-pub(crate) fn will_show_writes(file: &File) -> bool {
+pub(crate) fn will_show_writes(file: &File, stamp: Stamp) -> bool {
     const TMPFS: u32 = 0x0102_1994;
-    is_open_for_writing(file) == Some(false) && file_system(file) != Some(TMPFS)
+    const OVERLAY: u32 = 0x794C_7630;
+    is_open_for_writing(file) == Some(false)
+        && match file_system(file) {
+            Some(TMPFS) => false,
+            // It does not count a mapping as open. But a page is written out within half a minute,
+            // and a write after that is a first one again.
+            Some(OVERLAY) => stamp.is_older_than(Duration::from_secs(120)),
+            _ => true,
+        }
 }
 
 /// The kernel grants no read lease on a file that some process has open, or mapped, for writing.

@@ -196,7 +196,7 @@ fn read_file(cursor: &mut Cursor, path: &RelPath) -> Option<(Node, Option<Stamp>
         Err(errno) => return (errno != Errno::NOENT).then_some((UNREADABLE, None)),
     };
     let stamp = Stamp::of(&stat);
-    let settled = (stamp.is_stable() && will_show_writes(&file)).then_some(stamp);
+    let settled = (stamp.is_stable() && will_show_writes(&file, stamp)).then_some(stamp);
     let (mode, size) = (dir::mode(&stat), stamp.size().min(crate::limits::MAX_BYTES));
     let hashed = hash_file(file, size).map(|hash| (Node::File { mode, size, hash }, settled));
     Some(hashed.unwrap_or((UNREADABLE, None)))

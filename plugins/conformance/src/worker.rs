@@ -170,7 +170,7 @@ impl Worker {
             sandbox_id: self.track(Kind::Sandbox),
             not_after: Some(self.not_after().into()),
             hard_deadline: Some((SystemTime::now() + lifetime).into()),
-            template: None,
+            ..pb::CreateRequest::default()
         }
     }
 
@@ -182,7 +182,11 @@ impl Worker {
     }
 
     pub(crate) async fn get(&self, sandbox: &pb::Ref) -> Result<pb::Sandbox, Status> {
-        let request = pb::GetRequest { scope: self.scope(), sandbox: Some(sandbox.clone()) };
+        let request = pb::GetRequest {
+            scope: self.scope(),
+            sandbox: Some(sandbox.clone()),
+            with_stats: false,
+        };
         Ok(call!(self, get, request)?.sandbox.unwrap_or_default())
     }
 

@@ -10,6 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedReadHalf;
 
+use crate::control;
 use crate::error::Context;
 
 const SMALL_BYTES: usize = 1024;
@@ -51,8 +52,14 @@ pub(crate) async fn relay(
 ) -> Result<()> {
     let agent = keeper.set_nonblocking(true).and_then(|()| UnixStream::from_std(keeper));
     let (mut from_agent, mut to_agent) = agent.or_fail("reach the agent")?.into_split();
-    if from_agent.read_u8().await.is_err() {
-        return Err(Error::unsupported("the sandbox's keeper did not start an agent"));
+    match from_agent.read_u8().await {
+        Ok(control::CANNOT_FORK) => {
+            let message = "the sandbox is at its limit on processes or memory, so no command can start \
+                until some end; stop it, or release it";
+            return Err(Error::quota(message));
+        }
+        Ok(_) => {}
+        Err(_) => return Err(Error::unsupported("the sandbox's keeper did not start an agent")),
     }
     output.started().await?;
     let inward = async {

@@ -35,3 +35,10 @@ pub(crate) fn if_present<T>(result: Result<T, impl Into<io::Error>>) -> io::Resu
         result => result.map(Some),
     }
 }
+
+/// Runs `work` on a thread that finishes it even if the call is cancelled.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.or_fail("finish the call")?
+}

@@ -1,117 +1,49 @@
-//! Turns the operator's flags into what a sandbox gets: its user, its visible paths and its
-//! environment variables. This module only decides; `keeper::confine` enforces.
+//! What this worker gives a sandbox: its settings, its variables, and the blueprint of its confinement.
 
 use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use leasehold_sdk::settings::{Cores, Egress, Size};
+use leasehold_sdk::{Capability, Description, Settings};
 
-use crate::store::{HOME, TMP, WORKSPACE};
+use crate::cgroup::Limits;
+use crate::confinement::{Confinement, OWN_MOUNTS};
+use crate::control::Blueprint;
+use crate::flags::SandboxFlags;
+use crate::gate::Exit;
+use crate::record::{Base, Record};
+use crate::room::Room;
+use crate::starter::Starter;
+use crate::store::{Entry, ROOT, Store};
+use crate::users::Users;
 
-/// Where a confined sandbox sees its own directories. The paths are the same in every sandbox, so
-/// tools that record where they were installed still work in a copy.
-pub(crate) const OWN_MOUNTS: [(&str, &str); 3] =
-    [(WORKSPACE, "/workspace"), (HOME, "/home/sandbox"), (TMP, "/tmp")];
 pub(crate) const USER_NAME: &str = "sandbox";
-/// The user and group of a root worker's sandboxes. Distributions give it to no account, unlike
-/// `nobody`, which other services share.
-const UNPRIVILEGED_ID: u32 = 65530;
-
-/// What every confined sandbox may read, where it exists.
-const SYSTEM_PATHS: &[&str] = &[
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib32",
-    "/lib64",
-    "/etc",
-    "/etc/resolv.conf",
-    "/opt",
-    "/nix/store",
-    "/run/current-system/sw",
-    "/sys/devices/system/cpu",
-];
 const SYSTEM_PROGRAMS: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-
-/// The part of the machine that a confined sandbox sees.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Confinement {
-    /// Each path as it was named, and the real path that it leads to.
-    pub(crate) readable: BTreeMap<PathBuf, PathBuf>,
-    /// Paths that stay out of sight even within those. They need not exist yet.
-    pub(crate) hidden: Vec<PathBuf>,
-    /// The user and group id to run as, if the worker is root.
-    pub(crate) run_as: Option<u32>,
-}
-
-impl Confinement {
-    /// Fails with the path of `allowed` that cannot be shown, and why.
-    pub(crate) fn new(
-        allowed: &[PathBuf],
-        mut hidden: Vec<PathBuf>,
-    ) -> Result<Self, (PathBuf, String)> {
-        let mut readable: BTreeMap<_, _> = (SYSTEM_PATHS.iter().map(PathBuf::from))
-            .filter_map(|path| path.canonicalize().ok().map(|real| (path, real)))
-            .collect();
-        for path in allowed {
-            let refuse = |why: String| (path.clone(), why);
-            let real = path.canonicalize().map_err(|error| refuse(error.to_string()))?;
-            let named = std::path::absolute(path).map_err(|error| refuse(error.to_string()))?;
-            for own in OWN_MOUNTS.map(|(_, at)| at).into_iter().chain(["/dev", "/proc"]) {
-                if [&named, &real]
-                    .iter()
-                    .any(|it| it.starts_with(own) || Path::new(own).starts_with(it))
-                {
-                    return Err(refuse(format!("a sandbox has its own {own}; name another path")));
-                }
-            }
-            let has_dot_dot = named.iter().any(|part| part == "..");
-            readable.insert(if has_dot_dot { real.clone() } else { named }, real);
-        }
-
-        let state_homes = [
-            env::var_os("XDG_STATE_HOME").map(PathBuf::from),
-            env::home_dir().map(|home| home.join(".local/state")),
-            Some("/var/lib".into()),
-        ];
-        hidden.extend(state_homes.into_iter().flatten().map(|dir| dir.join("leasehold")));
-        let hidden = hidden.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
-        let run_as = rustix::process::geteuid().is_root().then_some(UNPRIVILEGED_ID);
-        Ok(Self { readable, hidden, run_as })
-    }
-
-    /// The real paths of what is hidden and exists now.
-    pub(crate) fn hidden_now(&self) -> impl Iterator<Item = PathBuf> {
-        self.hidden.iter().filter_map(|path| path.canonicalize().ok())
-    }
-
-    /// Whether a sandbox would see `path`, which exists.
-    pub(crate) fn exposes(&self, path: &Path) -> bool {
-        path.canonicalize().is_ok_and(|path| {
-            self.readable.values().any(|exposed| path.starts_with(exposed))
-                && !self.hidden_now().any(|hidden| path.starts_with(hidden))
-        })
-    }
-}
+const DEFAULT_CPU: Cores = Cores(2000);
+const DEFAULT_MEMORY: Size = Size(4 << 30);
+const DEFAULT_DISK: Size = Size(10 << 30);
 
 /// How this worker sets up its sandboxes.
 pub(crate) struct Policy {
+    pub(crate) store: Store,
+    pub(crate) flags: SandboxFlags,
     /// None if the operator opted out.
     pub(crate) confinement: Option<Confinement>,
+    pub(crate) starter: Starter,
+    /// That of a sandbox without an image.
     pub(crate) shell: String,
-    /// Those directories of the worker's PATH that a sandbox can see, then the usual ones.
+    /// Those directories of the worker's PATH that such a sandbox can see, then the usual ones.
     programs: Vec<String>,
 }
 
 impl Policy {
-    pub(crate) fn new(confinement: Option<Confinement>) -> Self {
+    pub(crate) fn new(store: Store, flags: SandboxFlags, confinement: Option<Confinement>) -> Self {
         let inherited = env::var("PATH").unwrap_or_default();
         let mut programs = Vec::new();
         for dir in inherited.split(':').chain(SYSTEM_PROGRAMS).map(String::from) {
-            let visible = confinement.as_ref().is_none_or(|it| it.exposes(dir.as_ref()));
+            let visible = confinement.as_ref().is_none_or(|it| it.view.exposes(dir.as_ref()));
             if dir.starts_with('/') && visible && !programs.contains(&dir) {
                 programs.push(dir);
             }
@@ -119,29 +51,155 @@ impl Policy {
         let shell = (programs.iter().map(|dir| format!("{dir}/bash")))
             .find(|bash| Path::new(bash).is_file())
             .unwrap_or_else(|| "/bin/sh".into());
-        Self { confinement, shell, programs }
+        Self { store, flags, confinement, starter: Starter::default(), shell, programs }
+    }
+
+    /// Adds what confinement brings, and how.
+    pub(crate) fn describe(&self, description: &mut Description) {
+        use Capability::{Image, Scan, Stats, SyncIn, SyncOut};
+        let Some(confinement) = &self.confinement else {
+            // A confined sandbox's files may be in layers, which only its agent sees whole.
+            description.capabilities.extend([SyncIn, SyncOut, Scan]);
+            description.enforcement.insert("confinement".into(), "none: --unconfined".into());
+            return;
+        };
+        description.default_settings = self.default_settings();
+        description.max_settings = Settings {
+            cpu: self.flags.max_cpu,
+            memory: self.flags.max_memory,
+            disk: self.flags.max_disk,
+            egress: (!confinement.has_egress).then_some(Egress::None),
+            image: None,
+        };
+        let defaults = description.default_settings.given().map(|it| it.capability);
+        description
+            .capabilities
+            .extend(defaults.chain([Stats]).chain(self.has_images().then_some(Image)));
+
+        let processes = self.flags.max_processes;
+        let cgroup = confinement.cgroup.as_ref();
+        let by_cgroup = cgroup.map(|it| format!("cgroup v{}", 1 + u8::from(it.is_v2)));
+        let or_else =
+            |how: &str| by_cgroup.clone().unwrap_or_else(|why| format!("{how}, as {why}"));
+        let cpu = match cgroup.is_ok_and(|it| !it.limits_cpu()) {
+            true => "not enforced, as the worker's cgroup has no controller for it".into(),
+            false => or_else("not enforced"),
+        };
+        let egress = match confinement.has_egress {
+            true => "a network of its own, whose only way out is its watcher",
+            false => "a network of its own with no way out, as the kernel lacks nftables with NAT",
+        };
+        let templates = match confinement.has_layers {
+            true => "layers, by overlayfs",
+            false => "copies, as overlayfs cannot be mounted in the state directory",
+        };
+        description.enforcement.extend(
+            [
+                ("cpu", cpu),
+                ("memory", or_else("measured, and the largest process killed")),
+                ("processes", format!("{processes}, by {}", or_else("RLIMIT_NPROC"))),
+                ("disk", "measured, and writes refused beyond it".into()),
+                ("egress", egress.into()),
+                ("system calls", "a seccomp filter".into()),
+                ("templates", templates.into()),
+                ("users", confinement.users.describe()),
+            ]
+            .map(|(name, how)| (name.to_owned(), how)),
+        );
+    }
+
+    pub(crate) fn default_settings(&self) -> Settings {
+        let Some(confinement) = &self.confinement else { return Settings::default() };
+        let limits_cpu = confinement.cgroup.as_ref().is_ok_and(|it| it.limits_cpu());
+        let memory = DEFAULT_MEMORY.min(half_of_memory());
+        Settings {
+            image: None,
+            cpu: limits_cpu
+                .then(|| self.flags.max_cpu.map_or(DEFAULT_CPU, |it| it.min(DEFAULT_CPU))),
+            memory: Some(self.flags.max_memory.map_or(memory, |it| it.min(memory))),
+            disk: Some(self.flags.max_disk.map_or(DEFAULT_DISK, |it| it.min(DEFAULT_DISK))),
+            egress: Some(if confinement.has_egress { Egress::Public } else { Egress::None }),
+        }
+    }
+
+    fn has_images(&self) -> bool {
+        self.confinement.as_ref().is_some_and(|it| it.has_layers && it.users != Users::Shared)
+    }
+
+    /// On the disk of sandboxes and templates.
+    pub(crate) fn room(&self) -> Room {
+        Room::new(self.store.root.clone(), self.flags.min_free_disk)
     }
 
     /// Who must own a sandbox's files, if not the worker's user.
-    pub(crate) fn owner(&self) -> Option<u32> {
-        self.confinement.as_ref()?.run_as
+    pub(crate) fn owner(&self, base: &Base) -> Option<u32> {
+        Some(self.confinement.as_ref()?.users.on_disk(base.image.is_some()))
+    }
+
+    /// What lies beneath one of a sandbox's directories, from the top down.
+    pub(crate) fn lower_dirs(&self, base: &Base, volume: &str) -> Vec<PathBuf> {
+        let own = base.layers.iter().map(|name| self.store.template_layers().path(name));
+        let image = base.image_layers().iter().filter(|_| volume == ROOT);
+        let all = own.chain(image.map(|name| self.store.image_layers().path(name)));
+        all.map(|layer| layer.join(volume)).collect()
+    }
+
+    /// How to confine a sandbox, and the way out of its network. `None` if it is not to be confined.
+    pub(crate) fn blueprint(&self, entry: &Entry, record: &Record) -> Option<(Blueprint, Exit)> {
+        let (confinement, base) = (self.confinement.as_ref()?, &record.base);
+        // A sandbox from before there were settings may hold more than the default disk.
+        let old = || Settings { disk: None, ..self.default_settings() };
+        let Settings { cpu, memory, disk, egress, .. } =
+            record.settings.clone().unwrap_or_else(old);
+        let exit = Exit { egress: egress.unwrap_or(Egress::None), gate: confinement.gate.clone() };
+        let blueprint = Blueprint {
+            view: base.image.is_none().then(|| confinement.view.clone()),
+            users: confinement.users,
+            setup: confinement.setup.root.clone(),
+            volumes: base.volumes().map(|name| (name.into(), self.lower_dirs(base, name))).into(),
+            stores: [self.store.root.clone(), self.store.images()].into(),
+            copies_workspace: false,
+            limits: Limits { cpu, memory, disk, processes: self.flags.max_processes },
+            room: self.room(),
+            cgroup: confinement.cgroup.as_ref().ok().map(|parent| parent.child(entry.id)),
+            is_online: exit.egress != Egress::None,
+            host_ports: exit.host_ports(),
+        };
+        Some((blueprint, exit))
     }
 
     /// The whole environment of the sandbox in `dir`.
-    pub(crate) fn environment(&self, dir: &Path) -> BTreeMap<String, String> {
-        let confined = self.confinement.is_some();
-        let [_, home, tmp] = own_paths(dir, confined);
-        let user = env::var("USER").ok().filter(|_| !confined).unwrap_or_else(|| USER_NAME.into());
-        let variables = [
-            ("PATH", format!("{home}/.local/bin:{}", self.programs.join(":"))),
+    pub(crate) fn environment(&self, dir: &Path, record: &Record) -> BTreeMap<String, String> {
+        let [_, home, tmp] = own_paths(dir, record.confined);
+        let (home, user, programs) = match record.base.image {
+            Some(_) => ("/root".into(), "root".into(), SYSTEM_PROGRAMS.join(":")),
+            None => {
+                let user = env::var("USER").ok().filter(|_| !record.confined);
+                (home, user.unwrap_or_else(|| USER_NAME.into()), self.programs.join(":"))
+            }
+        };
+        let own = [
+            ("PATH", format!("{home}/.local/bin:{programs}")),
             ("HOME", home),
-            ("TMPDIR", tmp),
-            ("SHELL", self.shell.clone()),
+            ("SHELL", record.shell.clone()),
             ("USER", user),
             ("LANG", "C.UTF-8".into()),
         ];
-        variables.into_iter().map(|(name, value)| (name.into(), value)).collect()
+        let mut variables = BTreeMap::from(own.map(|(name, value)| (name.to_owned(), value)));
+        variables.extend(record.base.image.iter().flat_map(|image| image.env.clone()));
+        let setup = self.confinement.iter().flat_map(|it| &it.setup.env);
+        variables.extend(setup.map(|(name, value)| (name.to_string(), value.to_string())));
+        // The agent's files go there, and so stay out of templates.
+        variables.insert("TMPDIR".into(), tmp);
+        variables
     }
+}
+
+fn half_of_memory() -> Size {
+    // SAFETY: `sysconf` has no preconditions.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    let mib = (pages.max(0) as u64 * rustix::param::page_size() as u64) >> 20;
+    Size((mib / 2).max(64) << 20)
 }
 
 /// The work, home and temporary directories of the sandbox in `dir`, as it sees them.

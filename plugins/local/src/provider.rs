@@ -9,21 +9,25 @@ use std::time::Duration;
 use leasehold_sdk::{
     ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Description, DestroyOutcome,
     DirectorySync, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Provider,
-    Ref, RelPath, Result, Rules, Sandbox, Secrets, Started, Template, Tree, Validation,
+    Ref, Refusal, RelPath, Result, Rules, Sandbox, Secrets, Started, Stats, Template, Tree,
+    Validation,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::error::Context;
+use crate::error::{Context, blocking};
+use crate::images::{self, Images, Logins};
+use crate::keeper::handle;
 use crate::policy::Policy;
-use crate::store::{Entry, Kind, Store};
-use crate::{agent, exec, sandbox, template};
+use crate::sandbox::Source;
+use crate::store::{Entry, Kind};
+use crate::{agent, control, exec, sandbox, template};
 
 /// `not_after` is checked once a change is visible or locked, so only clock skew needs covering.
 const SETTLE_WINDOW: Duration = Duration::from_secs(5);
 /// How long a destroy waits for another change before it answers "in progress".
 const DESTROY_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The local provider takes no settings. What a sandbox may see is set by the worker's flags.
+/// The local provider has no config. What a sandbox may see is set by the worker's flags.
 #[derive(Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Config {}
@@ -31,14 +35,15 @@ pub(crate) struct Config {}
 type Scope = leasehold_sdk::Scope<Config>;
 
 pub(crate) struct Local {
-    pub(crate) store: Arc<Store>,
     pub(crate) policy: Arc<Policy>,
+    /// None if sandboxes are not confined.
+    pub(crate) images: Option<Images>,
     pub(crate) files: DirectorySync,
 }
 
 impl Local {
     fn sandbox(&self, scope: &Scope, sandbox: &Ref) -> Entry {
-        self.store.entry(Kind::Sandbox, scope.deployment_id, sandbox.id)
+        self.policy.store.entry(Kind::Sandbox, scope.deployment_id, sandbox.id)
     }
 
     async fn work_dir(&self, scope: &Scope, place: &Place) -> Result<PathBuf> {
@@ -47,20 +52,32 @@ impl Local {
     }
 
     fn template(&self, scope: &Scope, template: &Ref) -> Entry {
-        self.store.entry(Kind::Template, scope.deployment_id, template.id)
+        self.policy.store.entry(Kind::Template, scope.deployment_id, template.id)
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.or_fail("finish the call")?
 }
 
 fn outcome(destroyed: io::Result<()>) -> Result<DestroyOutcome> {
     match destroyed {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(DestroyOutcome::InProgress),
         destroyed => destroyed.map(|()| DestroyOutcome::Gone).or_fail("remove it"),
+    }
+}
+
+impl From<control::Stats> for Stats {
+    fn from(stats: control::Stats) -> Self {
+        let refusal = |control::Refusal { destination, reason, count, time }| {
+            let age = time.elapsed().unwrap_or_default().try_into().ok();
+            Refusal { destination, reason, count, age }
+        };
+        Self {
+            memory_bytes: stats.memory_bytes,
+            cpu_time: stats.cpu_time.and_then(|it| it.try_into().ok()),
+            processes: stats.processes,
+            disk_bytes: stats.disk_bytes,
+            limits_hit: stats.limits_hit,
+            refusals: stats.refusals.into_iter().map(refusal).collect(),
+            progress: String::new(),
+        }
     }
 }
 
@@ -79,36 +96,62 @@ impl Provider for Local {
             ExecBinarySafe,
             ExecPty,
             Templates,
-            SyncIn,
-            SyncOut,
-            Scan,
             Agent,
         ];
+        self.policy.describe(&mut description);
         description.settle_window = Some(SETTLE_WINDOW);
         description
     }
 
-    async fn validate_config(&self, _: &mut Config, _: &Secrets) -> Result<Validation> {
-        Ok(Validation::default())
+    async fn validate_config(&self, _: &mut Config, secrets: &Secrets) -> Result<Validation> {
+        Logins::of_tenant(secrets).map(|_| Validation::default())
     }
 
     async fn account(&self, _: &Config, _: &Secrets) -> Result<Option<String>> {
-        self.store.account().map(Some).or_fail("read the id of the worker's state directory")
+        self.policy.store.account().map(Some).or_fail("read the id of the worker's state directory")
     }
 
     async fn is_serving(&self) -> bool {
-        self.store.account().is_ok()
+        self.policy.store.account().is_ok()
     }
 
     async fn create(&self, scope: Scope, request: Create) -> Result<Sandbox> {
-        let entry = self.store.entry(Kind::Sandbox, scope.deployment_id, request.id);
-        let template = request.template.map(|template| self.template(&scope, &template));
+        let Create { id, not_after, hard_deadline, template, settings, owner, .. } = request;
+        let entry = self.policy.store.entry(Kind::Sandbox, scope.deployment_id, id);
+        let (locked, policy) = (entry.clone(), self.policy.clone());
+        let (lock, existing) = blocking(move || {
+            Ok((locked.create_and_lock(not_after)?, sandbox::existing(&locked, &policy)?))
+        })
+        .await?;
+        if let Some(existing) = existing {
+            return Ok(existing);
+        }
+        self.policy.room().take(0).or_fail("make the sandbox")?;
+        let (source, held) = match (template, settings.image.as_ref().zip(self.images.as_ref())) {
+            (Some(template), _) => (Source::Template(self.template(&scope, &template)), Vec::new()),
+            (None, Some((image, images))) => {
+                let (deployment, secrets) = (scope.deployment_id, &scope.secrets);
+                let request =
+                    images::Request { image, sandbox: id, deployment, owner: &owner, secrets };
+                images.pull(request).await.map(|(image, held)| (Source::Image(image), held))?
+            }
+            (None, None) => (Source::Machine, Vec::new()),
+        };
         let policy = self.policy.clone();
         blocking(move || {
-            let lock = entry.create_and_lock(request.not_after)?;
-            sandbox::create(&entry, &lock, &policy, template.as_ref(), request.hard_deadline)
+            let _until_recorded = held;
+            sandbox::create(&entry, &lock, &policy, source, settings, hard_deadline)
         })
         .await
+    }
+
+    async fn stats(&self, scope: Scope, sandbox: Ref) -> Result<Option<Stats>> {
+        if let Some(progress) = self.images.as_ref().and_then(|it| it.progress(sandbox.id)) {
+            return Ok(Some(Stats { progress, ..Stats::default() }));
+        }
+        let entry = self.sandbox(&scope, &sandbox);
+        let stats = blocking(move || handle::stats(&entry.path).or_fail("ask its watcher")).await?;
+        Ok(stats.map(Into::into))
     }
 
     async fn get(&self, scope: Scope, sandbox: Ref) -> Result<Sandbox> {
@@ -117,12 +160,13 @@ impl Provider for Local {
     }
 
     async fn destroy(&self, scope: Scope, sandbox: Ref) -> Result<DestroyOutcome> {
-        let entry = self.sandbox(&scope, &sandbox);
-        blocking(move || outcome(sandbox::destroy(&entry, DESTROY_LOCK_TIMEOUT))).await
+        let (entry, policy) = (self.sandbox(&scope, &sandbox), self.policy.clone());
+        blocking(move || outcome(sandbox::destroy(&policy.store, &entry, DESTROY_LOCK_TIMEOUT)))
+            .await
     }
 
     async fn list(&self, scope: Scope, page: PageRequest) -> Result<Page<Sandbox>> {
-        let store = self.store.clone();
+        let store = self.policy.store.clone();
         blocking(move || store.page(Kind::Sandbox, scope.deployment_id, &page, sandbox::inspect))
             .await
     }
@@ -191,9 +235,10 @@ impl Provider for Local {
     }
 
     async fn capture_template(&self, scope: Scope, request: Capture) -> Result<Template> {
-        let entry = self.store.entry(Kind::Template, scope.deployment_id, request.template_id);
-        let source = self.sandbox(&scope, &request.sandbox);
-        blocking(move || template::capture(&entry, source, request)).await
+        let entry =
+            self.policy.store.entry(Kind::Template, scope.deployment_id, request.template_id);
+        let (source, policy) = (self.sandbox(&scope, &request.sandbox), self.policy.clone());
+        blocking(move || template::capture(&entry, source, policy, request)).await
     }
 
     async fn get_template(&self, scope: Scope, template: Ref) -> Result<Template> {
@@ -202,13 +247,14 @@ impl Provider for Local {
     }
 
     async fn list_templates(&self, scope: Scope, page: PageRequest) -> Result<Page<Template>> {
-        let store = self.store.clone();
+        let store = self.policy.store.clone();
         blocking(move || store.page(Kind::Template, scope.deployment_id, &page, template::inspect))
             .await
     }
 
     async fn destroy_template(&self, scope: Scope, template: Ref) -> Result<DestroyOutcome> {
-        let entry = self.template(&scope, &template);
-        blocking(move || outcome(template::destroy(&entry, DESTROY_LOCK_TIMEOUT))).await
+        let (entry, policy) = (self.template(&scope, &template), self.policy.clone());
+        blocking(move || outcome(template::destroy(&policy.store, &entry, DESTROY_LOCK_TIMEOUT)))
+            .await
     }
 }

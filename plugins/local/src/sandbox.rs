@@ -1,77 +1,85 @@
 //! The life of a sandbox: create, inspect, start, stop, destroy. Every function here blocks.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use leasehold_sdk::{Command, Error, NotAfter, Result, Sandbox, SandboxState, Started};
+use leasehold_sdk::{Command, Error, NotAfter, Result, Sandbox, SandboxState, Settings, Started};
 use secrecy::ExposeSecret;
-use serde::{Deserialize, Serialize};
 
 use crate::control::{self, Job, KeeperConfig};
 use crate::error::{Context, if_present};
 use crate::keeper::handle as keeper;
+use crate::lock::{self, Lock};
 use crate::policy::{Policy, own_paths};
-use crate::store::{Contents, Entry, HOME, LOCK_TIMEOUT, Lock, TMP, WORKSPACE};
-use crate::template;
+use crate::record::{Base, ImageLayers, Record};
+use crate::store::{Contents, Entry, Kind, Store, TMP, WORK, WORKSPACE};
+use crate::{layers, sweep, template, tree};
 
 const INTERRUPTED: &str = "its creation or removal was cut short";
 
-#[derive(Serialize, Deserialize)]
-struct Record {
-    confined: bool,
-    shell: String,
-    hard_deadline: Option<SystemTime>,
+/// What a sandbox starts from.
+pub(crate) enum Source {
+    /// The machine's own tools.
+    Machine,
+    Image(ImageLayers),
+    Template(Entry),
 }
 
-impl Record {
-    fn is_overdue(&self) -> bool {
-        self.hard_deadline.is_some_and(|deadline| deadline <= SystemTime::now())
+/// A sandbox's paths depend on how it was made, and a worker must not run what it would refuse.
+fn check_confinement(record: &Record, policy: &Policy) -> Result<()> {
+    if record.confined == policy.confinement.is_some() {
+        return Ok(());
     }
-
-    /// A sandbox's paths depend on how it was made, and a worker must not run what it would refuse.
-    fn check_confinement(&self, policy: &Policy) -> Result<()> {
-        if self.confined == policy.confinement.is_some() {
-            return Ok(());
-        }
-        let how = if self.confined { "without" } else { "with" };
-        Err(Error::transient(format!(
-            "this sandbox was made {how} --unconfined; restart the worker that way, or destroy it"
-        )))
-    }
+    let how = if record.confined { "without" } else { "with" };
+    Err(Error::transient(format!(
+        "this sandbox was made {how} --unconfined; restart the worker that way, or destroy it"
+    )))
 }
 
-/// Makes the sandbox, or returns the one that an earlier request made. `lock` is its entry's.
+/// The sandbox that an earlier request made, if one did. The caller has its entry's lock.
+pub(crate) fn existing(entry: &Entry, policy: &Policy) -> Result<Option<Sandbox>> {
+    let Some(record) = entry.record()? else { return Ok(None) };
+    run(entry, &record, policy)?;
+    describe(entry, &record).map(Some)
+}
+
+/// `lock` is the entry's.
 pub(crate) fn create(
     entry: &Entry,
     lock: &Lock,
     policy: &Policy,
-    template: Option<&Entry>,
+    source: Source,
+    settings: Settings,
     hard_deadline: Option<SystemTime>,
 ) -> Result<Sandbox> {
-    if let Some(record) = entry.record()? {
-        run(entry, &record, policy)?;
-        return describe(entry, &record);
-    }
-    let confined = policy.confinement.is_some();
-    let record = Record { confined, shell: policy.shell.clone(), hard_deadline };
     (keeper::stop(&entry.path).and_then(|()| entry.clear(lock)))
         .or_fail("clear what an earlier attempt left")?;
-    let empty_dirs: &[_] = match template {
-        Some(template) => template::unpack(template, entry, policy.owner()).map(|()| &[TMP])?,
-        None => &[WORKSPACE, HOME, TMP],
+    let is_from_image = matches!(source, Source::Image(_));
+    let (base, _held) = match source {
+        Source::Machine => Default::default(),
+        Source::Image(image) => (Base { image: Some(image), ..Base::default() }, Vec::new()),
+        Source::Template(template) => template::take(&template, entry, policy)?,
     };
-    for dir in empty_dirs.iter().map(|name| entry.path.join(name)) {
-        fs::create_dir(&dir).or_fail("make the sandbox's directories")?;
-        if let Some(id) = policy.owner() {
-            chown(&dir, Some(id), Some(id)).or_fail(format_args!("give files to user {id}"))?;
-        }
+    if !base.layers.is_empty() && policy.confinement.as_ref().is_none_or(|it| !it.has_layers) {
+        return Err(Error::bad_config("the template has layers, and this worker cannot mount any"));
     }
-    launch(entry, &record, policy)?;
+    for name in base.volumes().into_iter().chain([TMP]) {
+        let (dir, owner) = (entry.path.join(name), policy.owner(&base));
+        let mode = if name == TMP && base.image.is_some() { 0o1777 } else { 0o755 };
+        fs::create_dir_all(&dir)
+            .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(mode)))
+            .and_then(|()| chown(&dir, owner, owner))
+            .or_fail("make the sandbox's directories")?;
+    }
+    let shell = if base.image.is_some() { "/bin/bash".into() } else { policy.shell.clone() };
+    let (confined, settings) = (policy.confinement.is_some(), Some(settings));
+    let mut record = Record { confined, shell, hard_deadline, settings, base };
+    record.shell = launch(entry, &record, policy, is_from_image)?;
     entry.write_record(&record).or_fail("write the sandbox's record")?;
     describe(entry, &record)
 }
@@ -96,6 +104,7 @@ fn describe(entry: &Entry, record: &Record) -> Result<Sandbox> {
     sandbox.work_dir = work_dir;
     sandbox.shell = record.shell.clone();
     sandbox.hard_deadline = record.hard_deadline;
+    sandbox.settings = record.settings.clone().unwrap_or_default();
     Ok(sandbox)
 }
 
@@ -103,7 +112,7 @@ fn state(entry: &Entry, record: &Record) -> Result<(SandboxState, &'static str)>
     let has = |name| entry.path.join(name).try_exists().or_fail("look at the sandbox's files");
     Ok(if record.is_overdue() {
         (SandboxState::Unrecoverable, "its hard deadline has passed")
-    } else if !(has(WORKSPACE)? && has(HOME)? && has(TMP)?) {
+    } else if !(has(WORKSPACE)? && has(record.base.volumes()[1])? && has(TMP)?) {
         (SandboxState::Unrecoverable, "its files are gone")
     } else if keeper::is_running(&entry.path).or_fail("look for the sandbox's keeper")? {
         (SandboxState::Running, "")
@@ -117,7 +126,7 @@ fn state(entry: &Entry, record: &Record) -> Result<(SandboxState, &'static str)>
 /// Takes the sandbox's exclusive lock, and reads its record.
 fn lock_for_change(entry: &Entry) -> Result<(Lock, Record)> {
     let lock =
-        entry.lock(LOCK_TIMEOUT).or_fail("lock the sandbox")?.ok_or_else(|| entry.not_found())?;
+        entry.lock(lock::TIMEOUT).or_fail("lock the sandbox")?.ok_or_else(|| entry.not_found())?;
     Ok((lock, entry.record()?.ok_or_else(|| Error::unrecoverable(INTERRUPTED))?))
 }
 
@@ -127,7 +136,7 @@ pub(crate) fn start(entry: &Entry, policy: &Policy) -> Result<Started> {
         && let Some(record) = entry.record()?
         && state(entry, &record)?.0 == SandboxState::Running
     {
-        return record.check_confinement(policy).map(|()| Started::Intact);
+        return check_confinement(&record, policy).map(|()| Started::Intact);
     }
     let (_lock, record) = lock_for_change(entry)?;
     run(entry, &record, policy)
@@ -138,21 +147,23 @@ fn run(entry: &Entry, record: &Record, policy: &Policy) -> Result<Started> {
     if state == SandboxState::Unrecoverable {
         return Err(Error::unrecoverable(reason));
     }
-    record.check_confinement(policy)?;
+    check_confinement(record, policy)?;
     if state != SandboxState::Running {
-        launch(entry, record, policy)?;
+        (keeper::stop(&entry.path).and_then(|()| tree::remove(&entry.path.join(WORK))))
+            .or_fail("clear what its last run left")?;
+        launch(entry, record, policy, false)?;
     }
     Ok(if state == SandboxState::Recoverable { Started::Recovered } else { Started::Intact })
 }
 
-fn launch(entry: &Entry, record: &Record, policy: &Policy) -> Result<()> {
-    let config = KeeperConfig {
-        dir: entry.path.clone(),
-        hard_deadline: record.hard_deadline,
-        confinement: policy.confinement.clone(),
-        shell: record.shell.clone(),
-    };
-    keeper::start(&config).map_err(|error| Error::transient(error.to_string()))
+/// Returns the sandbox's shell.
+fn launch(entry: &Entry, record: &Record, policy: &Policy, is_from_image: bool) -> Result<String> {
+    let (mut blueprint, exit) = policy.blueprint(entry, record).unzip();
+    blueprint.iter_mut().for_each(|it| it.copies_workspace = is_from_image);
+    let (id, dir, shell) = (entry.id, entry.path.clone(), record.shell.clone());
+    let config = KeeperConfig { id, dir, hard_deadline: record.hard_deadline, blueprint, shell };
+    keeper::start(&policy.starter, &config, exit.as_ref())
+        .map_err(|error| Error::transient(error.to_string()))
 }
 
 pub(crate) fn stop(entry: &Entry, not_after: NotAfter) -> Result<()> {
@@ -163,19 +174,25 @@ pub(crate) fn stop(entry: &Entry, not_after: NotAfter) -> Result<()> {
         return Err(Error::unrecoverable(reason));
     }
     keeper::stop(&entry.path)
+        // An image's mount is volatile, so nothing else has written it out.
+        .and_then(|()| record.base.image.iter().try_for_each(|_| layers::sync(&entry.path)))
         .and_then(|()| if_present(fs::remove_file(entry.path.join(control::SOCKET))).map(drop))
         .or_fail("stop the sandbox")
 }
 
 /// Fails with `WouldBlock` if another change holds the sandbox for longer than `timeout`.
-pub(crate) fn destroy(entry: &Entry, timeout: Duration) -> io::Result<()> {
-    let Some(lock) = entry.lock(timeout)? else { return Ok(()) };
+pub(crate) fn destroy(store: &Store, entry: &Entry, timeout: Duration) -> io::Result<()> {
+    let Some(lock) = entry.lock(timeout)? else {
+        return if store.has_sandbox(entry.id)? { Ok(()) } else { keeper::stop_stray(entry.id) };
+    };
+    let top = entry.record::<Base>().ok().flatten().and_then(|it| it.layers.first()?.parse().ok());
     keeper::stop(&entry.path)?;
-    entry.remove(lock)
-}
-
-pub(crate) fn is_overdue(entry: &Entry) -> bool {
-    matches!(entry.record::<Record>(), Ok(Some(record)) if record.is_overdue())
+    entry.remove(lock)?;
+    // It may have been the last use of a deleted template's layers.
+    if top.is_some_and(|id| !store.entry(Kind::Template, entry.deployment, id).path.exists()) {
+        sweep::collect_template_layers(store)?;
+    }
+    Ok(())
 }
 
 fn not_running(entry: &Entry) -> Error {
@@ -189,7 +206,7 @@ fn running(entry: &Entry, policy: &Policy) -> Result<Record> {
         Contents::Complete(record) if state(entry, &record)?.0 == SandboxState::Running => record,
         _ => return Err(not_running(entry)),
     };
-    record.check_confinement(policy).map(|()| record)
+    check_confinement(&record, policy).map(|()| record)
 }
 
 /// Where the worker finds a running sandbox's work directory.
@@ -203,12 +220,13 @@ pub(crate) fn begin_agent(
     policy: &Policy,
     binary: Option<OwnedFd>,
 ) -> Result<UnixStream> {
-    running(entry, policy)?;
-    let mut keeper = control::connect(&entry.path).or_fail("reach the sandbox's keeper")?;
+    let record = running(entry, policy)?;
+    let mut keeper =
+        control::connect(&entry.path, control::SOCKET).or_fail("reach the sandbox's keeper")?;
     keeper.write_all(&[control::AGENT]).map_err(|_| not_running(entry))?;
     // If the keeper has hung up, the first read says so.
     _ = control::send_streams(&keeper, binary.as_slice())
-        .and_then(|()| control::send(&keeper, &policy.environment(&entry.path)));
+        .and_then(|()| control::send(&keeper, &policy.environment(&entry.path, &record)));
     Ok(keeper)
 }
 
@@ -219,11 +237,12 @@ pub(crate) fn begin_exec(
     mut command: Command,
 ) -> Result<(UnixStream, Job)> {
     let record = running(entry, policy)?;
-    let mut keeper = control::connect(&entry.path).or_fail("reach the sandbox's keeper")?;
+    let mut keeper =
+        control::connect(&entry.path, control::SOCKET).or_fail("reach the sandbox's keeper")?;
     keeper.write_all(&[control::EXEC]).map_err(|_| not_running(entry))?;
 
     let [work_dir, ..] = own_paths(&entry.path, record.confined);
-    let mut env = policy.environment(&entry.path);
+    let mut env = policy.environment(&entry.path, &record);
     env.extend(command.pty.map(|_| ("TERM".into(), "xterm-256color".into())));
     env.extend(command.env.into_iter().map(|(name, value)| (name, value.expose_secret().into())));
     let job = Job {

@@ -2,18 +2,22 @@
 //!
 //! ```text
 //! account                        this directory's id
-//! sandboxes/DEPLOYMENT/ID/       record.json, workspace/, home/, tmp/, and the keeper's two files
-//! templates/DEPLOYMENT/ID/       record.json, workspace/, home/
+//! sandboxes/DEPLOYMENT/ID/       record.json, workspace/, home/ or root/, tmp/, work/, and sockets
+//! templates/DEPLOYMENT/ID/       record.json; workspace/ and home/ if it has no layers
+//! layers/TEMPLATE/               workspace/, home/ or root/
+//! images/layers/DIGEST/          root/, sources/
+//! images/users/                  links to the state directories that share `images`
+//! setup/HASH/                    the files that the worker adds to every sandbox
 //! ```
 //!
 //! A directory's path carries both ids, so it is marked from the moment it exists. Its record is
 //! written last and removed first, so one without a record is being changed, or was left half done.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use leasehold_sdk::{Error, NotAfter, Page, PageRequest, Result};
 use serde::de::DeserializeOwned;
@@ -21,17 +25,22 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::{Context, if_present};
+use crate::layers::Layers;
+use crate::lock::{self, Lock};
 use crate::tree;
 
 pub(crate) const WORKSPACE: &str = "workspace";
 pub(crate) const HOME: &str = "home";
 pub(crate) const TMP: &str = "tmp";
+/// What a sandbox has changed of its image.
+pub(crate) const ROOT: &str = "root";
+/// What a running sandbox needs beside its files, such as overlayfs's own directories.
+pub(crate) const WORK: &str = "work";
 const ACCOUNT: &str = "account";
+const IMAGES: &str = "images";
 const RECORD: &str = "record.json";
-const RECORD_VERSION: u32 = 1;
-/// How long a change waits for another change to the same thing.
-pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
-const LOCK_RETRY: Duration = Duration::from_millis(2);
+/// Version 1 has no settings and no layers.
+const RECORD_VERSION: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
@@ -39,6 +48,7 @@ pub(crate) enum Kind {
     Template,
 }
 
+#[derive(Clone)]
 pub(crate) struct Store {
     pub(crate) root: PathBuf,
 }
@@ -65,6 +75,49 @@ impl Store {
     /// Reread each time, so that an unmounted or replaced directory is not taken for empty.
     pub(crate) fn account(&self) -> io::Result<String> {
         Ok(format!("local:{}", fs::read_to_string(self.root.join(ACCOUNT))?.trim()))
+    }
+
+    pub(crate) fn template_layers(&self) -> Layers {
+        Layers(self.root.join("layers"))
+    }
+
+    /// It may be a link: see [`share_images`].
+    pub(crate) fn images(&self) -> PathBuf {
+        self.root.join(IMAGES)
+    }
+
+    pub(crate) fn image_layers(&self) -> Layers {
+        Layers(self.images().join("layers"))
+    }
+
+    /// Tells the workers that share this one's images to leave those that its records name.
+    pub(crate) fn register_with_images(&self) -> io::Result<()> {
+        let link = self.images().join("users").join(self.account()?);
+        if self.images().is_symlink() && !fs::read_link(&link).is_ok_and(|it| it == self.root) {
+            make_private_dir(&self.root.join(fs::read_link(self.images())?).join("users"))?;
+            if_present(fs::remove_file(&link))?;
+            symlink(&self.root, link)?;
+        }
+        Ok(())
+    }
+
+    /// The stores that share this one's images. Those that are gone are forgotten.
+    pub(crate) fn image_users(&self) -> io::Result<Vec<Self>> {
+        let mut users = vec![self.clone()];
+        for link in if_present(fs::read_dir(self.images().join("users")))?.into_iter().flatten() {
+            let link = link?.path();
+            match if_present(link.canonicalize())? {
+                Some(root) => users.push(Self { root }),
+                None => _ = fs::remove_file(link),
+            }
+        }
+        Ok(users)
+    }
+
+    /// Whether any deployment has a sandbox with this id.
+    pub(crate) fn has_sandbox(&self, id: Uuid) -> io::Result<bool> {
+        let deployments = ids_in(&self.kind_dir(Kind::Sandbox))?;
+        Ok(deployments.into_iter().any(|it| self.entry(Kind::Sandbox, it, id).path.exists()))
     }
 
     fn kind_dir(&self, kind: Kind) -> PathBuf {
@@ -119,7 +172,14 @@ fn ids_in(dir: &Path) -> io::Result<Vec<Uuid>> {
     Ok(ids)
 }
 
-fn make_private_dir(path: &Path) -> io::Result<()> {
+/// Makes a new state directory keep its images in `cache`, which several may share.
+pub fn share_images(state_dir: &Path, cache: &Path) -> io::Result<()> {
+    make_private_dir(state_dir)?;
+    make_private_dir(cache)?;
+    symlink(cache, state_dir.join(IMAGES))
+}
+
+pub(crate) fn make_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
@@ -149,16 +209,6 @@ struct Versioned<R> {
     record: R,
 }
 
-/// Blocks changes to an entry, by this worker or another, until it is dropped.
-pub(crate) struct Lock(File);
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // A process that is being spawned shares the file for a moment, so closing is not enough.
-        _ = self.0.unlock();
-    }
-}
-
 impl Entry {
     pub(crate) fn not_found(&self) -> Error {
         Error::not_found(match self.kind {
@@ -172,7 +222,7 @@ impl Entry {
         loop {
             not_after.check()?;
             make_private_dir(&self.path).or_fail("write to the state directory")?;
-            let Some(lock) = self.lock(LOCK_TIMEOUT).or_fail("lock its directory")? else {
+            let Some(lock) = self.lock(lock::TIMEOUT).or_fail("lock its directory")? else {
                 continue;
             };
             // Get and Destroy can see the directory by now, so a stall after this check leaks
@@ -184,37 +234,12 @@ impl Entry {
 
     /// Locks the entry for a change. None if it does not exist, and `WouldBlock` after `timeout`.
     pub(crate) fn lock(&self, timeout: Duration) -> io::Result<Option<Lock>> {
-        self.acquire(File::try_lock, timeout)
+        lock::exclusive(&self.path, timeout)
     }
 
     /// Takes a shared lock, which blocks changes but not other readers.
     pub(crate) fn lock_shared(&self) -> io::Result<Option<Lock>> {
-        self.acquire(File::try_lock_shared, LOCK_TIMEOUT)
-    }
-
-    fn acquire(
-        &self,
-        try_lock: fn(&File) -> Result<(), TryLockError>,
-        timeout: Duration,
-    ) -> io::Result<Option<Lock>> {
-        let began = Instant::now();
-        while let Some(dir) = if_present(File::open(&self.path))? {
-            match try_lock(&dir) {
-                Ok(()) => {
-                    // Its last holder may have removed the directory.
-                    let current = if_present(fs::metadata(&self.path))?.map(|it| it.ino());
-                    if current == Some(dir.metadata()?.ino()) {
-                        return Ok(Some(Lock(dir)));
-                    }
-                }
-                Err(TryLockError::Error(error)) => return Err(error),
-                Err(TryLockError::WouldBlock) if began.elapsed() >= timeout => {
-                    return Err(io::Error::new(ErrorKind::WouldBlock, "another call is using it"));
-                }
-                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_RETRY),
-            }
-        }
-        Ok(None)
+        lock::shared(&self.path, lock::TIMEOUT)
     }
 
     /// Looks at the entry without waiting. Not for a caller that holds its lock.
@@ -222,7 +247,7 @@ impl Entry {
         if let Some(record) = self.record()? {
             return Ok(Contents::Complete(record));
         }
-        match self.acquire(File::try_lock_shared, Duration::ZERO) {
+        match lock::shared(&self.path, Duration::ZERO) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Contents::Changing),
             lock => Ok(match lock.or_fail("lock its directory")? {
                 Some(_held) => self.record()?.map_or(Contents::Interrupted, Contents::Complete),
@@ -235,7 +260,7 @@ impl Entry {
     pub(crate) fn record<R: DeserializeOwned>(&self) -> Result<Option<R>> {
         let text = if_present(fs::read(self.path.join(RECORD))).or_fail("read its record")?;
         match serde_json::from_slice::<Versioned<serde_json::Value>>(&text.unwrap_or_default()) {
-            Ok(Versioned { version: RECORD_VERSION, record }) => {
+            Ok(Versioned { version: 1..=RECORD_VERSION, record }) => {
                 serde_json::from_value(record).map(Some).or_fail("read its record")
             }
             Ok(_) => Err(Error::transient(format!(

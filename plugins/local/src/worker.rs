@@ -1,26 +1,34 @@
-//! The worker's entry point: its flags, its checks at start, and the sweep for overdue sandboxes.
+//! The worker's entry point: its flags, and finding out at start what this machine can do.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use leasehold_sdk::{NotAfter, ServeArgs, ServeError};
 use leasehold_transport::Address;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use uuid::Uuid;
 
-use crate::error::Context;
-use crate::policy::{Confinement, Policy};
+use crate::cgroup::{self, Cgroup};
+use crate::confinement::{Confinement, Setup, View};
+use crate::flags::SandboxFlags;
+use crate::gate::Gate;
+use crate::helper::{self, Start};
+use crate::images::{Access, Images, Logins};
+use crate::policy::Policy;
 use crate::provider::Local;
-use crate::store::{Entry, Kind, Store};
-use crate::{sandbox, template};
+use crate::record::ImageLayers;
+use crate::room::Room;
+use crate::sandbox::{self, Source};
+use crate::store::{Kind, Store};
+use crate::sweep::{self, LOCK_TIMEOUT, SELF_TEST};
+use crate::users::Users;
 
 /// How soon an overdue sandbox's files are removed. Its keeper has ended its processes on time.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-/// How long the self-test's sandbox may live, and how long a destroy here waits for a lock.
-const TIMEOUT: Duration = Duration::from_secs(60);
-/// The deployment of the self-test's sandbox, which no ledger knows of.
-const SELF_TEST: Uuid = Uuid::nil();
 
 /// The flags of the local worker.
 #[derive(Debug, clap::Args)]
@@ -29,21 +37,12 @@ pub struct Args {
     #[command(flatten)]
     serve: ServeArgs,
 
-    /// Where sandboxes and templates are kept; made if it is missing
+    /// Where sandboxes, templates and images are kept; made if it is missing
     #[arg(long, env = "LEASEHOLD_WORKER_STATE_DIR", value_name = "DIR")]
     state_dir: PathBuf,
 
-    /// Let sandboxes read this path as well as the system's directories; repeat it, or separate with `:`
-    #[arg(long, env = "LEASEHOLD_ALLOW_READ", value_name = "PATH", value_delimiter = ':')]
-    allow_read: Vec<PathBuf>,
-
-    /// Keep this path from sandboxes even if it lies in a readable one; repeat it, or separate with `:`
-    #[arg(long, env = "LEASEHOLD_HIDE", value_name = "PATH")]
-    hide: Vec<PathBuf>,
-
-    /// Do not confine sandboxes: their commands can do all that the worker's user can
-    #[arg(long, env = "LEASEHOLD_UNCONFINED", value_parser = clap::builder::BoolishValueParser::new())]
-    unconfined: bool,
+    #[command(flatten)]
+    sandboxes: SandboxFlags,
 }
 
 /// Why the local worker could not run.
@@ -56,6 +55,9 @@ pub enum StartError {
     /// A path cannot be made readable.
     #[error("cannot let sandboxes read {0}: {1}")]
     AllowRead(PathBuf, String),
+    /// A flag's value is of no use.
+    #[error("cannot use {0}: {1}")]
+    Flag(&'static str, String),
     /// Sandboxes would see the worker's socket or token.
     #[error("sandboxes could reach {0}; move it, or pass its directory to --hide")]
     Exposed(PathBuf),
@@ -75,122 +77,199 @@ pub enum StartError {
 /// Runs the worker until SIGTERM or SIGINT. Its sandboxes go on without it.
 ///
 /// The binary's `main` must have called [`run_helper_if_asked`](crate::run_helper_if_asked).
-pub async fn run(args: Args) -> Result<(), StartError> {
-    let store = Store::open(&args.state_dir)
-        .map_err(|cause| StartError::StateDir(args.state_dir.clone(), cause))?;
-    let policy = if args.unconfined {
-        tracing::warn!("sandboxes are not confined: their commands can do all that this user can");
-        Policy::new(None)
-    } else {
-        let policy = Policy::new(Some(confinement(&args, &store)?));
-        self_test(&store, &policy)?;
-        policy
+pub async fn run(Args { serve, state_dir, sandboxes: flags }: Args) -> Result<(), StartError> {
+    let users = if flags.unconfined { None } else { Some(become_able_to_confine(&flags)?) };
+    let store = Store::open(&state_dir).and_then(|it| it.register_with_images().map(|()| it));
+    let store = store.map_err(|cause| StartError::StateDir(state_dir, cause))?;
+    let (policy, images) = match users {
+        Some(users) => {
+            let view = view(&serve, &flags, &store)?;
+            let (policy, images) = confined(store, flags, view, users)?;
+            (policy, Some(images))
+        }
+        None => {
+            tracing::warn!(
+                "sandboxes are not confined: their commands can do all that this user can"
+            );
+            (Policy::new(store, flags, None), None)
+        }
     };
-    let local =
-        Local { store: Arc::new(store), policy: Arc::new(policy), files: Default::default() };
-    let sweeper = tokio::spawn(sweep_forever(local.store.clone()));
-    let served = leasehold_sdk::serve(local, &args.serve).await;
+    let local = Local { policy: Arc::new(policy), images, files: Default::default() };
+    let sweeper = tokio::spawn(sweep_forever(local.policy.clone()));
+    let served = leasehold_sdk::serve(local, &serve).await;
     sweeper.abort();
     Ok(served?)
 }
 
-fn confinement(args: &Args, store: &Store) -> Result<Confinement, StartError> {
-    if !cfg!(target_os = "linux") {
-        return Err(StartError::CannotConfine("this system is not Linux".into()));
+/// Starts the worker anew if it needs a user namespace, or can get a cgroup from systemd.
+fn become_able_to_confine(flags: &SandboxFlags) -> Result<Users, StartError> {
+    let cannot = |why: &dyn ToString| StartError::CannotConfine(why.to_string());
+    match helper::start() {
+        _ if !cfg!(target_os = "linux") => Err(cannot(&"this system is not Linux")),
+        None => Err(cannot(&"the program has not called run_helper_if_asked")),
+        Some(Start::Restarted(None)) => Ok(Users::Separate),
+        Some(Start::Restarted(Some(Ok(ids)))) => Ok(Users::Own { ids: *ids }),
+        Some(Start::Restarted(Some(Err(error)))) => Err(cannot(error)),
+        Some(Start::Ordinary) => match flags.cgroup.is_none().then(cgroup::systemd_scope).flatten()
+        {
+            None if rustix::process::geteuid().is_root() => Ok(Users::Separate),
+            scope => match helper::restart(&scope.unwrap_or_default()) {
+                Err(error) => Err(cannot(&format!("cannot start anew: {error}"))),
+            },
+        },
     }
+}
+
+fn view(serve: &ServeArgs, flags: &SandboxFlags, store: &Store) -> Result<View, StartError> {
     // A `:` may also be part of a name, so hide both the whole value and its parts.
     let parts =
-        args.hide.iter().flat_map(std::env::split_paths).filter(|it| !it.as_os_str().is_empty());
-    let mut hidden: Vec<_> = parts.chain(args.hide.clone()).chain([store.root.clone()]).collect();
+        flags.hide.iter().flat_map(std::env::split_paths).filter(|it| !it.as_os_str().is_empty());
+    let own =
+        [store.root.clone(), store.images()].into_iter().chain(flags.registry_auth_file.clone());
+    let mut hidden: Vec<_> = parts.chain(flags.hide.clone()).chain(own).collect();
     hidden.sort();
     hidden.dedup();
-    let confinement = Confinement::new(&args.allow_read, hidden)
+    let view = View::new(&flags.allow_read, hidden)
         .map_err(|(path, why)| StartError::AllowRead(path, why))?;
     // Hiding the file alone would not do: it shows again whenever it is replaced.
-    let socket = match &args.serve.listen {
+    let socket = match &serve.listen {
         Address::Unix(path) => Some(path),
         _ => None,
     };
-    for file in socket.into_iter().chain(&args.serve.token_file) {
+    for file in socket.into_iter().chain(&serve.token_file) {
         let file = file.canonicalize().unwrap_or_else(|_| file.clone());
-        if file.parent().is_some_and(|dir| confinement.exposes(dir)) {
+        if file.parent().is_some_and(|dir| view.exposes(dir)) {
             return Err(StartError::Exposed(file));
         }
     }
-    Ok(confinement)
+    Ok(view)
 }
 
-/// Makes and destroys one real sandbox. After a crash, the sweep finishes that.
-fn self_test(store: &Store, policy: &Policy) -> Result<(), StartError> {
-    let unusable = |cause| StartError::StateDir(store.root.clone(), cause);
-    let entry = store.entry(Kind::Sandbox, SELF_TEST, Uuid::new_v4());
-    let lock = entry
-        .create_and_lock(NotAfter::NEVER)
-        .map_err(|error| unusable(io::Error::other(error)))?;
-    let created = sandbox::create(&entry, &lock, policy, None, Some(SystemTime::now() + TIMEOUT));
+fn confined(
+    store: Store,
+    flags: SandboxFlags,
+    view: View,
+    users: Users,
+) -> Result<(Policy, Images), StartError> {
+    if flags.allow_host_port.len() > crate::control::MAX_STREAMS / 2 {
+        return Err(StartError::Flag("--allow-host-port", "give at most 64 ports".into()));
+    }
+    let malformed = "write it like http://proxy.example:3128; HTTPS_PROXY is read for it too";
+    let gate = Gate::new(&flags).ok_or(StartError::Flag("--upstream-proxy", malformed.into()))?;
+    let logins = read(flags.registry_auth_file.as_deref(), Logins::parse);
+    let logins = logins.map_err(|why| StartError::Flag("--registry-auth-file", why))?;
+    let roots = read(flags.sandbox_ca_file.as_deref(), certificates);
+    let roots = roots.map_err(|why| StartError::Flag("--sandbox-ca-file", why))?;
+    let setup =
+        Setup::new(&store, users, (!roots.is_empty()).then(|| ca_bundle(&roots)).as_deref())
+            .map_err(|cause| StartError::StateDir(store.root.clone(), cause))?;
+    let cgroup = match flags.cgroup.as_deref() {
+        Some(named) if named == "none" => Err("the worker has --cgroup none".into()),
+        Some(named) => Ok(Cgroup::find(Some(named))
+            .map_err(|why| StartError::Flag("--cgroup", why.to_string()))?),
+        None => Cgroup::find(None).map_err(|why| why.to_string()),
+    };
+
+    let access = Access::new(&flags, &gate, logins, roots);
+    let room = Room::new(
+        if store.images().exists() { store.images() } else { store.root.clone() },
+        flags.min_free_disk,
+    );
+    let images = Images::new(store.image_layers(), users, room, access);
+    let confinement =
+        Confinement { view, users, cgroup, has_layers: true, has_egress: true, gate, setup };
+    let mut policy = Policy::new(store, flags, Some(confinement));
+    find_abilities(&mut policy)?;
+    Ok((policy, images))
+}
+
+fn read<T: Default>(
+    file: Option<&Path>,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<T, String> {
+    let Some(file) = file else { return Ok(T::default()) };
+    let text = fs::read_to_string(file).map_err(|error| error.to_string());
+    text.and_then(|text| parse(&text)).map_err(|why| format!("{}: {why}", file.display()))
+}
+
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+    let pem = pem.trim_start_matches('\u{feff}').as_bytes();
+    let found = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+    found.ok().filter(|it| !it.is_empty()).ok_or_else(|| "it has no certificate in PEM".into())
+}
+
+/// The system's roots and the private ones. It is written anew, so that no key in their file is copied.
+fn ca_bundle(private: &[CertificateDer<'static>]) -> String {
+    let pem = |certificate: &CertificateDer<'_>| {
+        let lines = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n");
+        format!(
+            "-----BEGIN CERTIFICATE-----\n{}-----END CERTIFICATE-----\n",
+            String::from_iter(lines)
+        )
+    };
+    rustls_native_certs::load_native_certs().certs.iter().chain(private).map(pem).collect()
+}
+
+/// Tries real sandboxes, and gives up as little as this machine makes it.
+fn find_abilities(policy: &mut Policy) -> Result<(), StartError> {
+    let image = || Source::Image(ImageLayers::default());
+    if self_test(policy, image())?.is_ok() {
+        return self_test(policy, Source::Machine)?.map_err(StartError::CannotConfine);
+    }
+    let root_fallback = |users| if users == Users::Separate { Users::Shared } else { users };
+    let mut outcome = Ok(());
+    let best = policy.confinement.as_ref().map_or(Users::Shared, |it| it.users);
+    let choices =
+        [true, false].map(|has_egress| [best, root_fallback(best)].map(|it| (it, has_egress)));
+    for (users, has_egress) in choices.into_iter().flatten() {
+        policy
+            .confinement
+            .iter_mut()
+            .for_each(|it| (it.users, it.has_egress) = (users, has_egress));
+        outcome = self_test(policy, Source::Machine)?;
+        if outcome.is_ok() {
+            let layers = if users == Users::Shared {
+                Err("no ids".into())
+            } else {
+                self_test(policy, image())?
+            };
+            policy.confinement.iter_mut().for_each(|it| it.has_layers = layers.is_ok());
+            tracing::warn!(
+                images = layers.err().as_deref().unwrap_or("yes"),
+                has_egress,
+                users = users.describe(),
+                "this machine cannot give sandboxes everything; see `leasehold env probe`"
+            );
+            break;
+        }
+    }
+    outcome.map_err(StartError::CannotConfine)
+}
+
+/// Makes and destroys one real sandbox. After a crash, the sweep finishes that. The inner error is why
+/// it could not be made.
+fn self_test(policy: &Policy, source: Source) -> Result<Result<(), String>, StartError> {
+    let unusable = |cause| StartError::StateDir(policy.store.root.clone(), cause);
+    let entry = policy.store.entry(Kind::Sandbox, SELF_TEST, Uuid::new_v4());
+    let lock =
+        entry.create_and_lock(NotAfter::NEVER).map_err(|it| unusable(io::Error::other(it)))?;
+    let deadline = Some(SystemTime::now() + LOCK_TIMEOUT);
+    let created =
+        sandbox::create(&entry, &lock, policy, source, policy.default_settings(), deadline);
     drop(lock);
-    sandbox::destroy(&entry, TIMEOUT).map_err(unusable)?;
-    created.map(drop).map_err(|error| StartError::CannotConfine(error.to_string()))
+    sandbox::destroy(&policy.store, &entry, LOCK_TIMEOUT).map_err(unusable)?;
+    Ok(created.map(drop).map_err(|error| error.to_string()))
 }
 
-async fn sweep_forever(store: Arc<Store>) {
+async fn sweep_forever(policy: Arc<Policy>) {
     loop {
-        let store = store.clone();
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || sweep(&store)).await {
-            tracing::warn!(%error, "cannot look for overdue sandboxes");
+        let policy = policy.clone();
+        let swept = tokio::task::spawn_blocking(move || {
+            sweep::sweep(&policy.store, policy.flags.image_ttl)
+        });
+        if let Ok(Err(error)) = swept.await {
+            tracing::warn!(%error, "cannot remove overdue sandboxes and unused layers");
         }
         tokio::time::sleep(SWEEP_INTERVAL).await;
-    }
-}
-
-fn sweep(store: &Store) -> io::Result<()> {
-    // A self-test that is still going holds its lock. One that was killed may have no record.
-    let is_due = |entry: &Entry| entry.deployment == SELF_TEST || sandbox::is_overdue(entry);
-    for entry in store.all(Kind::Sandbox)?.into_iter().filter(is_due) {
-        match sandbox::destroy(&entry, Duration::ZERO) {
-            Ok(()) => tracing::info!(id = %entry.id, "destroyed an overdue sandbox"),
-            Err(error) => {
-                tracing::warn!(id = %entry.id, %error, "cannot destroy an overdue sandbox")
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Destroys every sandbox and template in a worker's state directory, of every deployment.
-///
-/// It blocks, and needs no worker. It goes on past a failure, and returns the first. What it leaves
-/// can be removed with [`std::fs::remove_dir_all`].
-pub fn destroy_all(state_dir: &Path) -> io::Result<()> {
-    let store = Store { root: state_dir.to_owned() };
-    let mut outcome = Ok(());
-    for kind in [Kind::Sandbox, Kind::Template] {
-        for entry in store.all(kind)? {
-            let destroyed = match kind {
-                Kind::Sandbox => sandbox::destroy(&entry, TIMEOUT),
-                Kind::Template => template::destroy(&entry, TIMEOUT),
-            };
-            outcome =
-                outcome.and(destroyed.context(format_args!("destroy {}", entry.path.display())));
-        }
-    }
-    outcome
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_sweep_takes_a_killed_self_test_and_no_other_half_made_sandbox() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(dir.path()).unwrap();
-        let entries = [SELF_TEST, SELF_TEST, Uuid::new_v4()]
-            .map(|deployment| store.entry(Kind::Sandbox, deployment, Uuid::new_v4()));
-        let [killed, _running, callers] =
-            entries.each_ref().map(|it| it.create_and_lock(NotAfter::NEVER).unwrap());
-        drop((killed, callers));
-        sweep(&store).unwrap();
-        assert_eq!(entries.map(|it| it.path.exists()), [false, true, true]);
     }
 }

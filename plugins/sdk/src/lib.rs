@@ -22,8 +22,10 @@ pub use directory::DirectorySync;
 pub use error::{Error, Result};
 pub use exec::{Command, Disconnected, ExecInput, ExecOutput, Exit, Input};
 pub use leasehold_proto::provider::v1::{
-    Capability, ErrorReason, SandboxState, Signal, TemplateState, TerminalSize, Violation,
+    Capability, ErrorReason, Refusal, SandboxState, Signal, Stats, TemplateState, TerminalSize,
+    Violation,
 };
+pub use leasehold_settings::{self as settings, Settings};
 pub use leasehold_workspace::{Hash, Node, RelPath, Rules, Skip, Tree};
 pub use provider::Provider;
 pub use request::{Capture, Create, NotAfter, PageRequest, Ref, Scope, Secrets};

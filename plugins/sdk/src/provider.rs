@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     ArchiveInput, ArchiveOutput, Capture, Command, Create, Description, DestroyOutcome, Error,
     ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Ref, RelPath, Result,
-    Rules, Sandbox, Scope, Secrets, SshAccess, Started, Template, Tree, Validation,
+    Rules, Sandbox, Scope, Secrets, SshAccess, Started, Stats, Template, Tree, Validation,
 };
 
 /// One kind of backend. Write each method as an `async fn`; `provider.proto` has its rules.
@@ -66,6 +66,15 @@ pub trait Provider: Send + Sync + 'static {
     /// Answers health checks. While this is false the core sends no work and counts no failures.
     fn is_serving(&self) -> impl Future<Output = bool> + Send {
         async { true }
+    }
+
+    /// Reports what a sandbox uses. `None` unless it is running or being created.
+    fn stats(
+        &self,
+        scope: Scope<Self::Config>,
+        sandbox: Ref,
+    ) -> impl Future<Output = Result<Option<Stats>>> + Send {
+        unsupported("report a sandbox's use")
     }
 
     /// Lists the deployment's sandboxes.

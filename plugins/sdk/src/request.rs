@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use leasehold_proto::provider::v1 as wire;
+use leasehold_settings::Setting;
 use prost_types::Timestamp;
 use secrecy::SecretString;
 use uuid::Uuid;
 
-use crate::{Error, Result};
+use crate::{Description, Error, Result, Settings};
 
 const DEFAULT_PAGE_SIZE: usize = 500;
 const MAX_PAGE_SIZE: usize = 1000;
@@ -77,6 +78,11 @@ pub struct Create {
     pub hard_deadline: Option<SystemTime>,
     /// The template to start from.
     pub template: Option<Ref>,
+    /// What to enforce: only what the provider has declared, within its maximums, and with its
+    /// defaults. Answer with them in [`Sandbox::settings`](crate::Sandbox::settings).
+    pub settings: Settings,
+    /// Whom it is for. It is opaque, and unique within the deployment.
+    pub owner: String,
 }
 
 /// Asks to capture a sandbox as a template.
@@ -118,6 +124,22 @@ impl Ref {
     pub(crate) fn parse(field: &str, wire::Ref { id, handle }: wire::Ref) -> Result<Self> {
         Ok(Self { id: parse_id(&format!("{field}.id"), &id)?, handle: non_empty(handle) })
     }
+}
+
+/// Refuses what the provider would not enforce, and adds its defaults.
+pub(crate) fn parse_settings(
+    settings: Option<wire::Settings>,
+    provider: &Description,
+) -> Result<Settings> {
+    let settings = Settings::try_from(settings.unwrap_or_default())
+        .map_err(|problem| Error::invalid_request(format!("a setting {problem}")))?;
+    if let Some(it) = settings.given().find(|it| !provider.capabilities.contains(&it.capability)) {
+        return Err(Error::unsupported(format!("this worker cannot enforce `{}`", it.name)));
+    }
+    if let Some(Setting { name, value, .. }) = settings.first_above(&provider.max_settings) {
+        return Err(Error::bad_config(format!("this worker allows `{name}` up to {value}")));
+    }
+    Ok(settings.or(&provider.default_settings))
 }
 
 /// Takes only the canonical spelling, so that an id is the same text wherever it is written.

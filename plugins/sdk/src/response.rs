@@ -1,15 +1,16 @@
 //! What a provider's calls return. Each constructor takes what is required; set the rest as fields.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use leasehold_proto::provider::v1 as wire;
 use secrecy::{ExposeSecret, SecretString};
 use uuid::Uuid;
 
-use crate::{Capability, SandboxState, TemplateState, Violation};
+use crate::{Capability, SandboxState, Settings, TemplateState, Violation};
 
 /// What a provider can do.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Description {
     /// The kind of backend, such as `local`.
@@ -22,13 +23,18 @@ pub struct Description {
     pub settle_window: Option<Duration>,
     /// The furthest hard deadline that a create accepts.
     pub max_lifetime: Option<Duration>,
+    /// What a sandbox gets where its environment names nothing.
+    pub default_settings: Settings,
+    /// The most CPU, memory and disk that a create accepts.
+    pub max_settings: Settings,
+    /// How each limit or protection is enforced, by its name, for `leasehold env probe`.
+    pub enforcement: BTreeMap<String, String>,
 }
 
 impl Description {
     /// A provider that has only the required calls.
     pub fn new(name: impl Into<String>, version: impl Into<String>) -> Self {
-        let (name, version) = (name.into(), version.into());
-        Self { name, version, capabilities: Vec::new(), settle_window: None, max_lifetime: None }
+        Self { name: name.into(), version: version.into(), ..Self::default() }
     }
 }
 
@@ -62,13 +68,15 @@ pub struct Sandbox {
     pub shell: String,
     /// When the backend will end it by itself.
     pub hard_deadline: Option<SystemTime>,
+    /// What is enforced on it. A create must set it.
+    pub settings: Settings,
 }
 
 impl Sandbox {
     /// A sandbox whose other fields are empty.
     pub fn new(id: Uuid, state: SandboxState) -> Self {
-        let (handle, reason, work_dir, shell) = Default::default();
-        Self { id, handle, state, reason, work_dir, shell, hard_deadline: None }
+        let (handle, reason, work_dir, shell, settings) = Default::default();
+        Self { id, handle, state, reason, work_dir, shell, hard_deadline: None, settings }
     }
 }
 
@@ -169,6 +177,7 @@ impl From<Sandbox> for wire::Sandbox {
             work_dir: sandbox.work_dir,
             shell: sandbox.shell,
             hard_deadline: sandbox.hard_deadline.map(Into::into),
+            settings: Some(sandbox.settings.into()),
         }
     }
 }

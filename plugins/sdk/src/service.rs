@@ -15,7 +15,7 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::{Instrument, Span, field};
 
-use crate::request::{into_secrets, parse_id, parse_time};
+use crate::request::{into_secrets, parse_id, parse_settings, parse_time};
 use crate::{
     ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Error, ErrorReason,
     ExecInput, ExecOutput, Exit, NotAfter, PageRequest, Place, Provider, Ref, RelPath, Result,
@@ -143,6 +143,9 @@ impl<P: Provider> WorkerService for Service<P> {
                 config_schema: Some(config::encode(&schemars::schema_for!(P::Config))?),
                 settle_window: wire_duration(description.settle_window),
                 max_lifetime: wire_duration(description.max_lifetime),
+                default_settings: Some(description.default_settings.into()),
+                max_settings: Some(description.max_settings.into()),
+                enforcement: description.enforcement,
             })
         })
         .await
@@ -182,17 +185,19 @@ impl<P: Provider> WorkerService for Service<P> {
             let scope = self.scope(request.scope).await?;
             let id = parse_id("sandbox_id", &request.sandbox_id)?;
             Span::current().record("id", field::display(id));
+            let provider = self.0.describe();
             let create = Create {
                 id,
                 not_after: NotAfter::parse(request.not_after)?,
                 hard_deadline: parse_time("hard_deadline", request.hard_deadline)?,
                 template: request.template.map(|it| Ref::parse("template", it)).transpose()?,
+                settings: parse_settings(request.settings, &provider)?,
+                owner: request.owner,
             };
             if create.hard_deadline.is_some_and(|deadline| deadline <= SystemTime::now()) {
                 return Err(Error::invalid_request("hard_deadline has passed already"));
             }
-            if create.template.is_some()
-                && !self.0.describe().capabilities.contains(&Capability::Templates)
+            if create.template.is_some() && !provider.capabilities.contains(&Capability::Templates)
             {
                 return Err(Error::unsupported("this provider cannot create from a template"));
             }
@@ -202,10 +207,16 @@ impl<P: Provider> WorkerService for Service<P> {
     }
 
     async fn get(&self, request: Request<wire::GetRequest>) -> Reply<wire::GetResponse> {
-        let wire::GetRequest { scope, sandbox } = request.into_inner();
+        let wire::GetRequest { scope, sandbox, with_stats } = request.into_inner();
         unary(async {
-            let found = self.0.get(self.scope(scope).await?, target("sandbox", sandbox)?).await?;
-            Ok(wire::GetResponse { sandbox: Some(found.into()) })
+            let (checked, sandbox) =
+                (self.scope(scope.clone()).await?, target("sandbox", sandbox)?);
+            let found = self.0.get(checked, sandbox.clone()).await?;
+            let stats = match with_stats {
+                true => self.0.stats(self.scope(scope).await?, sandbox).await?,
+                false => None,
+            };
+            Ok(wire::GetResponse { sandbox: Some(found.into()), stats })
         })
         .await
     }

@@ -95,8 +95,10 @@ impl Client {
             }
             released => released.ok()?,
         };
-        let request =
-            with_timeout(CALL_TIMEOUT, GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() });
+        let request = with_timeout(
+            CALL_TIMEOUT,
+            GetSandboxRequest { sandbox_id: lease.sandbox_id.clone(), with_stats: false },
+        );
         let sandbox =
             self.sandboxes().get_sandbox(request).await.ok().and_then(|it| it.into_inner().sandbox);
         // The lease may have ended before, and its sandbox with it.

@@ -65,6 +65,8 @@ pub fn serve_stdin() -> io::Result<()> {
 /// runs, and is no part of a frame. It returns only on a failure.
 pub fn serve_worker(mut socket: UnixStream) -> io::Result<()> {
     socket.write_all(&[0])?;
+    // Commands inherit this, so that a lack of memory ends one of them and not the whole sandbox.
+    _ = fs::write("/proc/self/oom_score_adj", "500");
     // Room for whole frames, so that the worker passes each on in one piece.
     _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, 2 * os::spawn::CHUNK_BYTES);
     serve(socket, false)

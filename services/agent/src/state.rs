@@ -7,6 +7,7 @@
 //!     born -> NANOSECONDS              files that last changed before then came with the sandbox
 //!     work_dir -> PATH
 //!     never_had                        recorded files that the sandbox's template lacks
+//!     first_dirs                       the directories at the top of its workspace, with their inodes
 //!     execs/LEASE_ID/ID/               see process::record
 //!     hashes-DIRECTORY                 a cache for scans
 //! ```
@@ -25,6 +26,8 @@ use leasehold_workspace::{Dir, RelPath, record};
 const PREFIX: &str = ".leasehold-";
 const EPOCH: &str = "epoch";
 const BORN: &str = "born";
+const FIRST_DIRS: &str = "first_dirs";
+const MAX_FIRST_DIRS: usize = 1000;
 const NEVER_HAD: &str = "never_had";
 const WORK_DIR: &str = "work_dir";
 const CLOCK_TICK_NANOS: i128 = 10_000_000;
@@ -123,17 +126,29 @@ impl State {
         let now = change_time(&fs::symlink_metadata(self.dir.join(WORK_DIR))?);
         // The sandbox may have been at work before now, and have removed this directory.
         let born = self.born.unwrap_or(now.min(now - self.age + CLOCK_TICK_NANOS));
-        self.note_missing_files()?;
+        self.note_first_files()?;
         self.write_value(BORN, born.to_string())?;
         self.remove_copies();
         Ok(born)
     }
 
-    /// A pushed file that goes missing from now on was deleted by the sandbox's work.
-    fn note_missing_files(&self) -> io::Result<()> {
+    /// Notes what later changes would hide: which recorded files are missing, and which directories
+    /// the work directory has.
+    fn note_first_files(&self) -> io::Result<()> {
+        let write = |name, items: Vec<Vec<u8>>| match items.is_empty() {
+            true => Ok(()),
+            false => fs::write(self.dir.join(name), items.join(&0)),
+        };
         let missing = Dir::open(&self.work_dir).map(|it| record::missing(&it)).unwrap_or_default();
-        let paths = Vec::from_iter(missing.iter().map(RelPath::as_bytes));
-        if paths.is_empty() { Ok(()) } else { fs::write(self.dir.join(NEVER_HAD), paths.join(&0)) }
+        write(NEVER_HAD, missing.iter().map(|path| path.as_bytes().into()).collect())?;
+        let entries = fs::read_dir(&self.work_dir).into_iter().flatten().flatten();
+        let dirs = entries
+            .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))
+            .take(MAX_FIRST_DIRS);
+        write(
+            FIRST_DIRS,
+            dirs.filter_map(|it| Some(identity(&it.path(), it.metadata().ok()?.ino()))).collect(),
+        )
     }
 
     /// The paths in a template's push record that the template itself did not have.
@@ -181,16 +196,36 @@ impl State {
 
     /// Whether a directory seems to have been moved here, which leaves the times of what it holds
     /// as they were. Adding or removing an entry would have set both of its own times.
+    ///
+    /// Overlayfs leaves the same times on a directory below which something has changed. So a move must
+    /// also have touched the parent, and at the top, where that says little, have changed the inode.
     pub(crate) fn was_moved(&self, dir: &Path) -> bool {
-        fs::symlink_metadata(dir).is_ok_and(|dir| {
-            Some(change_time(&dir)) >= self.born
-                && (dir.mtime(), dir.mtime_nsec()) != (dir.ctime(), dir.ctime_nsec())
-        })
+        let (Ok(own), Some(Ok(parent))) =
+            (fs::symlink_metadata(dir), dir.parent().map(fs::metadata))
+        else {
+            return false;
+        };
+        let was_here = || {
+            let first = fs::read(self.dir.join(FIRST_DIRS)).unwrap_or_default();
+            first.split(|byte| *byte == 0).any(|it| it == identity(dir, own.ino()))
+        };
+        Some(change_time(&own)) >= self.born
+            && (own.mtime(), own.mtime_nsec()) != (own.ctime(), own.ctime_nsec())
+            && Some(nanos(parent.mtime(), parent.mtime_nsec())) >= self.born
+            && !was_here()
     }
 }
 
+fn identity(dir: &Path, inode: u64) -> Vec<u8> {
+    [format!("{inode} ").as_bytes(), dir.as_os_str().as_encoded_bytes()].concat()
+}
+
+fn nanos(seconds: i64, nanos: i64) -> i128 {
+    i128::from(seconds) * 1_000_000_000 + i128::from(nanos)
+}
+
 fn change_time(file: &fs::Metadata) -> i128 {
-    i128::from(file.ctime()) * 1_000_000_000 + i128::from(file.ctime_nsec())
+    nanos(file.ctime(), file.ctime_nsec())
 }
 
 /// Opens a directory that only this user can enter, and makes it if it is missing.

@@ -91,10 +91,19 @@ pub(crate) fn json_line(message: &impl Name) -> Result<String> {
 
 /// Every field that is set, one to a line.
 pub(crate) fn details(message: &Option<impl Name>) -> String {
+    details_with(message, [])
+}
+
+/// The same, and then `more`.
+pub(crate) fn details_with(
+    message: &Option<impl Name>,
+    more: impl IntoIterator<Item = [String; 2]>,
+) -> String {
     let mut rows = Vec::new();
     if let Some(Ok(message)) = message.as_ref().map(dynamic) {
         add_fields(&message, &mut rows);
     }
+    rows.extend(more);
     columns(rows)
 }
 
@@ -104,6 +113,11 @@ fn add_fields(message: &DynamicMessage, rows: &mut Vec<[String; 2]>) {
         let text = match (value.as_message(), &as_json[field.json_name()], field.kind().as_enum()) {
             (Some(inner), ..) if field.name() == "spec" => {
                 add_fields(inner, rows);
+                continue;
+            }
+            (_, Value::Object(settings), _) if field.name() == "settings" => {
+                let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+                rows.extend(settings.iter().map(|(name, value)| [name.clone(), text(value)]));
                 continue;
             }
             (Some(inner), ..) if inner.descriptor().full_name() == "google.protobuf.Struct" => {

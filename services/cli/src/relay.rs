@@ -19,6 +19,8 @@ use crate::{output, terminal};
 
 /// The same exit code as `timeout` uses.
 const TIMED_OUT: u8 = 124;
+pub(crate) const OUT_OF_DISK: &str =
+    "the sandbox is at its limit on disk, and cannot write until files are removed";
 /// Ctrl-].
 const DETACH_KEY: u8 = 0x1d;
 /// In reads of the terminal.
@@ -41,7 +43,7 @@ pub(crate) async fn relay(
     if tty {
         terminal::pass_on_type(&mut command);
     }
-    let mut resizes = signal(SignalKind::window_change())?;
+    let (began, mut resizes) = (std::time::Instant::now(), signal(SignalKind::window_change())?);
     let (input, mut outputs) = tokio::select! {
         started = client.exec(lease_id, command, tty.then(terminal::size)) => started?,
         signal = interrupts.next() => return Ok(killed_by(signal.into())),
@@ -63,6 +65,9 @@ pub(crate) async fn relay(
         never = feed => never,
     };
     drop(raw_mode);
+    if result.exit_code != Some(0) {
+        crate::stats::note_refusals(client, lease_id, began, result).await;
+    }
     Ok(exit_code(result))
 }
 
@@ -199,10 +204,16 @@ pub(crate) fn killed_by(signal: i32) -> u8 {
     u8::try_from(signal).ok().and_then(|signal| signal.checked_add(128)).unwrap_or(u8::MAX)
 }
 
-/// The code to exit with. Prints the cause of a timeout or an out-of-memory kill.
+/// The code to exit with. Prints the cause of a timeout, and the limits that it ran into.
 pub(crate) fn exit_code(result: ExecResult) -> u8 {
     if result.out_of_memory {
         output::note("the command ran out of memory");
+    }
+    if result.out_of_processes {
+        output::note("the sandbox ran out of processes; `leasehold env probe` shows its limit");
+    }
+    if result.out_of_disk {
+        output::note(OUT_OF_DISK);
     }
     if result.timed_out {
         output::note("the command timed out");

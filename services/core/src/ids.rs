@@ -9,6 +9,7 @@ macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx::Type)]
+        #[derive(serde::Serialize, serde::Deserialize)]
         #[sqlx(transparent)]
         pub(crate) struct $name(pub(crate) Uuid);
 

@@ -46,11 +46,11 @@ impl From<store::Error> for Error {
             ),
             TemplateNotReady(id, state) => (
                 Reason::WrongState,
-                format!("the template {id} is {state}; only one that is READY can be made current"),
+                format!("the template {id} is {state}; only one that is READY can be used"),
             ),
             TemplateInOtherAccount(id) => (
                 Reason::WrongState,
-                format!("the template {id} is in another account; clear template_id"),
+                format!("the template {id} is at another provider or account; use another template, or none"),
             ),
             TemplateIsCurrent(id, environment) => (
                 Reason::InUse,

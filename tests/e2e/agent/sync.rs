@@ -237,7 +237,7 @@ async fn a_templates_copy_merges_against_what_was_pushed(subject: Subject<'_>) {
     ));
     setup.on_host("echo draft >dropped");
     setup.push().await;
-    setup.sandbox.sh("rm dropped; echo tool >installed; echo template >brought").await;
+    setup.sandbox.sh("rm dropped; mkdir tools; touch tools/edited tools/calm; echo tool >installed; echo template >brought").await;
     setup.sandbox.ok("exec", "--detach --id setup -- true").await;
     let template = setup.sandbox.ok("template capture", "").await;
     deployment.ok(&format!("template use {template}")).await;
@@ -248,7 +248,10 @@ async fn a_templates_copy_merges_against_what_was_pushed(subject: Subject<'_>) {
     earlier.on_host(&format!("{clone}; git reset -q --hard HEAD~; echo host >brought"));
     assert!(earlier.push().await.conflicts.is_empty());
     let look = "ls; cat a brought; git log --format=%s; git status --short";
-    assert_eq!(earlier.sandbox.sh(look).await, "a\nbrought\ninstalled\na\nhost\na\n?? brought\n");
+    assert_eq!(
+        earlier.sandbox.sh(look).await,
+        "a\nbrought\ninstalled\ntools\na\nhost\na\n?? brought\n"
+    );
     assert_eq!(earlier.pull().await.changes.written, []);
 
     let untouched = Job::new(subject.lease().await);
@@ -266,8 +269,14 @@ async fn a_templates_copy_merges_against_what_was_pushed(subject: Subject<'_>) {
     assert_eq!(names(&moving.push().await.written), ["dropped"]);
     assert_eq!(names(&moving.pull().await.changes.written), ["moved", "moved/b"]);
 
+    // An edit deep in a template leaves its neighbours the template's.
+    let editing = Job::new(subject.lease().await);
+    editing.on_host("mkdir tools; echo host | tee tools/edited tools/calm");
+    editing.sandbox.sh("echo work >>tools/edited; touch new").await;
+    assert_eq!(conflicts(&editing.push().await), ["tools/edited BOTH_CHANGED"]);
+
     deployment.ok(&format!("env update {} --reset template_id", subject.environment)).await;
-    for job in [setup, earlier, untouched, moving] {
+    for job in [setup, earlier, untouched, moving, editing] {
         job.sandbox.release().await;
     }
 }

@@ -152,7 +152,9 @@ impl Broken {
         match self.defect {
             DestroyDoesNothing => return Ok(gone),
             DestroyNeedsTheHandle if sandbox.as_ref().unwrap().handle != HANDLE => return Ok(gone),
-            DestroyOfNothingFails => _ = self.client().get(GetRequest { scope, sandbox }).await?,
+            DestroyOfNothingFails => {
+                _ = self.client().get(GetRequest { scope, sandbox, with_stats: false }).await?
+            }
             _ => {}
         }
         self.client().destroy(request).await

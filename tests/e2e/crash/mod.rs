@@ -10,7 +10,7 @@ mod failover;
 mod faults;
 mod forgeries;
 mod load;
-mod machine;
+pub(crate) mod machine;
 mod rig;
 mod work;
 

@@ -141,7 +141,8 @@ impl Rig {
     }
 
     pub(super) async fn get(&self, sandbox: &Sandbox) -> Result<Sandbox, Status> {
-        let request = GetRequest { scope: self.scope(), sandbox: named(sandbox) };
+        let request =
+            GetRequest { scope: self.scope(), sandbox: named(sandbox), with_stats: false };
         Ok(self.client().get(request).await?.into_inner().sandbox.unwrap())
     }
 

@@ -281,10 +281,10 @@ impl WorkerService for Backend {
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
-        let GetRequest { scope, sandbox: reference } = request.into_inner();
+        let GetRequest { scope, sandbox: reference, .. } = request.into_inner();
         self.perform((Op::Get, scope, reference, None), |world, target| {
             let found = target.find(world).map(|(handle, resource)| sandbox((handle, resource)))?;
-            Ok(GetResponse { sandbox: reported(world, found) })
+            Ok(GetResponse { sandbox: reported(world, found), stats: None })
         })
         .await
     }

@@ -75,11 +75,26 @@ impl Local {
         Self::start_in(scratch()).await
     }
 
+    pub(crate) async fn with(flags: &[&str]) -> Self {
+        Self::wrapped(scratch(), &[], flags).await
+    }
+
     pub(crate) async fn start_in(dir: TempDir) -> Self {
+        Self::wrapped(dir, &[], &[]).await
+    }
+
+    /// Runs it through the command `wrapper`, if that has any words.
+    pub(crate) async fn wrapped(dir: TempDir, wrapper: &[&str], flags: &[&str]) -> Self {
         let dir = LocalDir(dir);
         let address = Address::Unix(dir.path().join("socket"));
         let mut command = leasehold(dir.path());
-        command.args(["worker", "local", "--listen", &address.to_string(), "--state-dir"]);
+        if let [program, arguments @ ..] = wrapper {
+            let plain = std::mem::replace(&mut command, Command::new(program));
+            command.args(arguments).arg(plain.get_program()).env_clear();
+            command.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        }
+        command.args(["worker", "local"]).args(flags);
+        command.args(["--listen", &address.to_string(), "--state-dir"]);
         command.arg(dir.path().join("state")).env("LEASEHOLD_LOG", "debug,h2=info");
         let mut worker =
             Worker { process: Process::spawn(command, dir.path().join("log")), address };

@@ -132,7 +132,8 @@ impl Namespace {
     }
 
     pub(super) async fn get(&self, id: &str) -> Sandbox {
-        let request = GetRequest { scope: self.scope(json!({})), sandbox: by_id(id) };
+        let request =
+            GetRequest { scope: self.scope(json!({})), sandbox: by_id(id), with_stats: false };
         self.client().get(request).await.unwrap().into_inner().sandbox.unwrap()
     }
 

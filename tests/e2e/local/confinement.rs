@@ -49,7 +49,7 @@ async fn what_works_unconfined_is_refused_in_a_sandbox() {
             format!("cat /proc/[0-9]*/cmdline | grep -q '{duration}'"),
             format!("kill -0 {pid}"),
             format!("grep -q {CANARY} /proc/{pid}/environ"),
-            "ls /proc/$PPID/fd/".into(),
+            "ls -L /proc/$PPID/fd/0".into(),
         ] {
             let status = worker.spawn(&id, &attempt).await.finish().await.unwrap().status;
             assert_eq!(status != exited(0), confined, "confined: {confined}, `{attempt}`");

@@ -3,6 +3,7 @@
 mod confinement;
 mod exec;
 mod lifecycle;
+pub(crate) mod limits;
 mod serving;
 mod templates;
-mod worker;
+pub(crate) mod worker;

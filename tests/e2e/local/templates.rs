@@ -83,12 +83,8 @@ async fn what_cannot_be_copied_fails_the_capture_by_name_and_spares_the_sandbox(
     let source = worker.create().await;
     worker.sh(&source, "echo text > locked; chmod 000 locked").await;
     let template = capture(&worker, &source).await.unwrap();
-    if rustix::process::geteuid().is_root() {
-        let copy = create_from(&worker, &template.id).await.unwrap().id;
-        assert_eq!(worker.sh(&copy, "chmod 600 locked; cat locked").await, "text\n");
-    } else {
-        assert!(template.reason.contains("workspace/locked"), "{template:?}");
-    }
+    let copy = create_from(&worker, &template.id).await.unwrap().id;
+    assert_eq!(worker.sh(&copy, "chmod 600 locked; cat locked").await, "text\n");
 
     worker.sh(&source, "rm -f locked; mkdir -p $(printf 'deep/%.0s' $(seq 200))").await;
     let template = capture(&worker, &source).await.unwrap();
@@ -97,4 +93,34 @@ async fn what_cannot_be_copied_fails_the_capture_by_name_and_spares_the_sandbox(
     assert_eq!(reason(create_from(&worker, &template.id).await), ErrorReason::BadConfig);
     worker.sh(&source, "test -d deep").await;
     assert_eq!(reason(capture(&worker, &new_id()).await), ErrorReason::NotFound);
+}
+
+#[tokio::test]
+async fn a_long_chain_of_templates_stays_short_and_whole_and_leaves_no_layer() {
+    let worker = Worker::start(&[]).await;
+    let layers = || fs::read_dir(worker.dir.path().join("state/layers")).unwrap().count();
+    let mut sandbox = worker.create().await;
+    let first = "mkdir -p kept remade; head -c 8M /dev/urandom >kept/large; ln kept/large linked
+        truncate -s 1G sparse; touch remade/old 0";
+    worker.sh(&sandbox, first).await;
+    for n in 1..=12 {
+        let change =
+            format!("rm {}; touch {n} ~/{n}; rm -r remade; mkdir remade; touch remade/{n}", n - 1);
+        worker.sh(&sandbox, &change).await;
+        let template = capture(&worker, &sandbox).await.unwrap();
+        assert_eq!(template.state(), TemplateState::Ready, "{}", template.reason);
+        worker.destroy(&sandbox).await;
+        sandbox = create_from(&worker, &template.id).await.unwrap().id;
+        let destroy =
+            DestroyTemplateRequest { scope: worker.scope.clone(), template: by_id(&template.id) };
+        worker.client().destroy_template(destroy).await.unwrap();
+        assert_eq!(layers(), (n - 1) % 8 + 1);
+        // Nothing was copied.
+        assert_eq!(fs::read_dir(worker.dir_of(&sandbox).join("workspace")).unwrap().count(), 0);
+    }
+    let look = "echo * remade/*; ls ~ | wc -l; stat -c %b sparse; test kept/large -ef linked; mv kept moved; ls moved";
+    let expected = "12 kept linked remade sparse remade/12\n12\n0\nlarge\n";
+    assert_eq!(worker.sh(&sandbox, &format!("set -e; {look}")).await, expected);
+    worker.destroy(&sandbox).await;
+    assert_eq!(layers(), 0);
 }

@@ -99,7 +99,8 @@ impl Worker {
     }
 
     pub(super) async fn state(&self, id: &str) -> Result<SandboxState, Status> {
-        let request = GetRequest { scope: self.scope.clone(), sandbox: by_id(id) };
+        let request =
+            GetRequest { scope: self.scope.clone(), sandbox: by_id(id), with_stats: false };
         Ok(self.client().get(request).await?.into_inner().sandbox.unwrap().state())
     }
 
@@ -140,15 +141,19 @@ impl Drop for Worker {
 }
 
 /// A long `sleep` that the host can tell from every other process.
-pub(super) struct Sleeper(String);
+pub(crate) struct Sleeper(String);
 
 impl Sleeper {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(format!("300.{}", Uuid::new_v4().as_u64_pair().1))
     }
 
     pub(super) fn count(&self) -> usize {
-        processes_with_argv(&["sleep", &self.0]).len()
+        self.ids().len()
+    }
+
+    pub(crate) fn ids(&self) -> Vec<Pid> {
+        processes_with_argv(&["sleep", &self.0])
     }
 
     pub(super) async fn reaches(&self, count: usize) {

@@ -40,6 +40,8 @@ super::table::requirements! {
         "A hard deadline that has passed is INVALID_REQUEST.";
     "create.hard-deadline" [] OnWorker(hard_deadline):
         "A sandbox ends by itself at the deadline that Create answered with.";
+    "create.settings" [] OnWorker(settings):
+        "Create answers with the settings that it was given, of those that the worker declares.";
     "get.no-handle" [] OnWorker(get_by_id):
         "Get finds a sandbox by its id alone.";
     "get.unknown" [] OnWorker(get_unknown):
@@ -267,4 +269,22 @@ async fn destroy_during_create(worker: &Worker) -> Checked {
         worker.ensure_absent(Kind::Sandbox, &reference.id, "after both").await?;
     }
     Ok(())
+}
+
+async fn settings(worker: &Worker) -> Checked {
+    use Capability::{CpuLimit, DiskLimit, Egress, MemoryLimit};
+    let given = |capability, value: u64| if worker.can(capability) { value } else { 0 };
+    let settings = pb::Settings {
+        image: String::new(),
+        cpu: given(CpuLimit, 1) as f64,
+        memory_bytes: given(MemoryLimit, 1 << 30),
+        disk_bytes: given(DiskLimit, 1 << 30),
+        egress: Vec::from_iter(worker.can(Egress).then(|| "none".into())),
+    };
+    if settings == pb::Settings::default() {
+        return Err(skipped("it declares no limit and no egress"));
+    }
+    let request = pb::CreateRequest { settings: Some(settings.clone()), ..worker.create_request() };
+    let answered = worker.create(request).await.succeeds("Create")?.settings.unwrap_or_default();
+    ensure_eq("its settings", pb::Settings { image: String::new(), ..answered }, settings)
 }

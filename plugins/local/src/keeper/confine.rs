@@ -1,59 +1,114 @@
-//! Moves a keeper into new namespaces and drops its privileges. `rootfs` sets up its files.
+//! Confines a keeper that has just been born into its namespaces, and drops its privileges.
 //!
-//! Namespaces do the confining because Landlock alone cannot: it does not govern `chmod`, and on
-//! most kernels in use neither signals nor connections to Unix sockets, such as that of Postgres.
+//! The namespaces belong to the worker's user namespace and not to the sandbox's. So even root in a
+//! sandbox has no say over its mounts, its network or its cgroup.
 
-use std::{fs, io, ptr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::{io, ptr};
 
-use landlock::{Ruleset, RulesetAttr, Scope};
-use rustix::process::{self, DumpableBehavior, Gid, Uid};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType, UnshareFlags};
 
+use super::{network, rootfs, seccomp};
+use crate::confinement::HOST_NAME;
+use crate::control::{Blueprint, KeeperConfig};
 use crate::error::Context;
-use crate::policy::Confinement;
+use crate::users::{UserNamespace, Users};
 
-/// Makes the namespaces. The caller's next child is the first process in them.
-pub(super) fn enter_namespaces(confinement: &Confinement) -> io::Result<()> {
-    let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
-    let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC;
-    // Root needs no user namespace, and so works where those are turned off.
-    namespaces.set(UnshareFlags::NEWUSER, confinement.run_as.is_none());
-    // SAFETY: only unsharing the table of descriptors is unsafe, and that is not asked for.
-    unsafe { thread::unshare_unsafe(namespaces) }.context("create namespaces")?;
-    if confinement.run_as.is_none() {
-        fs::write("/proc/self/setgroups", "deny")
-            .and_then(|()| fs::write("/proc/self/gid_map", format!("{group} {group} 1")))
-            .and_then(|()| fs::write("/proc/self/uid_map", format!("{user} {user} 1")))
-            .context("set up a user namespace")?;
+pub(crate) const NAMESPACES: libc::c_int = libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWNET;
+
+/// What root in an image keeps: Docker's default, less raw sockets and devices.
+const ROOTS_CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
+
+/// Returns the sockets of the sandbox's network, for its watcher.
+pub(crate) fn enter(
+    config: &KeeperConfig,
+    blueprint: &Blueprint,
+    users: Option<UserNamespace>,
+) -> io::Result<Vec<OwnedFd>> {
+    if let Some(cgroup) = &blueprint.cgroup {
+        cgroup.enter()?;
     }
-    Ok(())
+    // SAFETY: only unsharing the table of descriptors is unsafe, and that is not asked for.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }.context("create namespaces")?;
+    rustix::system::sethostname(HOST_NAME.as_bytes()).context("set the host's name")?;
+    let sockets = network::set_up(blueprint).context("set up the sandbox's network")?;
+    rootfs::enter(config, blueprint, users.as_ref())?;
+    if let Some(users) = users {
+        thread::move_into_link_name_space(users.file.as_fd(), Some(LinkNameSpaceType::User))
+            .context("enter the user namespace")?;
+    }
+    drop_privileges(blueprint)?;
+    set_limits(blueprint)?;
+    // Without its watcher, nothing would hold the sandbox to its limits. A change of user clears this.
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    Ok(sockets)
 }
 
 /// Drops every privilege by which this process or its descendants could leave the sandbox.
-pub(super) fn drop_privileges(confinement: &Confinement) -> io::Result<()> {
-    if let Some(id) = confinement.run_as {
-        let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
-        thread::set_thread_groups(&[])
-            .and_then(|()| thread::set_thread_res_gid(group, group, group))
-            .and_then(|()| thread::set_thread_res_uid(user, user, user))
-            .context(format_args!("become user {id}"))?;
+fn drop_privileges(blueprint: &Blueprint) -> io::Result<()> {
+    let (users, has_image) = (blueprint.users, blueprint.has_image());
+    let kept = if has_image { ROOTS_CAPABILITIES } else { CapabilitySet::empty() };
+    // The kernel may know more capabilities than we do, or fewer.
+    for capability in (0..64).map(|number| CapabilitySet::from_bits_retain(1 << number)) {
+        if !kept.contains(capability) {
+            match thread::remove_capability_from_bounding_set(capability) {
+                Err(rustix::io::Errno::INVAL) => break,
+                dropped => dropped.context("drop capabilities")?,
+            }
+        }
     }
-    let none = CapabilitySet::empty();
-    let no_capabilities = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    thread::set_capabilities(None, no_capabilities).context("drop capabilities")?;
-    thread::set_no_new_privs(true)?;
-    // Commands share the keeper's user, and must not reach its memory or files through /proc.
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // With an image, `sudo` may make a user root: that is no more than the sandbox begins as.
+    if !has_image {
+        thread::set_no_new_privs(true)?;
+    }
+    // An ordinary user may need their groups for what sandboxes read, and with one id cannot leave them.
+    if !matches!(users, Users::Own { ids } if ids == 1 || !has_image) {
+        thread::set_thread_groups(&[]).context("leave root's groups")?;
+    }
+    let id = users.inside(has_image);
+    let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
+    thread::set_thread_res_gid(group, group, group)
+        .and_then(|()| thread::set_thread_res_uid(user, user, user))
+        .context(format_args!("become user {id}"))?;
 
     // Leaves the operator's session keyring. This fails where the kernel has no keyrings.
     // SAFETY: a null name asks for a new, anonymous keyring.
     unsafe {
         libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, ptr::null::<u8>())
     };
-    // Abstract sockets come with the shared network. On a kernel before 6.12 this does nothing.
-    (Ruleset::default().scope(Scope::AbstractUnixSocket))
-        .and_then(|rules| rules.create()?.restrict_self())
-        .map_err(io::Error::other)
-        .context("shut out abstract sockets")?;
+    seccomp::install(blueprint).context("filter system calls")?;
+    let sets =
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    thread::set_capabilities(None, sets).context("drop capabilities")?;
+    // Commands share the keeper's user, and must not reach its memory or files through /proc.
+    Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+fn set_limits(blueprint: &Blueprint) -> io::Result<()> {
+    let own = process::getrlimit(Resource::Fsize);
+    let current = crate::watcher::largest_file(&blueprint.limits, own);
+    process::setrlimit(Resource::Fsize, Rlimit { current, ..own })?;
+    if blueprint.cgroup.is_none() {
+        // The kernel counts this for each user namespace.
+        let own = process::getrlimit(Resource::Nproc).maximum;
+        let most = Some(own.unwrap_or(u64::MAX).min(blueprint.limits.processes.into()));
+        process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
+    }
     Ok(())
 }

@@ -1,64 +1,102 @@
-//! The worker's side of a keeper: starts it, finds it and stops it.
+//! The worker's side of a keeper and its watcher: starts them, finds them and stops them.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+use uuid::Uuid;
 
-use crate::control::{self, KeeperConfig};
+use crate::cgroup::Cgroup;
+use crate::control::{self, KeeperConfig, Report, Stats};
 use crate::error::{Context, if_present};
+use crate::gate::Exit;
+use crate::lock;
+use crate::starter::{self, Starter};
 
-const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// A start may have to copy an image's workspace.
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a keeper gets to stop when asked, and again to die when killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const STATS_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Starts a keeper, and returns once it takes commands.
-pub(crate) fn start(config: &KeeperConfig) -> io::Result<()> {
-    // This link still leads to the running binary after an upgrade has replaced its file.
-    let binary =
-        if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-    let (keeper, its_end) = UnixStream::pair()?;
-    keeper.set_read_timeout(Some(START_TIMEOUT))?;
-    let mut launcher = Command::new(binary)
-        .arg0(control::PROGRAM_NAME)
-        .args(config.dir.file_name())
-        .env_clear()
-        .stdin(OwnedFd::from(its_end))
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()
-        .context("run the keeper")?;
-    let report = control::send(&keeper, config)
-        .and_then(|()| control::receive::<Result<(), String>>(&keeper));
-    _ = launcher.kill();
-    launcher.wait()?;
-    report.context("hear from the keeper")?.map_err(io::Error::other)
+/// Starts a keeper, and returns the sandbox's shell once it takes commands.
+pub(crate) fn start(
+    starter: &Starter,
+    config: &KeeperConfig,
+    exit: Option<&Exit>,
+) -> io::Result<String> {
+    let sandbox = starter.fork()?;
+    sandbox.set_read_timeout(Some(START_TIMEOUT))?;
+    let report = control::send(&sandbox, config)
+        .and_then(|()| control::receive_streams(&sandbox))
+        .and_then(|_| control::receive::<Report>(&sandbox));
+    let shell = report.context("hear from the keeper")?.map_err(io::Error::other)?;
+    exit.map_or(Ok(()), |exit| control::send(&sandbox, exit)).map(|()| shell)
 }
 
 pub(crate) fn is_running(dir: &Path) -> io::Result<bool> {
     Ok(keeper_pid(dir)?.is_some())
 }
 
-/// Returns once the sandbox in `dir` has no process left.
+/// `None` if the sandbox has no watcher.
+pub(crate) fn stats(dir: &Path) -> io::Result<Option<Stats>> {
+    let Ok(watcher) = control::connect(dir, control::WATCHER_SOCKET) else { return Ok(None) };
+    watcher.set_read_timeout(Some(STATS_TIMEOUT))?;
+    control::receive(&watcher).map(Some)
+}
+
+/// Returns once the sandbox in `dir` has no process, mount or cgroup left. `WouldBlock` means that the
+/// kernel is still taking them down.
 pub(crate) fn stop(dir: &Path) -> io::Result<()> {
-    if !is_running(dir)? {
-        return Ok(());
+    if is_running(dir)? {
+        _ = ask_to_stop(dir);
     }
-    _ = ask_to_stop(dir);
-    let began = Instant::now();
-    while let Some(holder) = keeper_pid(dir)? {
+    until_done(|| {
         // The id is zero, and so None, for a keeper outside the worker's PID namespace.
-        if let Some(keeper) = Pid::from_raw(holder.max(0)) {
-            _ = kill_process(keeper, Signal::KILL);
+        let keeper = keeper_pid(dir)?.map(|id| Pid::from_raw(id.max(0)));
+        keeper.iter().flatten().for_each(|keeper| _ = kill_process(*keeper, Signal::KILL));
+        Ok(keeper.is_none())
+    })?;
+    let path = dir.join(control::WATCHER_LOCK_FILE);
+    let Some(_ended) = lock::exclusive(&path, STOP_TIMEOUT)? else { return Ok(()) };
+    // A watcher removes it as it ends, unless it is killed.
+    if let Ok(cgroup) = serde_json::from_slice::<Cgroup>(&fs::read(path)?) {
+        until_done(|| match cgroup.remove() {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(false),
+            removed => removed.map(|()| true),
+        })?;
+    }
+    Ok(())
+}
+
+/// Ends a sandbox whose directory is not where it was, by the titles of its processes.
+pub(crate) fn stop_stray(id: Uuid) -> io::Result<()> {
+    let [keeper, watcher] =
+        [starter::KEEPER, starter::WATCHER].map(|name| format!("{name}\0{id}\0"));
+    until_done(|| {
+        let mut is_gone = true;
+        for process in if_present(fs::read_dir("/proc"))?.into_iter().flatten().flatten() {
+            let id = process.file_name().to_str().and_then(|it| Pid::from_raw(it.parse().ok()?));
+            let title = id.and_then(|_| fs::read_to_string(process.path().join("cmdline")).ok());
+            let Some((id, title)) = id.zip(title) else { continue };
+            // Anyone can take such a title, so only those count that the worker can signal.
+            is_gone &= match title {
+                _ if title == keeper => kill_process(id, Signal::TERM).is_err(),
+                _ => title != watcher || rustix::process::test_kill_process(id).is_err(),
+            };
         }
+        Ok(is_gone)
+    })
+}
+
+fn until_done(mut step: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
+    let began = Instant::now();
+    while !step()? {
         if began.elapsed() > STOP_TIMEOUT {
-            return Err(io::Error::other(format!("its keeper, process {holder}, will not die")));
+            return Err(io::Error::other("its processes will not die"));
         }
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -66,7 +104,7 @@ pub(crate) fn stop(dir: &Path) -> io::Result<()> {
 }
 
 fn ask_to_stop(dir: &Path) -> io::Result<()> {
-    let mut keeper = control::connect(dir)?;
+    let mut keeper = control::connect(dir, control::SOCKET)?;
     keeper.set_read_timeout(Some(STOP_TIMEOUT))?;
     keeper.write_all(&[control::STOP])?;
     keeper.read_to_end(&mut Vec::new()).map(drop)

@@ -5,11 +5,19 @@
 //! runtime, which makes forking safe and cheap. Only [`handle`] runs in the worker.
 
 #[cfg(target_os = "linux")]
-mod confine;
+pub(crate) mod confine;
 pub(crate) mod handle;
 mod monitor;
 #[cfg(target_os = "linux")]
+pub(crate) mod mounts;
+#[cfg(target_os = "linux")]
+mod netlink;
+#[cfg(target_os = "linux")]
+pub(crate) mod network;
+#[cfg(target_os = "linux")]
 mod rootfs;
+#[cfg(target_os = "linux")]
+mod seccomp;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -18,46 +26,49 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 use std::{env, process};
 
 use leasehold_agent::os::processes;
 use leasehold_agent::os::signals::{self, Wakeups};
-use rustix::fs::{FlockOperation, Mode};
+use rustix::fs::FlockOperation;
 use rustix::process::{Signal, WaitOptions};
 
-use crate::control::{self, KeeperConfig};
+use crate::control::{self, KeeperConfig, Report};
 use crate::error::{Context, if_present};
+use crate::starter;
 
 /// How soon a keeper notices that the clock has jumped or its directory is gone.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const OPCODE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Becomes a sandbox's keeper and never returns, if the worker started this process for that.
-///
-/// The worker runs its own binary again for each sandbox. So call this first in `main`, before any
-/// thread is started or file opened.
-pub fn run_helper_if_asked() {
-    if env::args_os().next().is_some_and(|name| name == control::PROGRAM_NAME) {
-        process::exit(run_keeper().is_err().into());
-    }
-}
-
-fn run_keeper() -> io::Result<()> {
-    processes::close_inherited_files()?;
-    let worker = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let keeper = Keeper::set_up(&control::receive(&worker)?);
+/// Makes this process a sandbox's keeper. `confine` returns the sockets of the sandbox's network, which
+/// go with the report to `parent`: the watcher if there is one, or else the worker.
+pub(crate) fn run(
+    parent: UnixStream,
+    config: &KeeperConfig,
+    confine: impl FnOnce() -> io::Result<Vec<OwnedFd>>,
+) -> io::Result<()> {
+    starter::set_title(starter::KEEPER, config.id);
+    let (keeper, sockets) = match Keeper::set_up(config, confine) {
+        Ok(ready) => ready,
+        Err(error) => return report(&parent, &[], Err(error.to_string())),
+    };
+    let shell = if Path::new(&config.shell).exists() { &config.shell } else { "/bin/sh" };
     // This fails if the worker has died, so no sandbox starts that the next worker is unaware of.
-    control::send(&worker, &keeper.as_ref().map(|_| ()).map_err(ToString::to_string))?;
-    drop(worker);
+    report(&parent, &sockets, Ok(shell.into()))?;
+    drop((parent, sockets));
 
-    let keeper = keeper?;
     let stopped_by = keeper.serve();
     processes::kill_descendants();
     // In this order, so that whoever asked for the stop finds the keeper gone.
     drop(keeper);
     stopped_by.map(drop)
+}
+
+pub(crate) fn report(parent: &UnixStream, sockets: &[OwnedFd], report: Report) -> io::Result<()> {
+    control::send_streams(parent, sockets).and_then(|()| control::send(parent, &report))
 }
 
 struct Keeper {
@@ -68,36 +79,19 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn set_up(config: &KeeperConfig) -> io::Result<Self> {
-        rustix::process::setsid()?;
-        rustix::process::umask(Mode::WGRP | Mode::WOTH);
+    fn set_up(
+        config: &KeeperConfig,
+        confine: impl FnOnce() -> io::Result<Vec<OwnedFd>>,
+    ) -> io::Result<(Self, Vec<OwnedFd>)> {
         env::set_current_dir(&config.dir).context("enter the sandbox's directory")?;
-        #[cfg(target_os = "linux")]
-        if let Some(confinement) = &config.confinement {
-            confine::enter_namespaces(confinement)?;
-        }
-        // The child is not the worker's to reap, and is the first process of any new namespace.
-        if processes::fork()?.is_some() {
-            processes::exit(0);
-        }
         processes::adopt_orphans(true)?;
-
         let lock_file = File::create(control::LOCK_FILE)?;
         rustix::fs::fcntl_lock(&lock_file, FlockOperation::NonBlockingLockExclusive)
             .context("become the sandbox's only keeper")?;
         if_present(fs::remove_file(control::SOCKET))?;
         let listener = UnixListener::bind(control::SOCKET).context("make the keeper's socket")?;
-        #[cfg(target_os = "linux")]
-        {
-            rustix::thread::set_name(c"leasehold")?;
-            if let Some(confinement) = &config.confinement {
-                rootfs::enter(&config.dir, confinement, &config.shell)?;
-                confine::drop_privileges(confinement)?;
-            }
-        }
-        signals::reset();
-        let wakeups = Wakeups::install()?;
-        Ok(Self { lock_file, listener, wakeups, hard_deadline: config.hard_deadline })
+        let (sockets, wakeups) = (confine()?, Wakeups::install()?);
+        Ok((Self { lock_file, listener, wakeups, hard_deadline: config.hard_deadline }, sockets))
     }
 
     /// Runs until the sandbox must end, and returns the connection that asked for that, if any.
@@ -131,10 +125,11 @@ impl Keeper {
                     }
                     Err(error) => _ = monitor::refuse(&worker, error.into()),
                 },
-                Ok(control::AGENT) if let Ok(None) = processes::fork() => {
-                    _ = self.become_agent(worker);
-                    processes::exit(1);
-                }
+                Ok(control::AGENT) => match processes::fork() {
+                    Ok(Some(_)) => {}
+                    Ok(None) => processes::exit(self.become_agent(worker).is_err().into()),
+                    Err(_) => _ = rustix::io::write(&worker, &[control::CANNOT_FORK]),
+                },
                 _ => {}
             }
         }

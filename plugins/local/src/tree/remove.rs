@@ -9,12 +9,18 @@ use rustix::fs::{AtFlags, CWD, Mode, chmodat, fchmod, fstat, unlinkat};
 use rustix::io::Errno;
 
 use super::{names_in, open_dir};
+use crate::error::if_present;
 
 /// A directory that the walk has gone down from.
 struct Ancestor {
     inode: u64,
     entered: CString,
     remaining: Vec<CString>,
+}
+
+/// Removes a directory, if it exists.
+pub(crate) fn remove(dir: &Path) -> io::Result<()> {
+    if_present(clear(dir).and_then(|()| std::fs::remove_dir(dir))).map(drop)
 }
 
 /// Removes all that is in `root`. It climbs back by `..`, so depth costs no stack or descriptors.

@@ -97,7 +97,7 @@ pub fn block_all_but_sigchld() {
 }
 
 /// Leaves no zombies, for a process that never waits for its children.
-pub(crate) fn reap_automatically() {
+pub fn reap_automatically() {
     // SAFETY: ignoring a signal runs none of our code.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
 }

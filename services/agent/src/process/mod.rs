@@ -18,6 +18,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{self, Pid, kill_process, kill_process_group};
 
 use self::streams::{Input, Output};
+use self::usage::LimitHits;
 use crate::channel::HEARTBEAT;
 use crate::error::{Error, Reason, Result};
 use crate::os::processes;
@@ -50,7 +51,7 @@ struct Process {
     deadline: Option<Instant>,
     input: Input,
     outputs: [Output; 2],
-    oom_kills_before: u64,
+    earlier_hits: LimitHits,
     result: Option<ExecResult>,
 }
 
@@ -73,7 +74,7 @@ impl Process {
         job.env.extend(user.iter().flat_map(User::variables));
         job.env.extend(env.into_iter().map(|(name, value)| (name.into(), value.into())));
 
-        let (oom_kills_before, start_time) = (usage::oom_kills(), Instant::now());
+        let (earlier_hits, start_time) = (LimitHits::now(), Instant::now());
         let adopting = processes::adopt_orphans(true).map_err(NotStarted::from);
         let (id, streams) = adopting.and_then(|()| spawn::spawn(&job)).map_err(refusal)?;
         streams.iter().for_each(|stream| _ = rustix::io::ioctl_fionbio(stream, true));
@@ -86,7 +87,7 @@ impl Process {
             deadline: timeout.and_then(|timeout| start_time.checked_add(timeout)),
             input: Input::new(streams.next(), pty.is_some()),
             outputs: [(); 2].map(|()| Output::new(streams.next())),
-            oom_kills_before,
+            earlier_hits,
             result: None,
         })
     }
@@ -162,15 +163,9 @@ impl Process {
     }
 
     fn end(&mut self, result: ExecResult, timed_out: bool) {
-        let killed = Some(exec_result::Status::Signal(Signal::Kill.into()));
-        // A shell reports its child's death by SIGKILL as 137.
-        let was_killed = !timed_out && (result.status == killed || result.exit_code == Some(137));
-        self.result = Some(ExecResult {
-            timed_out,
-            out_of_memory: was_killed && usage::oom_kills() > self.oom_kills_before,
-            duration: self.start_time.elapsed().try_into().ok(),
-            ..result
-        });
+        let duration = self.start_time.elapsed().try_into().ok();
+        let result = self.result.insert(ExecResult { timed_out, duration, ..result });
+        self.earlier_hits.explain(result);
         (self.input, self.tether) = (Input::new(None, false), None);
         self.outputs.iter_mut().for_each(Output::limit_to_what_is_written);
     }

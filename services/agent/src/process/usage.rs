@@ -4,11 +4,13 @@ use std::fs;
 use std::time::Duration;
 
 use leasehold_proto::v1::{ExecResult, exec_result};
-use rustix::process::Pid;
+use rustix::process::{Pid, Resource, getrlimit};
 
 /// Where cgroup v2 and v1 count the kills for lack of memory.
-const OOM_COUNTERS: [&str; 2] =
+const MEMORY_EVENTS: [&str; 2] =
     ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+/// The same for the forks that were refused.
+const PROCESS_EVENTS: [&str; 2] = ["/sys/fs/cgroup/pids.events", "/sys/fs/cgroup/pids/pids.events"];
 const MAXRSS_UNIT: u64 = if cfg!(target_os = "macos") { 1 } else { 1024 };
 
 pub(super) struct Ended {
@@ -36,11 +38,41 @@ pub(super) fn reap() -> Option<Ended> {
     Some(Ended { id: Pid::from_raw(id.max(0))?, result })
 }
 
-/// How many processes the kernel has killed in this sandbox for lack of memory, if it shows that.
-pub(super) fn oom_kills() -> u64 {
-    let count = |path| {
-        let text = fs::read_to_string(path).ok()?;
-        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-    };
-    OOM_COUNTERS.into_iter().find_map(count).unwrap_or(0)
+/// How often the sandbox has run into its limits, as far as it shows that.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LimitHits {
+    memory: u64,
+    processes: u64,
+}
+
+impl LimitHits {
+    pub(super) fn now() -> Self {
+        let count = |paths: [&str; 2], key: &str| {
+            let text = paths.iter().find_map(|path| fs::read_to_string(path).ok())?;
+            text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
+        };
+        Self {
+            memory: count(MEMORY_EVENTS, "oom_kill ").unwrap_or(0),
+            processes: count(PROCESS_EVENTS, "max ").unwrap_or(0),
+        }
+    }
+
+    /// Says in a failed command's result which limits have been hit since these.
+    pub(super) fn explain(self, result: &mut ExecResult) {
+        if result.exit_code == Some(0) {
+            return;
+        }
+        // A shell reports its child's death by a signal in its own exit code.
+        let died_of = |signal| {
+            result.status == Some(exec_result::Status::Signal(signal))
+                || result.exit_code == Some(128 + signal)
+        };
+        let (was_killed, wrote_too_much) = (died_of(libc::SIGKILL), died_of(libc::SIGXFSZ));
+        let now = Self::now();
+        result.out_of_memory = was_killed && !result.timed_out && now.memory > self.memory;
+        result.out_of_processes = now.processes > self.processes;
+        // The local provider limits a file to the whole disk, and to nothing once that is used up.
+        let largest_file = getrlimit(Resource::Fsize).current;
+        result.out_of_disk = largest_file.is_some_and(|size| size == 0 || wrote_too_much);
+    }
 }

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use leasehold_core::Settings;
+use leasehold_local::SandboxFlags;
 use leasehold_postgres::Postgres;
 use leasehold_transport::{Address, ServerSecurity};
 
 use crate::interrupts::Interrupts;
 use crate::output;
 use crate::stack::state_dir::{StateDir, TOKEN};
-use crate::stack::{Confinement, Stack, StackConfig};
+use crate::stack::{Stack, StackConfig};
 
 #[derive(clap::Args)]
 pub(crate) struct Dev {
@@ -24,7 +25,7 @@ pub(crate) struct Dev {
     #[arg(long, env = "LEASEHOLD_ALLOW_PLAINTEXT")]
     allow_plaintext: bool,
     #[command(flatten)]
-    confinement: Confinement,
+    sandbox_flags: SandboxFlags,
     #[command(flatten)]
     settings: Settings,
 }
@@ -55,13 +56,13 @@ impl Dev {
         security.allow_plaintext = self.allow_plaintext;
         let listener = self.listen.bind_with(&security).await?;
         let postgres = Postgres::start(state.path().join(crate::stack::POSTGRES)).await?;
-        let (settings, confinement) = (self.settings.clone(), &self.confinement);
+        let (settings, sandbox_flags) = (self.settings.clone(), &self.sandbox_flags);
         Stack::start(StackConfig {
             state,
             postgres,
             listener,
             settings,
-            confinement,
+            sandbox_flags,
             is_quiet: false,
         })
         .await

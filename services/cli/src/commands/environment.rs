@@ -11,6 +11,7 @@ use crate::config_file;
 use crate::flags::{self, Paging, all_pages};
 use crate::output::{details, exit_code, name, note, table};
 use crate::session::{Action, Session, call};
+use crate::settings::{self, SettingFlags};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -99,11 +100,22 @@ pub(crate) struct SpecFlags {
     /// Refuse to delete it
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     protected: Option<bool>,
+    #[command(flatten)]
+    settings: SettingFlags,
+    /// Give every command a variable; together they replace the earlier ones
+    #[arg(short = 'e', long = "var", value_name = "NAME[=VALUE]")]
+    env: Option<Vec<String>>,
+    /// Let an acquire choose this image, or with a final * all that begin so; together they replace the earlier ones
+    #[arg(long = "allow-image", value_name = "PATTERN", value_delimiter = ',')]
+    allowed_images: Option<Vec<String>>,
+    /// Allow the templates of this environment too; together they replace the earlier ones
+    #[arg(long = "allow-templates-of", value_name = "ENV", value_delimiter = ',')]
+    template_environments: Option<Vec<String>>,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct KeptFlags {
-    /// Destroy the kept sandboxes that have another provider, account, config or template
+    /// Destroy the kept sandboxes that have another provider, account, config, template or settings
     #[arg(long)]
     retire_kept: bool,
 }
@@ -137,14 +149,15 @@ impl SpecFlags {
     fn parse(self) -> Result<(EnvironmentSpec, Vec<String>)> {
         let (mut spec, mut given) = (EnvironmentSpec::default(), Vec::new());
         macro_rules! set {
-            ($($field:ident = $convert:expr),*) => {$(
-                if let Some($field) = self.$field {
+            ($flags:expr; $($field:ident = $convert:expr),*) => {$(
+                if let Some($field) = $flags.$field {
                     spec.$field = $convert;
                     given.push(stringify!($field).to_owned());
                 }
             )*};
         }
         set!(
+            self;
             provider = provider,
             config = config_file::read(&config)?.map(leasehold_transport::json::to_struct),
             secrets = secrets.into_iter().collect(),
@@ -154,7 +167,19 @@ impl SpecFlags {
             keep_duration = Some(keep_duration),
             max_sandboxes = max_sandboxes,
             warm_pool_size = warm_pool_size,
-            protected = protected
+            protected = protected,
+            env = settings::variables(env)?,
+            allowed_images = allowed_images,
+            template_environments = template_environments
+        );
+        set!(
+            self.settings;
+            image = image,
+            template_id = template_id,
+            cpu = cpu,
+            memory = memory,
+            disk = disk,
+            egress = egress
         );
         Ok((spec, given))
     }
@@ -215,7 +240,7 @@ impl Action for Command {
                 let request = ProbeEnvironmentRequest { name, tenant };
                 let probe = call!(session, environments.probe_environment(request));
                 session.report(&probe, |it| match it.ok {
-                    true => format!("ok: {}, which can {}", it.worker, it.capabilities.join(" ")),
+                    true => abilities(it),
                     false => crate::output::escape(&it.problem),
                 })?;
                 Ok(exit_code(probe.ok))
@@ -240,6 +265,22 @@ impl Action for Command {
             }
         }
     }
+}
+
+fn abilities(probe: &ProbeEnvironmentResponse) -> String {
+    let ProbeEnvironmentResponse { worker, capabilities, settings, enforcement, .. } = probe;
+    let names = std::collections::BTreeSet::from_iter(settings.keys().chain(enforcement.keys()));
+    let row = |name: &String| {
+        let [value, how] =
+            [settings, enforcement].map(|it| it.get(name).cloned().unwrap_or_default());
+        [name.clone(), value, how]
+    };
+    let mut text = format!("ok: {worker}, which can {}", capabilities.join(" "));
+    if !names.is_empty() {
+        text =
+            format!("{text}\n\n{}", table(["WHAT", "SETTING", "HOW"], names.into_iter().map(row)));
+    }
+    text
 }
 
 fn row(it: &Environment) -> [String; 7] {

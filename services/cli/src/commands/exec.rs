@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use leasehold_client::v1::{self, DetachedExec, ErrorReason, ExecState, Lease};
 
 use super::detached::interact;
@@ -11,7 +11,7 @@ use crate::interrupts::Interrupts;
 use crate::output::note;
 use crate::relay::relay;
 use crate::session::{Action, Session, call};
-use crate::{flags, terminal};
+use crate::{flags, settings, terminal};
 
 pub(super) const EXIT_CODES: &str = "It exits as the command does: with its code, or with 128 plus the signal that \
     killed it. 124 means that it timed out, 127 that its program was not found, 126 that it cannot be run, and 125 that Leasehold failed.";
@@ -49,16 +49,10 @@ pub(crate) struct CommandFlags {
 impl CommandFlags {
     /// The command, and whether it gets a terminal.
     pub(super) fn parse(self) -> Result<(v1::Command, bool)> {
-        let variable = |text: String| match flags::pair(&text) {
-            Ok(pair) => Ok(pair),
-            Err(_) => std::env::var(&text)
-                .with_context(|| format!("cannot pass on {text}"))
-                .map(|value| (text, value)),
-        };
         let command = v1::Command {
             argv: self.argv,
             cwd: self.cwd.unwrap_or_default(),
-            env: self.variables.into_iter().map(variable).collect::<Result<_>>()?,
+            env: settings::variables(self.variables)?,
             secret_env: self.secret_env.into_iter().collect(),
             timeout: self.timeout,
             user: self.user.unwrap_or_default(),

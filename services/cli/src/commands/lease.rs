@@ -8,11 +8,13 @@ use leasehold_client::v1::*;
 use crate::flags::{self, Keep, Paging, all_pages};
 use crate::output::{details, name, note, table, when};
 use crate::session::{Action, Session, call};
+use crate::settings::{self, SettingFlags};
+use crate::stats;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Lease a sandbox, and print the lease's id
-    Acquire(Acquire),
+    Acquire(Box<Acquire>),
     /// Wait until a lease is active
     Wait {
         /// The lease's id
@@ -104,6 +106,11 @@ pub(crate) struct Acquire {
     /// Return as soon as the lease is recorded
     #[arg(long)]
     no_wait: bool,
+    #[command(flatten)]
+    settings: SettingFlags,
+    /// Set a variable for every command of the lease; NAME alone passes on your own value
+    #[arg(short = 'e', long = "var", value_name = "NAME[=VALUE]")]
+    variables: Vec<String>,
 }
 
 impl Action for Command {
@@ -180,7 +187,7 @@ impl Action for Command {
 /// A release is idempotent, so it succeeds even if the lease had already ended and lost its sandbox.
 async fn ensure_kept(session: &Session, lease: &Lease) -> Result<()> {
     use ResourceState::{Idle, Leased, Parking};
-    let request = GetSandboxRequest { sandbox_id: lease.sandbox_id.clone() };
+    let request = GetSandboxRequest { sandbox_id: lease.sandbox_id.clone(), with_stats: false };
     let sandbox = call!(session, sandboxes.get_sandbox(request)).sandbox.unwrap_or_default();
     let is_kept = matches!(sandbox.state(), Parking | Idle | Leased);
     anyhow::ensure!(is_kept, "the sandbox was not kept, as {}", sandbox.state_reason);
@@ -200,7 +207,8 @@ impl Acquire {
             reuse_key: self.reuse_key.unwrap_or_default(),
             on_expiry: flags::keep_mode(self.on_expiry).into(),
             min_lifetime: self.min_lifetime,
-            template_setup: false,
+            env: settings::variables(self.variables)?,
+            ..self.settings.into_request()
         };
         let response = acquire(session, request).await?;
         let lease = response.lease.clone().unwrap_or_default();
@@ -213,7 +221,18 @@ pub(super) async fn acquire(
     session: &Session,
     request: AcquireLeaseRequest,
 ) -> Result<AcquireLeaseResponse> {
-    Ok(session.client.leases().acquire_lease(session.long_request(request)).await?.into_inner())
+    let (mut leases, no_wait) = (session.client.leases(), request.no_wait);
+    // The lease's id comes first, so that its progress can be shown.
+    let request = session.long_request(AcquireLeaseRequest { no_wait: true, ..request });
+    let lease = leases.acquire_lease(request).await?.into_inner().lease.unwrap_or_default();
+    if no_wait || lease.state() == LeaseState::Active {
+        return Ok(AcquireLeaseResponse { lease: Some(lease) });
+    }
+    let request = session.long_request(WaitLeaseRequest { lease_id: lease.id.clone() });
+    tokio::select! {
+        active = leases.wait_lease(request) => Ok(AcquireLeaseResponse { lease: active?.into_inner().lease }),
+        never = stats::show_progress(&session.client, async || Some(lease.clone())) => never,
+    }
 }
 
 /// Warns if a resumed sandbox is not as it was left.

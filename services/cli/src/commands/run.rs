@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use leasehold_client::v1::{AcquireLeaseRequest, KeepMode};
+use leasehold_client::v1::{AcquireLeaseRequest, EnvironmentSpec, KeepMode, ListLeasesRequest};
+use leasehold_local::SandboxFlags;
 
 use super::exec::CommandFlags;
 use super::run_workspace::{UnpulledWork, Workspace};
@@ -12,9 +13,10 @@ use super::workspace::SyncFlags;
 use crate::interrupts::Interrupts;
 use crate::relay::{killed_by, relay};
 use crate::session::{Options, Session};
+use crate::settings::SettingFlags;
 use crate::stack::throwaway::Throwaway;
-use crate::stack::{Confinement, LOCAL};
-use crate::{flags, output};
+use crate::stack::{self, LOCAL};
+use crate::{flags, output, stats};
 
 #[derive(clap::Args)]
 #[command(after_help = super::exec::EXIT_CODES)]
@@ -32,13 +34,15 @@ pub(crate) struct Run {
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
     #[command(flatten)]
+    settings: SettingFlags,
+    #[command(flatten)]
     command: CommandFlags,
     #[command(flatten)]
     sync: SyncFlags,
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
-    confinement: Confinement,
+    sandbox_flags: SandboxFlags,
 }
 
 /// What `run` does once it has a server.
@@ -47,17 +51,33 @@ struct Job {
     reuse_key: String,
     keep: KeepMode,
     workspace: Option<Workspace>,
+    settings: SettingFlags,
     command: CommandFlags,
 }
 
 impl Run {
     pub(crate) async fn run(self) -> Result<ExitCode> {
-        let Self { environment, reuse_key, keep, workspace, command, sync, options, confinement } =
-            self;
+        let Self {
+            environment,
+            reuse_key,
+            keep,
+            workspace,
+            settings,
+            command,
+            sync,
+            options,
+            sandbox_flags,
+        } = self;
         let workspace = workspace.map(|dir| Workspace::new(&dir, sync)).transpose()?;
         let keep = flags::keep_mode(reuse_key.as_ref().map(|_| keep));
-        let job =
-            Job { environment, reuse_key: reuse_key.unwrap_or_default(), keep, workspace, command };
+        let job = Job {
+            environment,
+            reuse_key: reuse_key.unwrap_or_default(),
+            keep,
+            workspace,
+            settings,
+            command,
+        };
         let mut interrupts = Interrupts::catch()?;
         if let Some(client) = options.find_server()? {
             let session = options.session(client);
@@ -72,10 +92,19 @@ impl Run {
             "--reuse-key needs a server that lasts; start `leasehold dev`"
         );
         let stack = tokio::select! {
-            stack = Throwaway::start(&confinement) => stack?,
+            stack = Throwaway::start(&sandbox_flags, job.settings.image.is_some()) => stack?,
             signal = interrupts.next() => return Ok(killed_by(signal.into()).into()),
         };
-        let outcome = job.run(&options.session(stack.client()), &mut interrupts).await;
+        let outcome = async {
+            // This stack is the caller's own, so what they ask for is also its ceiling.
+            let AcquireLeaseRequest { cpu, memory, disk, .. } = job.settings.clone().into_request();
+            let ceiling = EnvironmentSpec { cpu, memory, disk, ..Default::default() };
+            if ceiling != EnvironmentSpec::default() {
+                stack::update_environment(&stack.client(), ceiling).await?;
+            }
+            job.run(&options.session(stack.client()), &mut interrupts).await
+        };
+        let outcome = outcome.await;
         let outcome = outcome.inspect_err(Throwaway::note_if_full);
         if outcome.as_ref().is_err_and(|error| error.is::<UnpulledWork>()) {
             let dir = output::quote(stack.keep().await?.display());
@@ -102,10 +131,19 @@ impl Job {
             holder: holder.clone(),
             reuse_key: self.reuse_key,
             on_expiry: self.keep.into(),
-            ..Default::default()
+            ..self.settings.into_request()
+        };
+        let find = async || {
+            let request = ListLeasesRequest {
+                tenant: session.tenant(),
+                holder: holder.clone(),
+                ..Default::default()
+            };
+            session.client.leases().list_leases(request).await.ok()?.into_inner().leases.pop()
         };
         let lease = tokio::select! {
             lease = session.client.acquire(request) => lease?,
+            never = stats::show_progress(&session.client, find) => never,
             signal = interrupts.next() => {
                 super::lease::release_holder(session, holder, false).await?;
                 return Ok(killed_by(signal.into()).into());

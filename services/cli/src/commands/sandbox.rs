@@ -6,8 +6,9 @@ use anyhow::Result;
 use leasehold_client::v1::*;
 
 use crate::flags::{Paging, all_pages};
-use crate::output::{details, exit_code, name, note, table, when};
+use crate::output::{details_with, exit_code, name, note, table, when};
 use crate::session::{Action, Session, call};
+use crate::stats;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -116,9 +117,13 @@ impl Action for Command {
                 session.report(&response, |it| table(header, it.sandboxes.iter().map(row)))
             }
             Self::Get { sandbox: sandbox_id } => {
-                let response =
-                    call!(session, sandboxes.get_sandbox(GetSandboxRequest { sandbox_id }));
-                session.report(&response, |it| details(&it.sandbox))
+                let response = call!(
+                    session,
+                    sandboxes.get_sandbox(GetSandboxRequest { sandbox_id, with_stats: true })
+                );
+                session.report(&response, |it| {
+                    details_with(&it.sandbox, it.stats.iter().flat_map(stats::rows))
+                })
             }
             Self::Destroy { sandbox, reuse_key, env, revoke_lease, wait } => {
                 let [sandbox_id, reuse_key, environment] =

@@ -8,8 +8,8 @@ pub(crate) struct Worker {
 
 #[derive(clap::Subcommand)]
 enum Provider {
-    /// Sandboxes that are confined directories on this machine
-    Local(leasehold_local::Args),
+    /// Sandboxes on this machine, with no daemon and no root
+    Local(Box<leasehold_local::Args>),
     /// Sandboxes that are pods, in the cluster of KUBECONFIG or the one that it runs in
     Kubernetes(leasehold_kubernetes::Args),
     /// Sandboxes at Daytona, in its cloud or on a server of your own
@@ -19,7 +19,7 @@ enum Provider {
 impl Worker {
     pub(crate) async fn run(self) -> anyhow::Result<()> {
         match self.provider {
-            Provider::Local(args) => Ok(leasehold_local::run(args).await?),
+            Provider::Local(args) => Ok(leasehold_local::run(*args).await?),
             Provider::Kubernetes(args) => Ok(leasehold_kubernetes::run(args).await?),
             Provider::Daytona(args) => Ok(leasehold_daytona::run(args).await?),
         }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use leasehold_client::v1::{self, ErrorReason};
 use leasehold_client::{Client, Error};
 use leasehold_core::{Database, Keyring, Replica, Settings};
+use leasehold_local::SandboxFlags;
 use leasehold_postgres::Postgres;
 use leasehold_transport::{Address, Listener};
 use tempfile::TempDir;
@@ -17,7 +18,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::state_dir::{StateDir, TOKEN};
-pub(crate) use self::supervisor::Confinement;
 use self::supervisor::LocalWorker;
 
 /// The name of both the provider and the environment.
@@ -33,7 +33,7 @@ pub(crate) struct StackConfig<'a> {
     pub(crate) postgres: Postgres,
     pub(crate) listener: Listener,
     pub(crate) settings: Settings,
-    pub(crate) confinement: &'a Confinement,
+    pub(crate) sandbox_flags: &'a SandboxFlags,
     pub(crate) is_quiet: bool,
 }
 
@@ -66,7 +66,7 @@ impl Task {
 impl Stack {
     /// Returns once a lease can be acquired in the environment `local`.
     pub(crate) async fn start(config: StackConfig<'_>) -> Result<Self> {
-        let StackConfig { state, postgres, listener, settings, confinement, is_quiet } = config;
+        let StackConfig { state, postgres, listener, settings, sandbox_flags, is_quiet } = config;
         let (socket, socket_dir) = socket_path(state.path(), "worker.sock")?;
         let mut hidden = postgres.private_dirs();
         hidden.push(state.path().into());
@@ -74,7 +74,7 @@ impl Stack {
         let sandboxes = state.path().join(SANDBOXES);
         let database = Database::from_url(postgres.url(), false)?;
         let (worker, replica) = tokio::try_join!(
-            LocalWorker::start(&socket, &sandboxes, &hidden, confinement, is_quiet),
+            LocalWorker::start(&socket, &sandboxes, &hidden, sandbox_flags, is_quiet),
             async { Ok(Replica::open(&database, keyring(&state)?, settings).await?) },
         )?;
 
@@ -163,10 +163,31 @@ async fn register(client: &Client, worker: &Address) -> Result<(), Error> {
         }
         created => drop(created?),
     }
-    let spec = v1::EnvironmentSpec { provider: name.clone(), ..Default::default() };
-    let create = v1::CreateEnvironmentRequest { name, tenant: String::new(), spec: Some(spec) };
+    let spec = v1::EnvironmentSpec { allowed_images: vec!["*".into()], ..Default::default() };
+    let whole = Some(v1::EnvironmentSpec { provider: name.clone(), ..spec.clone() });
+    let create =
+        v1::CreateEnvironmentRequest { name: name.clone(), tenant: String::new(), spec: whole };
     match client.environments().create_environment(create).await.map_err(Error::from) {
-        Err(error) if !exists(&error) => Err(error),
-        _ => Ok(()),
+        Err(error) if exists(&error) => {}
+        created => return created.map(drop),
     }
+    // One that an earlier release made, and that nobody has edited, allows no image yet.
+    let get = v1::GetEnvironmentRequest { name, tenant: String::new() };
+    let found = client.environments().get_environment(get).await?.into_inner().environment;
+    if found.is_some_and(|it| {
+        it.revision == 1 && it.spec.is_some_and(|it| it.allowed_images.is_empty())
+    }) {
+        update_environment(client, spec).await?;
+    }
+    Ok(())
+}
+
+/// Sets those fields of the environment `local` that are set in `spec`.
+pub(crate) async fn update_environment(
+    client: &Client,
+    spec: v1::EnvironmentSpec,
+) -> Result<(), Error> {
+    let request =
+        v1::UpdateEnvironmentRequest { name: LOCAL.into(), spec: Some(spec), ..Default::default() };
+    Ok(client.environments().update_environment(request).await.map(drop)?)
 }

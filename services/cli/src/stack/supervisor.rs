@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use leasehold_local::SandboxFlags;
 use rustix::process::{Pid, Signal};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
@@ -15,24 +16,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const RESTART_WAIT: Duration = Duration::from_secs(1);
 
-/// The flags that are passed on to the worker.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Local sandboxes")]
-pub(crate) struct Confinement {
-    /// Let sandboxes read this path as well as the system's directories; repeat it, or separate with `:`
-    #[arg(long, env = "LEASEHOLD_ALLOW_READ", value_name = "PATH", value_delimiter = ':')]
-    allow_read: Vec<PathBuf>,
-    /// Keep this path from sandboxes even if it lies in a readable one; repeat it, or separate with `:`
-    #[arg(long, env = "LEASEHOLD_HIDE", value_name = "PATH")]
-    hide: Vec<PathBuf>,
-    /// Do not confine sandboxes: their commands can do all that you can
-    #[arg(long, env = "LEASEHOLD_UNCONFINED", value_parser = clap::builder::BoolishValueParser::new())]
-    unconfined: bool,
-}
-
 pub(super) struct LocalWorker {
     program: PathBuf,
     arguments: Vec<OsString>,
+    flags: SandboxFlags,
     is_quiet: bool,
     child: Child,
 }
@@ -43,21 +30,22 @@ impl LocalWorker {
         socket: &Path,
         state_dir: &Path,
         hidden: &[PathBuf],
-        confinement: &Confinement,
+        flags: &SandboxFlags,
         is_quiet: bool,
     ) -> Result<Self> {
         let listen = format!("unix://{}", socket.display());
         let mut arguments = ["worker", "local", "--listen", &listen].map(OsString::from).to_vec();
         let mut add = |flag: &str, path: &Path| arguments.extend([flag.into(), path.into()]);
         add("--state-dir", state_dir);
-        hidden.iter().chain(&confinement.hide).for_each(|path| add("--hide", path));
-        confinement.allow_read.iter().for_each(|path| add("--allow-read", path));
-        arguments.extend(confinement.unconfined.then(|| "--unconfined".into()));
+        hidden.iter().for_each(|path| add("--hide", path));
+        // This machine's user is the operator, so images are pulled with their logins.
+        let mut flags = flags.clone();
+        flags.registry_auth_file = flags.registry_auth_file.or_else(docker_config);
 
         // The worker of a stack that was killed may still be draining on this socket.
         std::fs::remove_file(socket).ok();
         let program = std::env::current_exe().context("cannot find this program's own file")?;
-        let mut child = spawn(&program, &arguments, is_quiet)?;
+        let mut child = spawn(&program, &arguments, &flags, is_quiet)?;
         let listening = async {
             while UnixStream::connect(socket).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(5)).await;
@@ -67,14 +55,14 @@ impl LocalWorker {
             listening = tokio::time::timeout(START_TIMEOUT, listening) => listening.context("the local worker does not start")?,
             _ = child.wait() => bail!("the local worker could not start, for the reason above"),
         }
-        Ok(Self { program, arguments, is_quiet, child })
+        Ok(Self { program, arguments, flags, is_quiet, child })
     }
 
     pub(super) async fn supervise(mut self, stop: CancellationToken) {
         while let Some(Ok(status)) = stop.run_until_cancelled(self.child.wait()).await {
             tracing::warn!("the local worker ended ({status}), and is started again");
             if stop.run_until_cancelled(tokio::time::sleep(RESTART_WAIT)).await.is_some() {
-                match spawn(&self.program, &self.arguments, self.is_quiet) {
+                match spawn(&self.program, &self.arguments, &self.flags, self.is_quiet) {
                     Ok(child) => self.child = child,
                     Err(error) => tracing::error!("{error:#}"),
                 }
@@ -89,7 +77,19 @@ impl LocalWorker {
     }
 }
 
-fn spawn(program: &Path, arguments: &[OsString], is_quiet: bool) -> Result<Child> {
+fn docker_config() -> Option<PathBuf> {
+    let dir = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from);
+    let file = dir.or_else(|| Some(std::env::home_dir()?.join(".docker")))?.join("config.json");
+    // One that is empty or closed to us must not keep sandboxes without an image from running.
+    serde_json::from_slice::<serde_json::Map<_, _>>(&std::fs::read(&file).ok()?).ok().map(|_| file)
+}
+
+fn spawn(
+    program: &Path,
+    arguments: &[OsString],
+    flags: &SandboxFlags,
+    is_quiet: bool,
+) -> Result<Child> {
     let mut command = Command::new(program);
     // Its own process group keeps Ctrl-C from reaching it, so that we can stop things in order.
     command
@@ -106,6 +106,7 @@ fn spawn(program: &Path, arguments: &[OsString], is_quiet: bool) -> Result<Child
             command.env_remove(variable);
         }
     }
+    flags.pass_to(command.as_std_mut());
     if is_quiet && std::env::var_os("LEASEHOLD_LOG").is_none() {
         command.env("LEASEHOLD_LOG", "error");
     }

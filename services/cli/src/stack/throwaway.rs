@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 use leasehold_client::Client;
 use leasehold_core::Settings;
+use leasehold_local::SandboxFlags;
 use leasehold_postgres::Postgres;
 use leasehold_transport::Address;
 use tempfile::TempDir;
 
 use super::state_dir::{StateDir, is_stale};
-use super::{Confinement, POSTGRES, SANDBOXES, Stack, StackConfig, socket_path};
+use super::{POSTGRES, SANDBOXES, Stack, StackConfig, socket_path};
 use crate::output;
 
 /// Marks a directory that holds work, and that no later run may remove.
@@ -43,13 +44,16 @@ impl Drop for RemoveOnDrop {
 }
 
 impl Throwaway {
-    pub(crate) async fn start(confinement: &Confinement) -> Result<Self> {
-        Self::start_in(&std::env::temp_dir(), confinement).await.inspect_err(Self::note_if_full)
+    /// If it `needs_images`, it keeps them in the user's cache, for the next run.
+    pub(crate) async fn start(sandbox_flags: &SandboxFlags, needs_images: bool) -> Result<Self> {
+        Self::start_in(&parent_dir(), sandbox_flags, needs_images)
+            .await
+            .inspect_err(Self::note_if_full)
     }
 
     /// Prints a hint if TMPDIR is full. That can make any part of the stack fail.
     pub(crate) fn note_if_full(error: &anyhow::Error) {
-        let (dir, error) = (std::env::temp_dir(), format!("{error:#}"));
+        let (dir, error) = (parent_dir(), format!("{error:#}"));
         let free =
             rustix::fs::statvfs(&dir).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         let Ok(free) = free else { return };
@@ -62,7 +66,11 @@ impl Throwaway {
         }
     }
 
-    async fn start_in(parent: &Path, confinement: &Confinement) -> Result<Self> {
+    async fn start_in(
+        parent: &Path,
+        sandbox_flags: &SandboxFlags,
+        needs_images: bool,
+    ) -> Result<Self> {
         remove_stale(parent);
         let dir = tempfile::Builder::new()
             .prefix(PREFIX)
@@ -73,13 +81,17 @@ impl Throwaway {
         );
 
         let state = StateDir::open(&dir.0).await?;
+        if let Some(cache) = image_cache().filter(|_| needs_images) {
+            // Without it, the images go with the rest.
+            _ = leasehold_local::share_images(&dir.0.join(SANDBOXES), &cache);
+        }
         let (socket, socket_dir) = socket_path(state.path(), "core.sock")?;
         let stack = Stack::start(StackConfig {
             state,
             postgres: Postgres::throwaway().await?,
             listener: Address::Unix(socket).bind().await?,
             settings: Settings::default(),
-            confinement,
+            sandbox_flags,
             is_quiet: true,
         });
         Ok(Self { stack: stack.await?, _socket_dir: socket_dir, _dir: dir })
@@ -108,6 +120,24 @@ impl Throwaway {
     pub(crate) async fn stop(self) -> Result<()> {
         self.stack.stop().await
     }
+}
+
+/// TMPDIR, or else a temporary directory on a disk: `/tmp` is often in memory.
+fn parent_dir() -> PathBuf {
+    const TMPFS: u64 = 0x0102_1994;
+    let (usual, on_disk) = (std::env::temp_dir(), PathBuf::from("/var/tmp"));
+    let is_in_memory = rustix::fs::statfs(&usual).is_ok_and(|it| it.f_type as u64 == TMPFS);
+    let is_writable = rustix::fs::access(&on_disk, rustix::fs::Access::WRITE_OK).is_ok();
+    if std::env::var_os("TMPDIR").is_none() && is_in_memory && is_writable {
+        on_disk
+    } else {
+        usual
+    }
+}
+
+fn image_cache() -> Option<PathBuf> {
+    let xdg = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    Some(xdg.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("leasehold/images"))
 }
 
 /// Removes the directories of earlier runs that were killed.

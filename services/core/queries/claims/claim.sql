@@ -7,4 +7,4 @@ RETURNING r.id, r.claim AS "token!", r.kind, r.handle, r.provider, r.account_id,
     r.usable_until, r.stop_settles_at, r.attempt_started_at, r.tries, r.create_settles_at,
     now() AS "claimed_at!", NULL::timestamptz AS not_after,
     (SELECT state FROM leases WHERE id = r.lease_id) AS lease_state,
-    (SELECT handle FROM resources WHERE id = r.source_id) AS source_handle;
+    r.settings, (SELECT handle FROM resources WHERE id = r.source_id) AS source_handle;

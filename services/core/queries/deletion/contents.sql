@@ -6,6 +6,12 @@ FROM (
     WHERE e.id = $1 AND v.protected
 
     UNION ALL
+    SELECT DISTINCT 'templates_in_use', v.template_id
+    FROM environments e JOIN revisions v ON v.id = e.revision_id
+    WHERE e.tenant = (SELECT tenant FROM environments WHERE id = $1) AND e.id <> $1 AND e.state = 'active'
+        AND (SELECT environment_id FROM resources WHERE id = v.template_id) = $1
+
+    UNION ALL
     SELECT 'leases', id FROM leases
     WHERE indexed_by('leases_of_environment', id) AND environment_id = $1 AND state < 'ended'
 

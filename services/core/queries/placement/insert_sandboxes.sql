@@ -2,9 +2,9 @@
 -- the create can follow the commit at once. Those are returned, as they were before that record.
 -- The claim runs from this statement, since the transaction may have waited for its locks.
 -- $1 ids, $2 actors, $3 leases, $4 reuse keys, $5 trace parents, $6 revision, $7 lifetime, $8 margin,
--- $9 keep-alive interval, $10 acquire timeout, $11 claim TTL, $12 settle window
+-- $9 keep-alive interval, $10 acquire timeout, $11 claim TTL, $12 settle window, $13 template, $14 settings
 WITH recipe AS MATERIALIZED (
-    SELECT e.tenant, e.id, e.name, v.provider, v.account_id, v.id AS revision_id, v.template_id, ARRAY(
+    SELECT e.tenant, e.id, e.name, v.provider, v.account_id, v.id AS revision_id, $13::uuid AS template_id, ARRAY(
         SELECT newest.id FROM secrets s
             JOIN secret_versions newest ON (newest.secret_id, newest.version) = (s.id, s.version)
         WHERE s.tenant = e.tenant AND s.name = ANY(ARRAY(SELECT value FROM jsonb_each_text(v.secrets))))
@@ -13,10 +13,10 @@ WITH recipe AS MATERIALIZED (
     INSERT INTO resources (
         id, actor, lease_id, reuse_key, trace_parent,
         tenant, environment_id, environment, provider, account_id, revision_id, source_id, pinned_secrets,
-        kind, state, requested_deadline, usable_until, keep_alive_interval,
+        settings, kind, state, requested_deadline, usable_until, keep_alive_interval,
         reason, expires_at, claim, due_at, tries, create_settles_at)
     SELECT new.*, recipe.*,
-        'sandbox', 'creating', now() + $7::interval, now() + $7 - $8::interval, $9,
+        $14, 'sandbox', 'creating', now() + $7::interval, now() + $7 - $8::interval, $9,
         CASE WHEN for_pool THEN 'the pool was short' ELSE 'a lease needs it' END,
         CASE WHEN for_pool THEN now() + $10::interval END,
         CASE WHEN NOT for_pool THEN gen_random_uuid() END,
@@ -33,5 +33,5 @@ SELECT r.id, r.claim AS "token!", r.kind, r.handle, r.provider, r.account_id, r.
     r.state, r.environment_id, r.lease_id, r.source_id, r.label, r.trace_parent, r.requested_deadline,
     r.usable_until, r.stop_settles_at, r.attempt_started_at, 0 AS "tries!", NULL::timestamptz AS create_settles_at,
     statement_timestamp() AS "claimed_at!", r.due_at AS not_after, 'acquiring'::lease_state AS lease_state,
-    (SELECT handle FROM resources WHERE id = r.source_id) AS source_handle
+    r.settings, (SELECT handle FROM resources WHERE id = r.source_id) AS source_handle
 FROM r WHERE claim IS NOT NULL;

@@ -5,9 +5,9 @@
 -- $1 after id, $2 limit, $3 states, $4 kind, $5 tenant, $6 environment, $7 provider, $8 account,
 -- $9 reuse key, $10 whether only stuck ones, $11 which index to use
 SELECT r.id, r.kind, r.handle, r.provider, r.account_id, r.revision_id, r.pinned_secrets, r.tenant,
-    r.environment_id, r.environment, r.state, r.reason, r.version, r.created_at, r.state_changed_at,
+    r.environment, r.state, r.reason, r.version, r.created_at, r.state_changed_at,
     r.due_at, r.tries, r.last_error, r.expires_at, r.create_settles_at, r.source_id, r.label, r.lease_id,
-    r.reuse_key, r.hard_deadline, r.attempts, r.attempt_started_at, r.stuck_at, now() AS "read_at!",
+    r.reuse_key, r.settings, r.hard_deadline, r.attempts, r.attempt_started_at, r.stuck_at, now() AS "read_at!",
     (SELECT number FROM revisions WHERE id = r.revision_id) AS "revision!",
     (SELECT name FROM accounts WHERE id = r.account_id) AS account,
     r.claim IS NOT NULL AND r.due_at > now() AS "is_claimed!",

@@ -5,15 +5,19 @@ use std::time::Duration;
 
 use leasehold_proto::v1::environment_service_server::EnvironmentService;
 use leasehold_proto::v1::{self, *};
+use leasehold_settings::{Cores, Settings};
 use leasehold_transport::json;
 use serde_json::{Map, Value};
 use tonic::Request;
 
 use super::call::Call;
+use super::settings::{self, parse_settings};
 use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Reason, Result};
 use crate::operations::deletion::{Consent, blockers};
+use crate::policy::recipes;
 use crate::store::environments::{Environment, Spec};
+use crate::store::placement::Choices;
 use crate::timestamps::encode;
 
 const DEFAULT_TTL: Duration = Duration::from_secs(15 * 60);
@@ -21,6 +25,7 @@ const DEFAULT_MAX_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 const DEFAULT_KEEP_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
 const MAX_WARM_POOL_SIZE: i32 = 10_000;
 const MAX_CONFIG_LEN: usize = 64 * 1024;
+const MAX_LIST_LEN: usize = 100;
 const MAX_CONFIG_DEPTH: usize = 16;
 
 impl Api {
@@ -93,11 +98,19 @@ impl EnvironmentService for Api {
     ) -> Reply<ProbeEnvironmentResponse> {
         let (call, request) = Call::split(request)?;
         let environment = self.environment(&call, &request.tenant, &request.name).await?;
-        reply(match self.environments.probe(&environment.revision).await {
-            Ok(provider) => ProbeEnvironmentResponse {
+        let probed = self.environments.probe(&environment.revision).await.and_then(|provider| {
+            Ok((
+                recipes::resolve(&environment.revision.spec, &provider, &Choices::default())?,
+                provider,
+            ))
+        });
+        reply(match probed {
+            Ok((recipe, provider)) => ProbeEnvironmentResponse {
                 ok: true,
                 problem: String::new(),
                 capabilities: provider.capability_names(),
+                enforcement: Arc::unwrap_or_clone(provider.enforcement),
+                settings: settings::by_name(&recipe.settings),
                 worker: provider.worker,
             },
             Err(error) if error.reason == Reason::DatabaseUnavailable => return Err(error.into()),
@@ -162,7 +175,15 @@ updatable!(
     max_sandboxes,
     warm_pool_size,
     template_id,
-    protected
+    protected,
+    image,
+    cpu,
+    memory,
+    disk,
+    egress,
+    env,
+    allowed_images,
+    template_environments
 );
 
 fn parse_spec(spec: EnvironmentSpec) -> Result<Spec> {
@@ -177,7 +198,17 @@ fn parse_spec(spec: EnvironmentSpec) -> Result<Spec> {
             format!("must be from 0 to {MAX_WARM_POOL_SIZE}"),
         ));
     }
+    let pattern = |it: &String| it.parse().map_err(|why| Error::invalid("allowed_images", why));
+    let environment = |it: &String| parse::name("template_environments", it);
     Ok(Spec {
+        settings: parse_settings!(spec)?,
+        env: settings::env(spec.env)?,
+        allowed_images: parse_list("allowed_images", &spec.allowed_images, pattern)?,
+        template_environments: parse_list(
+            "template_environments",
+            &spec.template_environments,
+            environment,
+        )?,
         provider: parse::name("provider", &spec.provider)?,
         config: parse_config(spec.config.unwrap_or_default())?,
         secrets: parse::secret_names("secrets", spec.secrets)?,
@@ -191,6 +222,17 @@ fn parse_spec(spec: EnvironmentSpec) -> Result<Spec> {
         template_id: parse::optional_id("template_id", &spec.template_id)?,
         protected: spec.protected,
     })
+}
+
+fn parse_list<T>(
+    field: &str,
+    items: &[String],
+    parse: impl Fn(&String) -> Result<T>,
+) -> Result<Vec<T>> {
+    if items.len() > MAX_LIST_LEN {
+        return Err(Error::invalid(field, format!("has more than {MAX_LIST_LEN} entries")));
+    }
+    items.iter().map(parse).collect()
 }
 
 fn parse_config(config: prost_types::Struct) -> Result<Map<String, Value>> {
@@ -218,6 +260,7 @@ fn parse_config(config: prost_types::Struct) -> Result<Map<String, Value>> {
 
 impl From<Spec> for EnvironmentSpec {
     fn from(spec: Spec) -> Self {
+        let Settings { image, cpu, memory, disk, egress } = spec.settings;
         Self {
             provider: spec.provider,
             config: Some(json::to_struct(spec.config)),
@@ -230,6 +273,14 @@ impl From<Spec> for EnvironmentSpec {
             warm_pool_size: spec.warm_pool_size,
             template_id: or_empty(spec.template_id),
             protected: spec.protected,
+            image: or_empty(image),
+            cpu: cpu.map_or(0.0, Cores::get),
+            memory: or_empty(memory),
+            disk: or_empty(disk),
+            egress: egress.map(|it| it.to_list()).unwrap_or_default(),
+            env: spec.env,
+            allowed_images: spec.allowed_images.iter().map(ToString::to_string).collect(),
+            template_environments: spec.template_environments,
         }
     }
 }

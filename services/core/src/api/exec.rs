@@ -189,7 +189,7 @@ impl Api {
         command.timeout = parse::duration("timeout", *timeout)?.and_then(|it| it.try_into().ok());
         command.secret_env = parse::secret_env(command.secret_env)?;
         let lease = self.active_lease(call, lease_id).await?;
-        self.commands.add_secret_env(&call.caller, &lease, &mut command).await?;
+        self.commands.add_variables(&call.caller, &lease, &mut command).await?;
         Ok((lease, command))
     }
 }

@@ -10,11 +10,12 @@ use sha2::{Digest, Sha256};
 use tonic::Request;
 
 use super::call::Call;
+use super::settings::{self, parse_settings};
 use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Result};
 use crate::operations::acquire::Acquire;
 use crate::store::leases::{Lease, LeaseFilter};
-use crate::store::placement::NewLease;
+use crate::store::placement::{Choices, NewLease};
 use crate::timestamps::encode;
 
 const DEFAULT_ACCESS_TTL: Duration = Duration::from_secs(60 * 60);
@@ -120,7 +121,16 @@ impl LeaseService for Api {
 fn parse_acquire(call: &Call, request: AcquireLeaseRequest) -> Result<Acquire> {
     // Maps encode in key order and unset fields not at all, so this hash holds across releases.
     let content = AcquireLeaseRequest { no_wait: false, tenant: String::new(), ..request.clone() };
+    let choices = Choices {
+        settings: parse_settings!(request)?,
+        template_id: parse::optional_id("template_id", &request.template_id)?,
+        env: settings::env(request.env)?,
+    };
+    if choices.settings.image.is_some() && choices.template_id.is_some() {
+        return Err(Error::invalid("image", "cannot go with template_id: a template has its own"));
+    }
     let lease = NewLease {
+        choices,
         holder: parse::text("holder", &request.holder)?,
         labels: parse::labels(request.labels)?,
         request_id: parse::text("request_id", &request.request_id)?,

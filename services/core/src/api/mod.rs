@@ -18,6 +18,7 @@ mod reads;
 mod rpcs;
 mod sandboxes;
 mod secrets;
+mod settings;
 mod status;
 mod templates;
 mod tenants;

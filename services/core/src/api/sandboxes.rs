@@ -6,7 +6,7 @@ use leasehold_proto::v1::{self, *};
 use tonic::Request;
 
 use super::call::Call;
-use super::{Api, Reply, or_empty, paging, parse, reply};
+use super::{Api, Reply, or_empty, paging, parse, reply, settings};
 use crate::error::{Error, Reason, Result};
 use crate::ids::ResourceId;
 use crate::operations::cleanups::{Outcome, WaitMode};
@@ -25,7 +25,11 @@ impl SandboxService for Api {
         let (call, request) = Call::split(request)?;
         let id = parse::id("sandbox_id", &request.sandbox_id)?;
         let sandbox = self.resources.get(&call.caller, Some(ResourceKind::Sandbox), id).await?;
-        reply(GetSandboxResponse { sandbox: Some(sandbox.into()) })
+        let stats = match request.with_stats && sandbox.state != ResourceState::Destroyed {
+            true => self.workers.stats(sandbox.locator()).await,
+            false => None,
+        };
+        reply(GetSandboxResponse { sandbox: Some(sandbox.into()), stats })
     }
 
     async fn list_sandboxes(
@@ -296,6 +300,7 @@ impl From<Resource> for Sandbox {
             state_time: Some(encode(row.state_changed_at)),
             idle_expire_time: row.expires_at.filter(|_| is_waiting).map(encode),
             hard_deadline: row.hard_deadline.map(encode),
+            settings: settings::by_name(&row.settings),
         }
     }
 }

@@ -18,20 +18,25 @@ use crate::error::{Error, Reason, Result};
 use crate::ids::{LeaseId, ResourceId};
 use crate::limits::{ConcurrencyLimit, Permit};
 use crate::metrics::Metrics;
+use crate::policy::recipes::check_kept;
 use crate::policy::sandboxes::{plan, reuse};
+use crate::refusals::old_replicas_would;
 use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::states::{LeaseState, Origin, ResourceState};
 use crate::store::claims::Claimed;
 use crate::store::environments::Environment;
 use crate::store::leases::Lease;
-use crate::store::placement::{NewLease, Placed, Placement, trace_parent};
-use crate::store::{self, Store};
+use crate::store::placement::{Choices, NewLease, Placed, Placement, trace_parent};
+use crate::store::sourcing::SandboxPlan;
+use crate::store::{self, Quota, Store};
 use crate::watcher::{StepResult, Subscription, Watcher};
 use crate::workers::Workers;
 
 /// How long an acquire waits for the sandbox under its key to finish stopping.
 const PARKING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long it waits for a pooled sandbox to give way, and the pool then stays short.
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(20);
 const SLOW_CHECK: Duration = Duration::from_millis(50);
 /// How often it starts over because something changed under it.
 const MAX_ROUNDS: usize = 10;
@@ -143,7 +148,9 @@ impl Acquires {
                 Err(error) => Err(error.clone()),
             };
             let tried = match checked {
-                Ok((placement, permits)) => self.commit(placement, permits).await,
+                Ok((placement, permits)) => {
+                    self.commit(placement, permits, &request.lease.choices).await
+                }
                 Err(error) => Try::Refused(error),
             };
             let tried = match tried {
@@ -193,7 +200,11 @@ impl Acquires {
             provider.require(Capability::Templates, "capture a template")?;
             self.environments.require_capture_now(&environment.revision).await?;
         }
-        let plan = plan(&self.settings, &provider, environment, has_key);
+        let choices = &request.lease.choices;
+        let plan = plan(&self.settings, &provider, environment, choices, has_key)?;
+        if *choices != Choices::default() && self.store.has_old_replicas().await? {
+            return Err(old_replicas_would("ignore an acquire's settings"));
+        }
         let longest = plan.lifetime - plan.margin;
         // With a key, a TTL that no sandbox can cover would replace the kept one every time.
         let binding_ttl = if has_key { ttl } else { Duration::ZERO };
@@ -218,16 +229,39 @@ impl Acquires {
         Ok((placement, permits))
     }
 
-    async fn commit(&self, placement: Placement, permits: Permits) -> Try {
+    async fn commit(&self, placement: Placement, permits: Permits, choices: &Choices) -> Try {
+        let (actor, plan) = (placement.actor.clone(), placement.plan.clone());
         match self.store.place_lease(placement).await {
             Ok(Placed::Lease(placed)) => Try::Placed(placed, permits),
             Ok(Placed::KeyTaken(kept)) if kept.state == ResourceState::Parking => {
                 Try::Parking(kept.id)
             }
+            Ok(Placed::KeyTaken(kept))
+                if kept.state == ResourceState::Idle
+                    && let Err(mismatch) = check_kept(&kept, choices) =>
+            {
+                Try::Refused(mismatch)
+            }
             Ok(Placed::KeyTaken(_)) => Try::Refused(store::Error::ReuseKeyBusy.into()),
             Ok(Placed::Stale) | Err(store::Error::Conflict(_)) => Try::Stale,
+            Err(store::Error::QuotaExceeded(quota)) => {
+                match self.make_room(&actor, &plan, &quota).await {
+                    Ok(true) => Try::Stale,
+                    _ => Try::Refused(store::Error::QuotaExceeded(quota).into()),
+                }
+            }
             Err(error) => Try::Refused(error.into()),
         }
+    }
+
+    /// Destroys a pooled sandbox that counts against the quota and is of no use to this acquire.
+    /// Returns whether there was one.
+    async fn make_room(&self, actor: &str, plan: &SandboxPlan, quota: &Quota) -> Result<bool> {
+        let evicted = self.store.make_room(actor, plan, quota, EVICTION_TIMEOUT).await?;
+        let Some(evicted) = evicted else { return Ok(false) };
+        self.scheduler.wake_cleanups(std::slice::from_ref(&evicted));
+        self.cleanups.wait_until_done(evicted.id, Instant::now() + EVICTION_TIMEOUT).await?;
+        Ok(true)
     }
 
     fn start(

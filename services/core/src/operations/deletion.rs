@@ -36,6 +36,12 @@ pub(crate) fn blockers(contents: &Contents, consent: Consent) -> Vec<Blocker> {
     let table = [
         (Protected, &flag, false, "clear the flag with `leasehold env update --protected=false`"),
         (
+            InUse,
+            &contents.templates_in_use,
+            false,
+            "give the environments that start from these templates another, or none",
+        ),
+        (
             ActiveLeases,
             &contents.leases,
             consent.revoke_leases,
@@ -151,6 +157,7 @@ mod tests {
             pending_cleanups: one(),
             templates: one(),
             pool: one(),
+            templates_in_use: Group::default(),
         }
     }
 

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use leasehold_proto::provider::v1::Capability;
+use leasehold_settings::Settings;
 
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
-use crate::policy::revisions;
+use crate::policy::{recipes, revisions};
 use crate::refusals::old_replicas_would;
 use crate::states::EnvironmentState;
 use crate::store::Store;
 use crate::store::environments::{Environment, Revision, Spec, Validation};
+use crate::store::placement::Choices;
 use crate::store::revisions::{Edit, Edited, OutdatedKept};
 use crate::workers::{Description, Workers};
 
@@ -31,6 +33,7 @@ impl Environments {
         mut spec: Spec,
     ) -> Result<Environment> {
         let validation = self.validate(tenant, &mut spec).await?;
+        self.check_settings(&Spec::default(), &spec, &validation).await?;
         let revision = revisions::first(spec, validation);
         Ok(self.store.insert_environment(&caller.actor(), tenant, name, &revision).await?)
     }
@@ -54,6 +57,7 @@ impl Environments {
             } else {
                 old.revision.validation.clone()
             };
+            self.check_settings(&old.revision.spec, &spec, &validation).await?;
             let new = revisions::next(&old.revision, spec, validation);
             let may_outdate = new.generation != old.revision.generation
                 || new.spec.secrets != old.revision.spec.secrets;
@@ -86,6 +90,21 @@ impl Environments {
         let validation = self.workers.validate(tenant, spec).await?;
         self.workers.check_destroy(tenant, spec, &validation).await?;
         Ok(validation)
+    }
+
+    /// Refuses settings that the provider, or a replica, would not enforce.
+    async fn check_settings(&self, old: &Spec, new: &Spec, validation: &Validation) -> Result<()> {
+        let has_settings = new.settings != Settings::default();
+        if has_settings && (&old.settings, &old.provider) != (&new.settings, &new.provider) {
+            let provider = self.workers.describe(&new.provider).await?.narrowed(validation);
+            recipes::resolve(new, &provider, &Choices::default())?;
+        }
+        if (has_settings || !new.env.is_empty() || !new.template_environments.is_empty())
+            && self.store.has_old_replicas().await?
+        {
+            return Err(old_replicas_would("ignore an environment's settings"));
+        }
+        Ok(())
     }
 
     /// Asks the worker about a revision now, with the newest secrets.

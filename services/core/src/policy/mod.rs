@@ -2,5 +2,6 @@
 
 mod backoff;
 pub(crate) mod lease_end;
+pub(crate) mod recipes;
 pub(crate) mod revisions;
 pub(crate) mod sandboxes;

@@ -13,7 +13,8 @@ pub(crate) fn next(old: &Revision, spec: Spec, validation: Validation) -> NewRev
     let is_same_place = (&old.spec.provider, &old.spec.config, &old.validation.account)
         == (&spec.provider, &spec.config, &validation.account)
         && (validation.account.is_some() || old.spec.secrets == spec.secrets);
-    let is_interchangeable = is_same_place && old.spec.template_id == spec.template_id;
+    let is_interchangeable = is_same_place
+        && (old.spec.template_id, &old.spec.settings) == (spec.template_id, &spec.settings);
     NewRevision {
         number: old.number + 1,
         generation: old.generation + i32::from(!is_interchangeable),

@@ -6,10 +6,12 @@ use std::time::Duration;
 use leasehold_proto::provider::v1::Capability;
 use time::OffsetDateTime;
 
+use super::recipes;
+use crate::error::Result;
 use crate::settings::Settings;
 use crate::states::ResourceState;
 use crate::store::environments::Environment;
-use crate::store::placement::{NewLease, Reuse};
+use crate::store::placement::{Choices, NewLease, Reuse};
 use crate::store::sourcing::{Kept, SandboxPlan};
 use crate::workers::Description;
 
@@ -18,14 +20,20 @@ pub(crate) fn plan(
     settings: &Settings,
     provider: &Description,
     environment: Arc<Environment>,
+    choices: &Choices,
     may_be_kept: bool,
-) -> SandboxPlan {
+) -> Result<SandboxPlan> {
+    let resolve = |choices| recipes::resolve(&environment.revision.spec, provider, choices);
+    let (recipe, own) = (resolve(choices)?, Choices::default());
+    let fits_pool = resolve(&own).is_ok_and(|own| own == recipe);
     let granted = |wanted| provider.max_lifetime.map_or(wanted, |longest| longest.min(wanted));
     let without_key = granted(settings.lifetime);
     let lifetime = if may_be_kept { granted(settings.reuse_lifetime) } else { without_key };
     let keep_alive_interval = environment.revision.validation.keep_alive_interval;
-    SandboxPlan {
+    Ok(SandboxPlan {
         environment,
+        recipe,
+        fits_pool,
         lifetime,
         margin: settings.margin(lifetime),
         max_use_without_key: without_key - settings.margin(without_key),
@@ -33,12 +41,15 @@ pub(crate) fn plan(
         settle_window: provider.settle_window,
         acquire_timeout: settings.acquire_timeout,
         claim_ttl: settings.claim_ttl,
-    }
+    })
 }
 
 /// What an acquire does with the sandbox that has its reuse key.
 pub(crate) fn reuse(kept: &Kept, lease: &NewLease) -> Reuse {
     match kept.state {
+        _ if kept.lasts_long_enough && recipes::check_kept(kept, &lease.choices).is_err() => {
+            Reuse::Leave
+        }
         // If the lease expires, the sandbox is kept as it was before, unless the lease says otherwise.
         ResourceState::Idle if kept.lasts_long_enough => {
             Reuse::Resume(lease.on_expiry.or(kept.keep_mode))

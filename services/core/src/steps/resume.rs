@@ -34,7 +34,8 @@ async fn replace(context: &Context, row: &Claimed, lease: LeaseId, cause: &str) 
         let environment = store.environment_by_id(id).await?;
         let environment = environment.ok_or_else(|| Error::conflict("the environment"))?;
         let provider = workers.describe_for(environment.revision.id).await?;
-        let plan = plan(settings, &provider, environment.into(), true);
+        let choices = store.lease(lease).await?.map(|it| it.choices.0).unwrap_or_default();
+        let plan = plan(settings, &provider, environment.into(), &choices, true)?;
         Result::<_>::Ok(store.replace_sandbox(&plan, lease, row, cause).await?)
     };
     match replacement.await {
@@ -45,7 +46,16 @@ async fn replace(context: &Context, row: &Claimed, lease: LeaseId, cause: &str) 
             let error = Error::new(error.reason, message);
             context.end_lease(row, Cause::FailedToReplace(&error)).await.map(|_| Next::Cleanup)
         }
-        Err(error) if error.reason == Reason::Internal => give_up(context, row, &error).await,
+        Err(error) if is_final(&error) => give_up(context, row, &error).await,
         Err(error) => retry_or_give_up(context, row, CallError::NotSent(error), row.tries).await,
     }
+}
+
+/// Besides a bug, the environment may no longer allow what the lease asked for.
+fn is_final(error: &Error) -> bool {
+    use Reason::*;
+    matches!(
+        error.reason,
+        Internal | InvalidArgument | CapabilityUnsupported | NotFound | WrongState
+    )
 }

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use leasehold_settings::Settings;
+use sqlx::types::Json;
 use sqlx::{PgConnection, query_file, query_file_as, query_file_scalar};
 use time::OffsetDateTime;
 
@@ -41,6 +43,7 @@ pub(crate) struct Claimed {
     pub(crate) lease_state: Option<LeaseState>,
     pub(crate) source_id: Option<ResourceId>,
     pub(crate) source_handle: Option<String>,
+    pub(crate) settings: Json<Settings>,
     pub(crate) label: Option<String>,
     pub(crate) trace_parent: Option<String>,
     pub(crate) requested_deadline: Option<OffsetDateTime>,

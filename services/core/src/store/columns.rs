@@ -3,10 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use leasehold_settings::{ImagePattern, Settings};
 use sqlx::postgres::types::PgInterval;
 use sqlx::types::Json;
 
+use super::placement::Choices;
+
 pub(super) type StringMap = Json<BTreeMap<String, String>>;
+pub(super) type StoredSettings = Json<Settings>;
+pub(super) type StoredChoices = Json<Choices>;
+pub(super) type ImagePatterns = Json<Vec<ImagePattern>>;
 pub(super) type JsonObject = Json<serde_json::Map<String, serde_json::Value>>;
 
 /// Reads an `interval` as a `Duration`, which sqlx can only write.

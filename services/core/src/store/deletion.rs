@@ -18,6 +18,8 @@ pub(crate) struct Contents {
     pub(crate) kept: Group,
     pub(crate) pending_cleanups: Group,
     pub(crate) templates: Group,
+    /// Those that are current in another environment.
+    pub(crate) templates_in_use: Group,
     pub(crate) pool: Group,
 }
 
@@ -38,6 +40,7 @@ async fn contents(executor: impl PgExecutor<'_>, id: EnvironmentId) -> Result<Co
             "kept" => contents.kept = group,
             "pending_cleanups" => contents.pending_cleanups = group,
             "templates" => contents.templates = group,
+            "templates_in_use" => contents.templates_in_use = group,
             "pool" => contents.pool = group,
             _ => {}
         }
@@ -63,6 +66,7 @@ impl Store {
         let Some(environment) = lock_exclusive(&mut tx, id).await? else { return Ok(Ok(())) };
         // One that is DELETING has been approved before.
         if environment.state == EnvironmentState::Active {
+            query_file!("queries/deletion/lock_templates.sql", id.0).execute(&mut *tx).await?;
             if let Err(refusal) = approve(&contents(&mut *tx, id).await?) {
                 return Ok(Err(refusal));
             }

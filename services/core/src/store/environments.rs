@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use leasehold_settings::{ImagePattern, Settings};
 use serde_json::{Map, Value};
 use sqlx::{PgConnection, PgExecutor, query_file, query_file_as};
 use time::OffsetDateTime;
@@ -30,6 +31,10 @@ pub(crate) struct Spec {
     pub(crate) warm_pool_size: i32,
     pub(crate) template_id: Option<ResourceId>,
     pub(crate) protected: bool,
+    pub(crate) settings: Settings,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) allowed_images: Vec<ImagePattern>,
+    pub(crate) template_environments: Vec<String>,
 }
 
 /// What the worker said when it validated a spec.
@@ -113,6 +118,10 @@ async fn revisions(
             warm_pool_size: row.warm_pool_size,
             template_id: row.template_id,
             protected: row.protected,
+            settings: row.settings.0,
+            env: row.env.0,
+            allowed_images: row.allowed_images.0,
+            template_environments: row.template_environments,
         },
         validation: Validation {
             account: row.account,

@@ -13,6 +13,7 @@ use super::claims::{Claim, Claimed, Created};
 use super::connections::{BEGIN_BRIEF, with_timeout};
 use super::locator::Locator;
 use super::paging::{Listing, Page};
+use super::placement::Choices;
 use super::{BATCH, Result, Store, Written};
 use crate::ids::{AccountId, LeaseId, ResourceId, RevisionId};
 use crate::states::{EndReason, KeepMode, LeaseState, Origin, ResourceKind, ResourceState};
@@ -33,6 +34,7 @@ pub(crate) struct Lease {
     pub(crate) reuse_key: Option<String>,
     pub(crate) on_expiry: Option<KeepMode>,
     pub(crate) ttl: Duration,
+    pub(crate) choices: Json<Choices>,
     pub(crate) state: LeaseState,
     pub(crate) end_reason: Option<EndReason>,
     pub(crate) end_detail: Option<String>,
@@ -52,6 +54,7 @@ pub(crate) struct Lease {
     pub(crate) revision_id: RevisionId,
     pub(crate) pinned_secrets: Vec<i64>,
     pub(crate) template_id: Option<ResourceId>,
+    pub(crate) sandbox_changed_at: OffsetDateTime,
     pub(crate) work_dir: String,
     pub(crate) shell: String,
 }

@@ -34,6 +34,7 @@ mod schema;
 pub(crate) mod secrets;
 pub(crate) mod sourcing;
 pub(crate) mod status;
+mod templates;
 pub(crate) mod tenants;
 #[cfg(test)]
 mod tests;

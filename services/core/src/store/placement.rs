@@ -6,7 +6,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use leasehold_settings::Settings;
 use leasehold_telemetry::TraceParent;
+use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{Connection, PgConnection, query_file, query_file_as, query_file_scalar};
 
@@ -18,13 +20,25 @@ use super::error::violated;
 use super::leases::Lease;
 use super::quotas::{Quotas, lock_quotas};
 use super::resources::send_to_cleanup;
-use super::sourcing::{self, Kept, Recipient, SandboxPlan};
+use super::sourcing::{self, Kept, Recipe, Recipient, SandboxPlan};
 use super::{Error, Quota, Result, SYSTEM, Store, Written};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
 use crate::states::{KeepMode, Origin};
 
+/// What an acquire asks for in place of its environment's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Choices {
+    #[serde(flatten)]
+    pub(crate) settings: Settings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) template_id: Option<ResourceId>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) env: BTreeMap<String, String>,
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct NewLease {
+    pub(crate) choices: Choices,
     pub(crate) holder: Option<String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) request_id: Option<String>,
@@ -62,7 +76,7 @@ pub(crate) enum Placed {
     /// Committed. The sandbox is claimed if it has yet to be created or resumed.
     Lease(Box<(Lease, Option<Claimed>)>),
     /// After [`Reuse::Leave`].
-    KeyTaken(Kept),
+    KeyTaken(Box<Kept>),
     /// The environment changed, or the request id is taken. Look again.
     Stale,
 }
@@ -97,7 +111,7 @@ impl Placement {
 /// A batch waits for its environment's lock, since all its jobs need the same one. A placement with
 /// a reuse key runs alone.
 impl Job for Placement {
-    type Kind = (RevisionId, bool, Duration);
+    type Kind = (RevisionId, bool, Duration, Recipe);
     type Id = LeaseId;
     /// A refusal is an outcome too, or a tenant at its quota would have every job run again alone.
     type Outcome = Result<Placed>;
@@ -105,7 +119,12 @@ impl Job for Placement {
 
     fn kind(&self) -> Self::Kind {
         let environment = &self.plan.environment;
-        (environment.revision.id, environment.tenant_has_quota, self.needed)
+        (
+            environment.revision.id,
+            environment.tenant_has_quota,
+            self.needed,
+            self.plan.recipe.clone(),
+        )
     }
 
     fn id(&self) -> LeaseId {
@@ -130,7 +149,7 @@ impl Job for Placement {
         let (mut resumed, mut replace_reason) = (None, None);
         match kept.map(|kept| ((first.reuse)(&kept, &first.lease), kept)) {
             Some((Reuse::Leave, kept)) => {
-                return Ok([(first.id, Ok(Placed::KeyTaken(kept)))].into());
+                return Ok([(first.id, Ok(Placed::KeyTaken(kept.into())))].into());
             }
             Some((Reuse::Resume(on_expiry), kept)) => resumed = Some((kept.id, on_expiry)),
             Some((Reuse::Replace(why), kept)) => {
@@ -236,6 +255,7 @@ async fn insert_leases(
         column(matches, |it| it.origin) as _,
         replace_reason,
         plan.acquire_timeout,
+        column(&new, |it| Json(&it.choices)) as _,
     );
     query.fetch_all(tx).await
 }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use sqlx::{query_file, query_file_scalar};
+use sqlx::{query_file, query_file_as, query_file_scalar};
 use time::OffsetDateTime;
 
 use super::claims::{Claimed, Created};
+use super::cleanups::PendingCleanup;
 use super::connections::begin;
-use super::environments::lock_shared;
+use super::environments::{Environment, lock_shared};
 use super::quotas::lock_quotas;
 use super::sourcing::{Recipient, SandboxPlan, insert_sandboxes};
 use super::{Quota, Result, SYSTEM, Store, Written};
@@ -58,6 +59,32 @@ impl Store {
             expires_at,
         );
         Ok(query.execute(&self.reserve).await?.into())
+    }
+
+    /// Sends to cleanup one sandbox that counts against `quota`, from a pool that cannot serve `plan`.
+    /// For `pause`, no pool under that quota is refilled, so that none takes the place back.
+    pub(crate) async fn make_room(
+        &self,
+        actor: &str,
+        plan: &SandboxPlan,
+        quota: &Quota,
+        pause: Duration,
+    ) -> Result<Option<PendingCleanup>> {
+        let Environment { id, revision, .. } = &*plan.environment;
+        let tenant = (quota.kind == "tenant").then_some(&revision.tenant);
+        let query = query_file_scalar!("queries/pools/find_under_quota.sql", id.0, tenant);
+        let pools = query.fetch_all(&self.pool).await?;
+        let others = Vec::from_iter(pools.iter().copied().filter(|it| it != id || !plan.fits_pool));
+        if others.is_empty() {
+            return Ok(None);
+        }
+        let query =
+            query_file_as!(PendingCleanup, "queries/pools/give_way.sql", others as _, actor);
+        let evicted = query.fetch_optional(&self.pool).await?;
+        for pool in pools.iter().filter(|_| evicted.is_some()) {
+            query_file!("queries/pools/pause.sql", pool.0, pause).execute(&self.pool).await?;
+        }
+        Ok(evicted)
     }
 
     /// Records how many of a pool's creates have failed in a row, and when it is next refilled.

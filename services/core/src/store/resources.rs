@@ -1,16 +1,18 @@
 //! Reading the ledger, and the changes to it that need no claim.
 
+use leasehold_settings::Settings;
+use sqlx::types::Json;
 use sqlx::{PgConnection, PgExecutor, query_file, query_file_as};
 use time::OffsetDateTime;
 
 use super::batch::{Job, Outcomes};
 use super::cleanups::PendingCleanup;
-use super::connections::{begin, with_timeout};
+use super::connections::with_timeout;
 use super::locator::impl_locator;
 use super::paging::{Listing, Page};
-use super::{BATCH, Error, Result, Store, Written, environments};
-use crate::ids::{AccountId, EnvironmentId, LeaseId, ResourceId, RevisionId};
-use crate::states::{EnvironmentState, ResourceKind, ResourceState};
+use super::{BATCH, Result, Store, Written};
+use crate::ids::{AccountId, LeaseId, ResourceId, RevisionId};
+use crate::states::{ResourceKind, ResourceState};
 
 /// A row of the ledger: a sandbox or a template. The schema explains its columns.
 #[derive(Clone, Debug)]
@@ -23,7 +25,6 @@ pub(crate) struct Resource {
     pub(crate) revision_id: RevisionId,
     pub(crate) pinned_secrets: Vec<i64>,
     pub(crate) tenant: Option<String>,
-    pub(crate) environment_id: Option<EnvironmentId>,
     pub(crate) environment: Option<String>,
     pub(crate) revision: i32,
     pub(crate) account: Option<String>,
@@ -41,6 +42,7 @@ pub(crate) struct Resource {
     pub(crate) label: Option<String>,
     pub(crate) lease_id: Option<LeaseId>,
     pub(crate) reuse_key: Option<String>,
+    pub(crate) settings: Json<Settings>,
     pub(crate) hard_deadline: Option<OffsetDateTime>,
     pub(crate) attempts: i32,
     pub(crate) attempt_started_at: Option<OffsetDateTime>,
@@ -168,22 +170,6 @@ impl Store {
         handle: Option<&str>,
     ) -> Result<Written> {
         send_to_cleanup(&self.pool, (row.id, row.version), actor, reason, handle).await
-    }
-
-    /// Sends a template to cleanup, unless it is its environment's current one.
-    pub(crate) async fn delete_template(&self, actor: &str, template: &Resource) -> Result<()> {
-        let (id, Some(environment)) = (template.id, template.environment_id) else { return Ok(()) };
-        let mut tx = begin(&self.pool).await?;
-        query_file!("queries/environments/lock_row.sql", environment.0).execute(&mut *tx).await?;
-        if let Some(environment) = environments::get(&mut tx, environment).await?
-            && environment.state == EnvironmentState::Active
-            && environment.revision.spec.template_id == Some(id)
-        {
-            return Err(Error::TemplateIsCurrent(id, environment.name));
-        }
-        let query = query_file!("queries/resources/send_template_to_cleanup.sql", id.0, actor);
-        query.execute(&mut *tx).await?;
-        Ok(tx.commit().await?)
     }
 
     /// Sends to cleanup a batch of the resources that have been idle, or in the making, for too long.

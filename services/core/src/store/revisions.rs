@@ -7,10 +7,10 @@ use super::connections::begin;
 use super::environments::{self, Environment, Spec, Validation};
 use super::error::violated;
 use super::events::NewEvent;
+use super::templates::TemplateUser;
 use super::tenants::ensure_tenant;
 use super::{Error, Result, Store};
 use crate::ids::{AccountId, EnvironmentId, RevisionId};
-use crate::states::ResourceState;
 
 #[derive(Debug)]
 pub(crate) struct NewRevision {
@@ -125,7 +125,10 @@ impl NewRevision {
         let Self { spec, validation, .. } = self;
         self.lock_references(tx, tenant).await?;
         let account = self.account(tx).await?;
-        self.check_template(tx, environment, account).await?;
+        if let Some(template) = spec.template_id {
+            let user = TemplateUser { environment, tenant, account, spec };
+            user.lock(tx, template).await?;
+        }
         let query = query_file!(
             "queries/revisions/insert.sql",
             id.0,
@@ -147,6 +150,10 @@ impl NewRevision {
             &validation.pinned_secrets,
             &validation.withheld_capabilities,
             validation.keep_alive_interval,
+            Json(&spec.settings) as _,
+            Json(&spec.env) as _,
+            Json(&spec.allowed_images) as _,
+            &spec.template_environments,
         );
         query.execute(&mut *tx).await?;
         environments::get(tx, environment).await?.ok_or(Error::Conflict("the environment"))
@@ -177,23 +184,5 @@ impl NewRevision {
         let query =
             query_file_scalar!("queries/revisions/upsert_account.sql", id.0, provider, name);
         Ok(query.fetch_one(tx).await?)
-    }
-
-    async fn check_template(
-        &self,
-        tx: &mut PgConnection,
-        environment: EnvironmentId,
-        account: AccountId,
-    ) -> Result<()> {
-        let Some(id) = self.spec.template_id else { return Ok(()) };
-        let query = query_file!("queries/revisions/get_template.sql", id.0, environment.0);
-        match query.fetch_optional(tx).await? {
-            None => Err(Error::NotFound("template", format!("{id} in this environment"))),
-            Some(it) if it.state != ResourceState::Ready => {
-                Err(Error::TemplateNotReady(id, it.state))
-            }
-            Some(it) if it.account_id != account => Err(Error::TemplateInOtherAccount(id)),
-            Some(_) => Ok(()),
-        }
     }
 }

@@ -5,18 +5,32 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use leasehold_settings::Settings;
+use sqlx::types::Json;
 use sqlx::{PgConnection, query_file, query_file_as};
 
 use super::Result;
 use super::batch::column;
 use super::claims::Claimed;
 use super::environments::Environment;
+use super::templates::TemplateUser;
 use crate::ids::{LeaseId, ResourceId};
 use crate::states::{KeepMode, ResourceState};
 
+/// What a sandbox is made from and with.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Recipe {
+    pub(crate) template_id: Option<ResourceId>,
+    pub(crate) settings: Settings,
+}
+
 /// How a new sandbox of an environment is to be made.
+#[derive(Clone)]
 pub(crate) struct SandboxPlan {
     pub(crate) environment: Arc<Environment>,
+    pub(crate) recipe: Recipe,
+    /// The recipe is the environment's own, as that of its pool is.
+    pub(crate) fits_pool: bool,
     /// The time to its hard deadline, and how long before that a lease must end.
     pub(crate) lifetime: Duration,
     pub(crate) margin: Duration,
@@ -39,12 +53,14 @@ pub(super) struct Recipient<'a> {
 }
 
 /// The sandbox that has a reuse key.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Kept {
     pub(crate) id: ResourceId,
     pub(crate) state: ResourceState,
     pub(crate) keep_mode: Option<KeepMode>,
     pub(crate) version: i64,
+    pub(crate) settings: Json<Settings>,
+    pub(crate) template_id: Option<ResourceId>,
     pub(crate) lasts_long_enough: bool,
 }
 
@@ -77,20 +93,28 @@ pub(super) async fn take_pooled(
     recipients: &[Recipient<'_>],
     needed: Duration,
 ) -> Result<HashMap<LeaseId, ResourceId>> {
-    if plan.environment.revision.spec.warm_pool_size == 0 {
+    if plan.environment.revision.spec.warm_pool_size == 0 || !plan.fits_pool {
         return Ok(HashMap::new());
     }
+    let (environment, settings) = (plan.environment.id, &plan.recipe.settings);
     let query = query_file!(
         "queries/placement/take_pooled.sql",
         column(recipients, |it| it.actor) as _,
         column(recipients, |it| it.lease) as _,
         column(recipients, |it| it.reuse_key) as _,
         column(recipients, |it| it.trace_parent) as _,
-        plan.environment.id.0,
+        environment.0,
         needed,
         plan.max_use_without_key,
+        Json(settings) as _,
     );
-    Ok(query.fetch_all(tx).await?.into_iter().map(|row| (row.lease_id, row.id)).collect())
+    let taken = query.fetch_all(&mut *tx).await?;
+    if taken.len() < recipients.len() {
+        query_file!("queries/pools/retire_outdated.sql", environment.0, Json(settings) as _)
+            .execute(tx)
+            .await?;
+    }
+    Ok(taken.into_iter().map(|row| (row.lease_id, row.id)).collect())
 }
 
 /// Adds a row for each recipient. Those for leases are returned, claimed.
@@ -101,6 +125,10 @@ pub(super) async fn insert_sandboxes(
 ) -> Result<Vec<Claimed>> {
     if recipients.is_empty() {
         return Ok(Vec::new());
+    }
+    // The environment's current one cannot be deleted.
+    if let Some(template) = plan.recipe.template_id.filter(|_| !plan.fits_pool) {
+        TemplateUser::of(&plan.environment).lock(tx, template).await?;
     }
     let query = query_file_as!(
         Claimed,
@@ -117,6 +145,8 @@ pub(super) async fn insert_sandboxes(
         plan.acquire_timeout,
         plan.claim_ttl,
         plan.settle_window,
+        plan.recipe.template_id as _,
+        Json(&plan.recipe.settings) as _,
     );
     Ok(query.fetch_all(tx).await?)
 }

@@ -58,6 +58,8 @@ impl Fixture {
     async fn place(&self, lease: NewLease, reuse: fn(&Kept, &NewLease) -> Reuse) -> Result<Placed> {
         let plan = SandboxPlan {
             environment: self.environment.clone(),
+            recipe: Default::default(),
+            fits_pool: true,
             lifetime: 24 * HOUR,
             margin: HOUR,
             max_use_without_key: HOUR,
@@ -122,6 +124,10 @@ async fn every_field_of_a_revision_comes_back_as_it_was_written() {
         warm_pool_size: 5,
         template_id: None,
         protected: true,
+        settings: serde_json::from_str(r#"{"memory": "1GiB", "egress": "a.org:443"}"#).unwrap(),
+        env: [("C".into(), "plain".into())].into(),
+        allowed_images: vec!["python:*".parse().unwrap()],
+        template_environments: vec!["other".into()],
     };
     let validation = Validation {
         account: Some("account".into()),

@@ -11,6 +11,7 @@ use crate::settings::Settings;
 use crate::store::Store;
 use crate::store::claims::Queue;
 use crate::store::environments::Environment;
+use crate::store::placement::Choices;
 use crate::workers::Workers;
 
 const CREATES_AT_ONCE: i64 = 32;
@@ -32,7 +33,12 @@ pub(super) async fn refill(
         let at_once = if environment.pool_failures > 0 { 1 } else { CREATES_AT_ONCE };
         // A lease with a reuse key may get any of these sandboxes, so each has the longer lifetime.
         let may_be_kept = settings.reuse_lifetime >= settings.lifetime;
-        let plan = plan(settings, &provider, environment.into(), may_be_kept);
+        // If the provider can no longer enforce the environment's settings, each acquire says so.
+        let Ok(plan) =
+            plan(settings, &provider, environment.into(), &Choices::default(), may_be_kept)
+        else {
+            return Ok(());
+        };
         store.refill_pool(&plan, at_once).await?;
         let revision = &plan.environment.revision;
         scheduler.wake(Queue::Provision, revision.account_id, &revision.spec.provider);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use leasehold_proto::provider::v1::SandboxState::{Recoverable, Stopped, Unrecoverable};
 use leasehold_proto::provider::v1::{self as pb, Capability, ERROR_DOMAIN, ErrorReason};
+use leasehold_settings::Settings;
 use time::OffsetDateTime;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
@@ -64,7 +65,7 @@ impl Locator<'_> {
 }
 
 impl Workers {
-    async fn unary<T, F>(
+    pub(super) async fn unary<T, F>(
         &self,
         resource: Locator<'_>,
         purpose: Purpose,
@@ -85,6 +86,8 @@ impl Workers {
         row: &Claimed,
         not_after: OffsetDateTime,
     ) -> Result<Created, CallError> {
+        let revision = self.revision(row.revision_id).await?;
+        let owner = &revision.tenant;
         let send = |mut client: Client, scope| async move {
             let request = pb::CreateRequest {
                 scope,
@@ -92,6 +95,8 @@ impl Workers {
                 not_after: Some(timestamps::encode(not_after)),
                 hard_deadline: row.requested_deadline.map(timestamps::encode),
                 template: source_of(row),
+                settings: Some(row.settings.0.clone().into()),
+                owner: owner.clone(),
             };
             client.create(request).await
         };
@@ -102,6 +107,12 @@ impl Workers {
         if sandbox.id.parse().ok() != Some(row.id) || !is_running {
             let what = "a sandbox that does not run, or is not the one that was asked for";
             return Err(CallError::invalid_response(&row.provider, what));
+        }
+        // A worker that does not know a setting would otherwise ignore it.
+        let enforced = Settings::try_from(sandbox.settings.clone().unwrap_or_default());
+        if let Some(missing) = row.settings.first_not_in(&enforced.unwrap_or_default()) {
+            let message = format!("its worker did not enforce `{}`; upgrade it", missing.name);
+            return Err(CallError::new(ErrorReason::Unsupported, &row.provider, message));
         }
         let texts = [&sandbox.handle, &sandbox.work_dir, &sandbox.shell];
         if !sandbox.work_dir.starts_with('/')
@@ -158,8 +169,9 @@ impl Workers {
             let secrets = secrets_of(&scope);
             match resource.kind {
                 ResourceKind::Sandbox => {
-                    let answer =
-                        client.get(pb::GetRequest { scope, sandbox: resource.to_ref() }).await?;
+                    let request =
+                        pb::GetRequest { scope, sandbox: resource.to_ref(), with_stats: false };
+                    let answer = client.get(request).await?;
                     observed_sandbox(answer.into_inner().sandbox, &secrets)
                 }
                 ResourceKind::Template => {

@@ -1,10 +1,11 @@
 //! What a worker says of itself, and of a config.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use leasehold_proto::provider::v1::{self as pb, Capability, ErrorReason};
+use leasehold_settings::Settings;
 use leasehold_transport::json;
 use prost::Message;
 
@@ -20,6 +21,7 @@ const MAX_ACCOUNT_LEN: usize = 512;
 const MAX_SCHEMA_LEN: usize = 64 * 1024;
 const MAX_NORMALIZED_LEN: usize = 128 * 1024;
 const MAX_VIOLATIONS: usize = 20;
+const MAX_ENFORCEMENTS: usize = 20;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Description {
@@ -30,6 +32,9 @@ pub(crate) struct Description {
     pub(crate) config_schema: Option<prost_types::Struct>,
     pub(crate) settle_window: Duration,
     pub(crate) max_lifetime: Option<Duration>,
+    pub(crate) default_settings: Arc<Settings>,
+    pub(crate) max_settings: Arc<Settings>,
+    pub(crate) enforcement: Arc<BTreeMap<String, String>>,
 }
 
 impl Description {
@@ -43,6 +48,9 @@ impl Description {
             provider: self.provider.clone(),
             worker: self.worker.clone(),
             config_schema: None,
+            default_settings: self.default_settings.clone(),
+            max_settings: self.max_settings.clone(),
+            enforcement: self.enforcement.clone(),
             ..*self
         }
     }
@@ -87,7 +95,19 @@ impl Workers {
             let answer = answer
                 .map_err(|status| CallError::from_status(&provider, &status, &[]))?
                 .into_inner();
+            let settings = |wire: &Option<pb::Settings>| {
+                let parsed = Settings::try_from(wire.clone().unwrap_or_default());
+                parsed
+                    .map(Arc::new)
+                    .map_err(|_| CallError::invalid_response(&provider, "malformed settings"))
+            };
+            let enforcement = answer.enforcement.iter().take(MAX_ENFORCEMENTS);
             Ok(Arc::new(Description {
+                default_settings: settings(&answer.default_settings)?,
+                max_settings: settings(&answer.max_settings)?,
+                enforcement: Arc::new(
+                    enforcement.map(|(it, how)| (scrub(it, &[]), scrub(how, &[]))).collect(),
+                ),
                 worker: scrub(format!("{} {}", answer.name, answer.version).trim(), &[]),
                 capabilities: answer.capabilities().collect::<BTreeSet<_>>().into_iter().collect(),
                 settle_window: duration(answer.settle_window).unwrap_or(default_window),

@@ -8,6 +8,7 @@ mod description;
 mod endpoints;
 mod error;
 pub(crate) mod exec;
+mod stats;
 pub(crate) mod sync;
 
 use std::sync::Arc;

@@ -197,11 +197,8 @@ impl Agents {
 
     async fn greet(&self, lease: &Lease, connection: &mut Connection) -> Result<(), Miss> {
         let is_used = lease.origin == Origin::Resumed || lease.recovered_at.is_some();
-        let sandbox = match is_used {
-            true => None,
-            false => self.store.resource(lease.sandbox_id).await.map_err(Error::from)?,
-        };
-        let age = sandbox.map(|it| (it.read_at - it.state_changed_at).whole_milliseconds());
+        let age =
+            (!is_used).then(|| (lease.read_at - lease.sandbox_changed_at).whole_milliseconds());
         let mut hello = Hello {
             sandbox_id: lease.sandbox_id.to_string(),
             lease_id: lease.id.to_string(),

@@ -65,8 +65,9 @@ enum Running {
 }
 
 impl Commands {
-    /// Adds to a caller's command the secrets that its environment, and then it, names.
-    pub(crate) async fn add_secret_env(
+    /// Completes a command's variables. Its own win over its secrets, those over its lease's variables,
+    /// and those over its environment's secrets and variables.
+    pub(crate) async fn add_variables(
         &self,
         caller: &Caller,
         lease: &Lease,
@@ -94,9 +95,13 @@ impl Commands {
         let revision =
             self.workers.revision(lease.current_revision_id.unwrap_or(lease.revision_id)).await?;
         let mut references = revision.spec.secret_env.clone();
+        references.retain(|name, _| !lease.choices.env.contains_key(name));
         references.extend(secret_env);
         references.retain(|name, _| !command.env.contains_key(name));
         command.env.extend(self.workers.newest_secrets(&lease.tenant, &references).await?.0);
+        for (name, value) in lease.choices.env.iter().chain(&revision.spec.env) {
+            command.env.entry(name.clone()).or_insert_with(|| value.clone());
+        }
         Ok(())
     }
 

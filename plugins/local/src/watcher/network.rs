@@ -1,0 +1,131 @@
+//! Serves a sandbox's lookups and connections, and remembers what it was refused.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use leasehold_sdk::settings::Host;
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::Semaphore;
+
+use super::{relay, resolver};
+use crate::control::Refusal;
+use crate::gate::{Exit, Miss};
+use crate::keeper::network::Sockets;
+
+/// More wait to be accepted.
+const MAX_CONNECTIONS: usize = 1024;
+/// More are dropped, and the sandbox's resolver asks again.
+const MAX_LOOKUPS: usize = 128;
+const MAX_REFUSALS: usize = 100;
+/// How long to wait for a descriptor to come free.
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub(super) struct Network {
+    pub(super) exit: Exit,
+    pub(super) aliases: Mutex<Aliases>,
+    /// The latest first.
+    refusals: Mutex<VecDeque<Refusal>>,
+}
+
+impl Network {
+    pub(super) fn new(exit: Exit) -> Self {
+        Self { exit, aliases: Mutex::default(), refusals: Mutex::default() }
+    }
+
+    /// Returns only on a failure.
+    pub(super) async fn serve(self: Arc<Self>, sockets: Sockets) -> io::Result<()> {
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        for (index, listener) in sockets.listeners.iter().enumerate() {
+            listener.set_nonblocking(true)?;
+            let host_port = (index > 0).then_some(listener.local_addr()?.port());
+            let listener = TcpListener::from_std(listener.try_clone()?)?;
+            tokio::spawn(self.clone().accept(listener, host_port, connections.clone()));
+        }
+        sockets.resolver.set_nonblocking(true)?;
+        let socket = Arc::new(UdpSocket::from_std(sockets.resolver.try_clone()?)?);
+        let (lookups, mut buffer) = (Arc::new(Semaphore::new(MAX_LOOKUPS)), [0; 512]);
+        loop {
+            let Ok((length, asker)) = socket.recv_from(&mut buffer).await else { continue };
+            let Ok(permit) = lookups.clone().try_acquire_owned() else { continue };
+            let (this, socket, query) = (self.clone(), socket.clone(), buffer[..length].to_vec());
+            tokio::spawn(async move {
+                if let Some(answer) = resolver::answer(&this, &query).await {
+                    _ = socket.send_to(&answer, asker).await;
+                }
+                drop(permit);
+            });
+        }
+    }
+
+    async fn accept(
+        self: Arc<Self>,
+        listener: TcpListener,
+        host_port: Option<u16>,
+        connections: Arc<Semaphore>,
+    ) {
+        loop {
+            let Ok((sandbox, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let (this, permit) = (self.clone(), connections.clone().acquire_owned().await);
+            tokio::spawn(async move {
+                relay::run(&this, sandbox, host_port).await;
+                drop(permit);
+            });
+        }
+    }
+
+    /// Remembers it, if it is a refusal.
+    pub(super) fn note(&self, destination: &dyn ToString, miss: &Miss) {
+        let Miss::Refused(reason) = miss else { return };
+        let (destination, mut refusals) = (destination.to_string(), self.refusals.lock());
+        let earlier = refusals.iter().position(|it| it.destination == destination);
+        let count = earlier.and_then(|index| refusals.remove(index)).map_or(0, |it| it.count) + 1;
+        refusals.truncate(MAX_REFUSALS - 1);
+        refusals.push_front(Refusal {
+            destination,
+            reason: reason.clone(),
+            count,
+            time: SystemTime::now(),
+        });
+    }
+
+    pub(super) fn refusals(&self) -> Vec<Refusal> {
+        self.refusals.lock().clone().into()
+    }
+}
+
+/// Made-up addresses that stand for names, so that a connection to one tells which name was meant.
+#[derive(Default)]
+pub(super) struct Aliases {
+    names: Vec<Host>,
+    given: usize,
+}
+
+impl Aliases {
+    /// From the range for benchmarks, which no real host has.
+    const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 1).to_bits();
+    /// After this many names, the oldest one's address is given out again.
+    const COUNT: usize = 16_384;
+
+    pub(super) fn address_of(&mut self, name: &Host) -> Ipv4Addr {
+        let index = self.names.iter().position(|it| it == name).unwrap_or_else(|| {
+            let index = self.given % Self::COUNT;
+            self.names.resize(self.names.len().max(index + 1), name.clone());
+            (self.names[index], self.given) = (name.clone(), self.given + 1);
+            index
+        });
+        Ipv4Addr::from_bits(Self::FIRST + index as u32)
+    }
+
+    /// The name that an address stands for, or else the address.
+    pub(super) fn host_at(&self, address: Ipv4Addr) -> Host {
+        let name = self.names.get(address.to_bits().wrapping_sub(Self::FIRST) as usize);
+        name.cloned().unwrap_or_else(|| IpAddr::from(address).into())
+    }
+}
