@@ -72,7 +72,7 @@ async fn an_acquire_may_ask_for_less_than_its_environment_and_never_for_more() {
         .await;
     for (flag, complaint) in [
         ("--memory 257MiB", "256MiB"),
-        ("--egress public", "*.a.org,b.org:443"),
+        ("--egress public", "b.org:443,*.a.org"),
         ("--egress b.org", "goes beyond"),
         ("--image x.io/b", "not allowed here"),
     ] {
@@ -122,11 +122,27 @@ async fn a_pool_serves_only_what_matches_and_gives_way_at_the_quota() {
 }
 
 #[tokio::test]
+async fn a_pool_of_a_workers_earlier_defaults_makes_way_at_the_quota() {
+    let (deployment, mut local) = Deployment::with_local("").await;
+    deployment.ok("env update local --warm-pool 1 --max-sandboxes 1").await;
+    deployment.pooled(1).await;
+    local.worker.process.kill();
+    local.worker.process.command.arg("--max-disk=1GiB");
+    local.worker.revive().await;
+    let disk = async || deployment.cli("env probe local").await.stdout.contains(" 1GiB");
+    until("the core knows the new default", disk).await;
+    assert_eq!(
+        deployment.setting(&deployment.ok("lease acquire local").await, "disk").await,
+        "1GiB"
+    );
+}
+
+#[tokio::test]
 async fn another_environments_pool_gives_way_at_the_tenants_quota() {
     let (deployment, _sim) = Deployment::with_sim("").await;
     deployment.ok("env create other --provider sim --warm-pool 2").await;
     deployment.pooled(2).await;
-    deployment.ok("tenant update default --max-sandboxes 2").await;
+    deployment.ok("tenant quota default 2").await;
     deployment.ok("lease acquire sim").await;
     assert_eq!(deployment.sandboxes(&[ResourceState::Idle]).await.len(), 1);
 }
@@ -135,10 +151,13 @@ async fn another_environments_pool_gives_way_at_the_tenants_quota() {
 async fn a_kept_sandbox_is_neither_given_for_other_settings_nor_lost_to_them() {
     let (deployment, local) = Deployment::with_local("").await;
     let acquire = "lease acquire local --reuse-key k";
-    let lease = deployment.ok(&format!("{acquire} --egress a.org")).await;
+    let lease = deployment.ok(&format!("{acquire} --memory 128MiB")).await;
     deployment.ok(&format!("exec {lease} -- touch work")).await;
     deployment.ok(&format!("lease release {lease} --keep --wait")).await;
-    deployment.fails(&format!("{acquire} --egress none"), &["WRONG_STATE", "egress a.org"]).await;
+    deployment.fails(&format!("{acquire} --memory 64MiB"), &["WRONG_STATE", "memory 128MiB"]).await;
+    deployment.ok("env update local --memory 100MiB").await;
+    deployment.fails(acquire, &["WRONG_STATE", "than the environment's 100MiB"]).await;
+    deployment.ok("env update local --reset memory").await;
     let lease = deployment.ok(acquire).await;
     deployment.ok(&format!("exec {lease} -- rm work")).await;
     deployment.ok(&format!("lease release {lease} --keep --wait")).await;

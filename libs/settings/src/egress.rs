@@ -55,7 +55,9 @@ impl FromStr for Egress {
             ["none"] => Ok(Self::None),
             ["public"] => Ok(Self::Public),
             _ if !(1..=MAX_RULES).contains(&items.len())
-                || items.iter().any(|item| ["none", "public"].contains(item)) =>
+                || items
+                    .iter()
+                    .any(|item| ["none", "public"].contains(&item.trim_end_matches('.'))) =>
             {
                 let expected = format!("`none`, `public`, or up to {MAX_RULES} hosts");
                 Err(Malformed::new(&expected, &text))
@@ -127,7 +129,9 @@ impl FromStr for Host {
     fn from_str(text: &str) -> Result<Self, Malformed> {
         if let Ok(address) = text.parse::<IpAddr>() {
             return Ok(address.into());
-        } else if let Ok(range) = text.parse::<IpNet>() {
+        } else if let Ok(range) = text.parse::<IpNet>()
+            && range.addr() == range.addr().to_canonical()
+        {
             return Ok(Self::Range(range.trunc()));
         }
         let (kind, name): (fn(String) -> Self, _) = match text.strip_prefix("*.") {
@@ -252,8 +256,18 @@ mod tests {
             let egress: Egress = text.parse().unwrap();
             assert_eq!((egress.to_string(), shown.parse()), (shown.into(), Ok(egress)));
         }
-        let malformed =
-            ["", "*", "a b", "https://a.org", "a.org:0", "a.*.org", "127.1", "none,a.org"];
+        let malformed = [
+            "",
+            "*",
+            "a b",
+            "https://a.org",
+            "a.org:0",
+            "a.*.org",
+            "127.1",
+            "none,a.org",
+            "public.",
+            "::ffff:1.2.3.4/128",
+        ];
         for text in malformed {
             assert!(text.parse::<Egress>().is_err(), "{text}");
         }

@@ -96,8 +96,13 @@ impl Baseline {
         // take what this push did to it for the sandbox's work, and do the same there.
         let files = pushed.iter().filter(|(_, node)| !node.is_dir());
         let same = files.clone().filter(|(path, node)| host.get(*path) == Some(node));
-        if !is_inherited && !is_same_project.unwrap_or_else(|| 3 * same.count() >= files.count()) {
-            let others = pushed.extract_if(.., |path, node| host.get(path) != Some(node));
+        if !is_inherited && (is_same_project == Some(false) || 3 * same.count() < files.count()) {
+            // Even the same repository deletes nothing here, as the record may have others' files too.
+            let is_own = |path: &RelPath, node: &Node| match is_same_project {
+                Some(true) => has_files(host, path),
+                _ => host.get(path) == Some(node),
+            };
+            let others = pushed.extract_if(.., |path, node| !is_own(path, node));
             let beside = |(path, node): &(RelPath, Node)| {
                 !has_files(host, path) && sandbox.get(path) == Some(node)
             };

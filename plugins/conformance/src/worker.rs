@@ -191,7 +191,15 @@ impl Worker {
     }
 
     pub(crate) async fn start(&self, sandbox: &pb::Ref) -> Result<pb::StartResponse, Status> {
-        call!(self, start, pb::StartRequest { scope: self.scope(), sandbox: Some(sandbox.clone()) })
+        call!(
+            self,
+            start,
+            pb::StartRequest {
+                scope: self.scope(),
+                sandbox: Some(sandbox.clone()),
+                egress: Vec::new()
+            }
+        )
     }
 
     pub(crate) async fn stop(&self, sandbox: &pb::Ref, limit: SystemTime) -> Result<(), Status> {

@@ -29,7 +29,7 @@ pub(crate) const NETWORK_FILES: [(&str, &str); 3] = [
 pub(crate) const EXTRAS: &str = "/.leasehold";
 const CA_BUNDLE: &str = "/.leasehold/ca.pem";
 const APT_CONFIG: &str = "/.leasehold/apt.conf";
-const CA_VARIABLES: [&str; 8] = [
+const CA_VARIABLES: [&str; 9] = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
     "CURL_CA_BUNDLE",
@@ -38,6 +38,8 @@ const CA_VARIABLES: [&str; 8] = [
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
     "SSL_CERT_FILE",
+    // A `cafile` in the machine's npmrc would replace the extra certificates.
+    "npm_config_cafile",
 ];
 /// Where an image gets mounts. These cover whatever it has there, such as a link.
 pub(crate) const MOUNT_POINTS: [&str; 5] = ["/dev", "/proc", "/sys", "/tmp", "/workspace"];

@@ -13,7 +13,8 @@
 //! the sandbox's variables. The answer is one byte, which may be [`CANNOT_FORK`], and the rest is the
 //! agent's. A keeper of version 0.1.0 hangs up instead.
 //!
-//! A connection to [`WATCHER_SOCKET`] gets one [`Stats`].
+//! A connection to [`WATCHER_SOCKET`] sends an `Exit` to replace the sandbox's and gets a [`Report`], or
+//! sends `null` and gets [`Stats`].
 //!
 //! Each message is a line of JSON.
 
@@ -55,7 +56,7 @@ pub(crate) const RELEASE: u8 = 0;
 pub(crate) const CLOSE_STDIN: u8 = u8::MAX;
 
 /// What a new sandbox's first process is told. It answers with a [`Report`]. A watcher is then told its
-/// [`Exit`](crate::gate::Exit), which may hold a password that the keeper must not inherit.
+/// `Exit`, which may hold a password that the keeper must not inherit, and reports again.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct KeeperConfig {
     pub(crate) id: Uuid,
@@ -86,8 +87,8 @@ pub(crate) struct Blueprint {
     pub(crate) limits: Limits,
     pub(crate) room: Room,
     pub(crate) cgroup: Option<Cgroup>,
-    /// Its egress is not `none`.
-    pub(crate) is_online: bool,
+    /// The kernel can redirect its connections.
+    pub(crate) has_egress: bool,
     /// The ports of its loopback that lead to the machine's.
     pub(crate) host_ports: Vec<u16>,
 }

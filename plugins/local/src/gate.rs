@@ -25,7 +25,7 @@ const MAX_PROXY_ANSWER_BYTES: usize = 16 << 10;
 pub(crate) struct Gate {
     /// Addresses that are not public, and may be reached all the same.
     opened: Vec<Rule>,
-    host_ports: Vec<u16>,
+    pub(crate) host_ports: Vec<u16>,
     proxy: Option<String>,
     no_proxy: Vec<Host>,
 }
@@ -61,11 +61,13 @@ impl Exit {
         }
     }
 
-    /// The ports of the machine's loopback that this sandbox gets.
-    pub(crate) fn host_ports(&self) -> Vec<u16> {
-        let names = [Host::Name("localhost".into()), IpAddr::from([127, 0, 0, 1]).into()];
-        let is_allowed = |port: &u16| names.iter().any(|it| self.check(it, Some(*port)).is_ok());
-        self.gate.host_ports.iter().copied().filter(is_allowed).collect()
+    /// The same for a port of the machine's loopback.
+    pub(crate) fn check_host_port(&self, port: u16) -> Result<(), Miss> {
+        if !self.gate.host_ports.contains(&port) {
+            return Err(Miss::Refused("it is not in the worker's --allow-host-port".into()));
+        }
+        let by_address = |_| self.check(&IpAddr::from([127, 0, 0, 1]).into(), Some(port));
+        self.check(&Host::Name("localhost".into()), Some(port)).or_else(by_address)
     }
 }
 
@@ -111,14 +113,17 @@ impl Gate {
                 found.map(|address| address.ip().to_canonical()).collect()
             }
         };
+        let found = addresses.len();
         let own = if_addrs::get_if_addrs()?;
         addresses.retain(|address| {
             is_public(*address) && own.iter().all(|it| it.ip() != *address)
                 || self.is_opened(host, *address, port)
         });
+        // A proxy looks the name up again, and could pick one that was dropped.
+        let is_mixed = addresses.len() < found && self.proxy_for(host, &addresses).is_some();
         addresses.sort_by_key(IpAddr::is_ipv6);
         addresses.truncate(MAX_ADDRESSES);
-        if addresses.is_empty() {
+        if addresses.is_empty() || is_mixed {
             let reason = "it is not a public address, and the worker's flags do not open it";
             return Err(Miss::Refused(reason.into()));
         }

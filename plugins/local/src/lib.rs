@@ -46,4 +46,4 @@ pub use flags::SandboxFlags;
 pub use helper::run_helper_if_asked;
 pub use store::share_images;
 pub use sweep::destroy_all;
-pub use worker::{Args, StartError, run};
+pub use worker::{Args, StartError, is_in_memory, run};

@@ -122,6 +122,20 @@ impl Policy {
         }
     }
 
+    pub(crate) fn settings_of(&self, record: &Record) -> Settings {
+        // A sandbox from before there were settings may hold more than the default disk.
+        record
+            .settings
+            .clone()
+            .unwrap_or_else(|| Settings { disk: None, ..self.default_settings() })
+    }
+
+    /// The variables that go with the files which this worker adds to a sandbox as it starts.
+    pub(crate) fn setup_env(&self) -> BTreeMap<String, String> {
+        let env = self.confinement.iter().flat_map(|it| &it.setup.env);
+        env.map(|(name, value)| (name.to_string(), value.to_string())).collect()
+    }
+
     fn has_images(&self) -> bool {
         self.confinement.as_ref().is_some_and(|it| it.has_layers && it.users != Users::Shared)
     }
@@ -147,10 +161,7 @@ impl Policy {
     /// How to confine a sandbox, and the way out of its network. `None` if it is not to be confined.
     pub(crate) fn blueprint(&self, entry: &Entry, record: &Record) -> Option<(Blueprint, Exit)> {
         let (confinement, base) = (self.confinement.as_ref()?, &record.base);
-        // A sandbox from before there were settings may hold more than the default disk.
-        let old = || Settings { disk: None, ..self.default_settings() };
-        let Settings { cpu, memory, disk, egress, .. } =
-            record.settings.clone().unwrap_or_else(old);
+        let Settings { cpu, memory, disk, egress, .. } = self.settings_of(record);
         let exit = Exit { egress: egress.unwrap_or(Egress::None), gate: confinement.gate.clone() };
         let blueprint = Blueprint {
             view: base.image.is_none().then(|| confinement.view.clone()),
@@ -162,8 +173,8 @@ impl Policy {
             limits: Limits { cpu, memory, disk, processes: self.flags.max_processes },
             room: self.room(),
             cgroup: confinement.cgroup.as_ref().ok().map(|parent| parent.child(entry.id)),
-            is_online: exit.egress != Egress::None,
-            host_ports: exit.host_ports(),
+            has_egress: confinement.has_egress,
+            host_ports: exit.gate.host_ports.clone(),
         };
         Some((blueprint, exit))
     }
@@ -187,8 +198,7 @@ impl Policy {
         ];
         let mut variables = BTreeMap::from(own.map(|(name, value)| (name.to_owned(), value)));
         variables.extend(record.base.image.iter().flat_map(|image| image.env.clone()));
-        let setup = self.confinement.iter().flat_map(|it| &it.setup.env);
-        variables.extend(setup.map(|(name, value)| (name.to_string(), value.to_string())));
+        variables.extend(record.setup_env.clone());
         // The agent's files go there, and so stay out of templates.
         variables.insert("TMPDIR".into(), tmp);
         variables

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use leasehold_sdk::settings::Egress;
 use leasehold_sdk::{
     ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Description, DestroyOutcome,
     DirectorySync, ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Provider,
@@ -174,6 +175,11 @@ impl Provider for Local {
     async fn start(&self, scope: Scope, sandbox: Ref) -> Result<Started> {
         let (entry, policy) = (self.sandbox(&scope, &sandbox), self.policy.clone());
         blocking(move || sandbox::start(&entry, &policy)).await
+    }
+
+    async fn set_egress(&self, scope: Scope, sandbox: Ref, egress: Egress) -> Result<()> {
+        let (entry, policy) = (self.sandbox(&scope, &sandbox), self.policy.clone());
+        blocking(move || sandbox::set_egress(&entry, &policy, egress)).await
     }
 
     async fn stop(&self, scope: Scope, sandbox: Ref, not_after: NotAfter) -> Result<()> {

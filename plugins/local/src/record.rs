@@ -15,6 +15,9 @@ pub(crate) struct Record {
     pub(crate) hard_deadline: Option<SystemTime>,
     /// `None` in version 1.
     pub(crate) settings: Option<Settings>,
+    /// Those of the worker that last started it.
+    #[serde(default)]
+    pub(crate) setup_env: BTreeMap<String, String>,
     #[serde(flatten)]
     pub(crate) base: Base,
 }

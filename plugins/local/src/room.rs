@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use leasehold_sdk::settings::Size;
 use serde::{Deserialize, Serialize};
 
+use crate::store::Store;
+
 const DEFAULT_RESERVE: u64 = 1 << 30;
 /// How much is written between two looks at the disk.
 const STRIDE: u64 = 8 << 20;
@@ -16,6 +18,8 @@ pub(crate) const BLOCK: u64 = 4096;
 pub(crate) struct Room {
     dir: PathBuf,
     reserve: Option<Size>,
+    /// How many times the reserve is to stay free.
+    times: u64,
     /// What may be written before the next look.
     #[serde(skip)]
     allowance: u64,
@@ -23,7 +27,13 @@ pub(crate) struct Room {
 
 impl Room {
     pub(crate) fn new(dir: PathBuf, reserve: Option<Size>) -> Self {
-        Self { dir, reserve, allowance: 0 }
+        Self { dir, reserve, times: 1, allowance: 0 }
+    }
+
+    /// Images leave twice the reserve, so that a large pull cannot stop running sandboxes' writes.
+    pub(crate) fn for_images(store: &Store, reserve: Option<Size>) -> Self {
+        let dir = if store.images().exists() { store.images() } else { store.root.clone() };
+        Self { times: 2, ..Self::new(dir, reserve) }
     }
 
     /// The free bytes beyond the reserve.
@@ -32,7 +42,7 @@ impl Room {
         let default = DEFAULT_RESERVE.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 20);
         let lacks_inodes = disk.f_favail < disk.f_files / 100;
         let free = if lacks_inodes { 0 } else { disk.f_bavail.saturating_mul(disk.f_frsize) };
-        Ok(free.saturating_sub(self.reserve.map_or(default, |it| it.0)))
+        Ok(free.saturating_sub(self.times * self.reserve.map_or(default, |it| it.0)))
     }
 
     /// Fails with `StorageFull` unless this much more may be written.

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use leasehold_sdk::settings::Egress;
 use leasehold_sdk::{Command, Error, NotAfter, Result, Sandbox, SandboxState, Settings, Started};
 use secrecy::ExposeSecret;
 
@@ -43,8 +44,8 @@ fn check_confinement(record: &Record, policy: &Policy) -> Result<()> {
 
 /// The sandbox that an earlier request made, if one did. The caller has its entry's lock.
 pub(crate) fn existing(entry: &Entry, policy: &Policy) -> Result<Option<Sandbox>> {
-    let Some(record) = entry.record()? else { return Ok(None) };
-    run(entry, &record, policy)?;
+    let Some(mut record) = entry.record()? else { return Ok(None) };
+    run(entry, &mut record, policy)?;
     describe(entry, &record).map(Some)
 }
 
@@ -78,7 +79,8 @@ pub(crate) fn create(
     }
     let shell = if base.image.is_some() { "/bin/bash".into() } else { policy.shell.clone() };
     let (confined, settings) = (policy.confinement.is_some(), Some(settings));
-    let mut record = Record { confined, shell, hard_deadline, settings, base };
+    let mut record =
+        Record { confined, shell, hard_deadline, settings, setup_env: policy.setup_env(), base };
     record.shell = launch(entry, &record, policy, is_from_image)?;
     entry.write_record(&record).or_fail("write the sandbox's record")?;
     describe(entry, &record)
@@ -138,11 +140,34 @@ pub(crate) fn start(entry: &Entry, policy: &Policy) -> Result<Started> {
     {
         return check_confinement(&record, policy).map(|()| Started::Intact);
     }
-    let (_lock, record) = lock_for_change(entry)?;
-    run(entry, &record, policy)
+    let (_lock, mut record) = lock_for_change(entry)?;
+    run(entry, &mut record, policy)
 }
 
-fn run(entry: &Entry, record: &Record, policy: &Policy) -> Result<Started> {
+pub(crate) fn set_egress(entry: &Entry, policy: &Policy, egress: Egress) -> Result<()> {
+    // Most resumes change nothing, and need not wait for a capture to end.
+    let is_same =
+        |record: Record| record.settings.is_some_and(|it| it.egress.as_ref() == Some(&egress));
+    if entry.record()?.is_some_and(is_same) {
+        return Ok(());
+    }
+    let (_lock, mut record) = lock_for_change(entry)?;
+    check_confinement(&record, policy)?;
+    record.settings = Some(Settings { egress: Some(egress), ..policy.settings_of(&record) });
+    let Some((_, exit)) = policy.blueprint(entry, &record) else {
+        return Err(Error::unsupported("an unconfined sandbox has no egress of its own"));
+    };
+    if state(entry, &record)?.0 == SandboxState::Running
+        && !keeper::set_exit(&entry.path, &exit).or_fail("change the sandbox's egress")?
+    {
+        let why =
+            "it was started before sandboxes had a network of their own; keep it stopped once";
+        return Err(Error::unsupported(format!("the sandbox's egress cannot be set, as {why}")));
+    }
+    entry.write_record(&record).or_fail("write the sandbox's record")
+}
+
+fn run(entry: &Entry, record: &mut Record, policy: &Policy) -> Result<Started> {
     let (state, reason) = state(entry, record)?;
     if state == SandboxState::Unrecoverable {
         return Err(Error::unrecoverable(reason));
@@ -151,6 +176,10 @@ fn run(entry: &Entry, record: &Record, policy: &Policy) -> Result<Started> {
     if state != SandboxState::Running {
         (keeper::stop(&entry.path).and_then(|()| tree::remove(&entry.path.join(WORK))))
             .or_fail("clear what its last run left")?;
+        if record.setup_env != policy.setup_env() {
+            record.setup_env = policy.setup_env();
+            entry.write_record(record).or_fail("write the sandbox's record")?;
+        }
         launch(entry, record, policy, false)?;
     }
     Ok(if state == SandboxState::Recoverable { Started::Recovered } else { Started::Intact })

@@ -272,9 +272,9 @@ impl Entry {
     }
 
     pub(crate) fn write_record(&self, record: &impl Serialize) -> io::Result<()> {
-        // Written in place: a reader takes half a record for none.
         let text = serde_json::to_vec(&Versioned { version: RECORD_VERSION, record })?;
-        fs::write(self.path.join(RECORD), text)
+        let draft = self.path.join(RECORD).with_extension("new");
+        fs::write(&draft, text).and_then(|()| fs::rename(draft, self.path.join(RECORD)))
     }
 
     /// Removes all that the directory holds.

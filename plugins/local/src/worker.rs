@@ -29,6 +29,8 @@ use crate::users::Users;
 
 /// How soon an overdue sandbox's files are removed. Its keeper has ended its processes on time.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+/// With less than this to spare, unused images go at once.
+const SHORT_BYTES: u64 = 1 << 30;
 
 /// The flags of the local worker.
 #[derive(Debug, clap::Args)]
@@ -81,6 +83,9 @@ pub async fn run(Args { serve, state_dir, sandboxes: flags }: Args) -> Result<()
     let users = if flags.unconfined { None } else { Some(become_able_to_confine(&flags)?) };
     let store = Store::open(&state_dir).and_then(|it| it.register_with_images().map(|()| it));
     let store = store.map_err(|cause| StartError::StateDir(state_dir, cause))?;
+    if is_in_memory(&store.root) {
+        tracing::warn!("the state directory is in memory, so a reboot loses every workspace");
+    }
     let (policy, images) = match users {
         Some(users) => {
             let view = view(&serve, &flags, &store)?;
@@ -99,6 +104,11 @@ pub async fn run(Args { serve, state_dir, sandboxes: flags }: Args) -> Result<()
     let served = leasehold_sdk::serve(local, &serve).await;
     sweeper.abort();
     Ok(served?)
+}
+
+/// Whether a directory is on a tmpfs.
+pub fn is_in_memory(dir: &Path) -> bool {
+    rustix::fs::statfs(dir).is_ok_and(|it| it.f_type as u64 == 0x0102_1994)
 }
 
 /// Starts the worker anew if it needs a user namespace, or can get a cgroup from systemd.
@@ -124,8 +134,7 @@ fn view(serve: &ServeArgs, flags: &SandboxFlags, store: &Store) -> Result<View, 
     // A `:` may also be part of a name, so hide both the whole value and its parts.
     let parts =
         flags.hide.iter().flat_map(std::env::split_paths).filter(|it| !it.as_os_str().is_empty());
-    let own =
-        [store.root.clone(), store.images()].into_iter().chain(flags.registry_auth_file.clone());
+    let own = [store.root.clone(), store.images()];
     let mut hidden: Vec<_> = parts.chain(flags.hide.clone()).chain(own).collect();
     hidden.sort();
     hidden.dedup();
@@ -136,7 +145,7 @@ fn view(serve: &ServeArgs, flags: &SandboxFlags, store: &Store) -> Result<View, 
         Address::Unix(path) => Some(path),
         _ => None,
     };
-    for file in socket.into_iter().chain(&serve.token_file) {
+    for file in socket.into_iter().chain(&serve.token_file).chain(&flags.registry_auth_file) {
         let file = file.canonicalize().unwrap_or_else(|_| file.clone());
         if file.parent().is_some_and(|dir| view.exposes(dir)) {
             return Err(StartError::Exposed(file));
@@ -171,15 +180,21 @@ fn confined(
     };
 
     let access = Access::new(&flags, &gate, logins, roots);
-    let room = Room::new(
-        if store.images().exists() { store.images() } else { store.root.clone() },
-        flags.min_free_disk,
-    );
+    let room = Room::for_images(&store, flags.min_free_disk);
     let images = Images::new(store.image_layers(), users, room, access);
     let confinement =
         Confinement { view, users, cgroup, has_layers: true, has_egress: true, gate, setup };
     let mut policy = Policy::new(store, flags, Some(confinement));
-    find_abilities(&mut policy)?;
+    match find_abilities(&mut policy) {
+        // A cgroup can look usable, and still refuse children or their limits.
+        Err(StartError::CannotConfine(why)) if policy.flags.cgroup.is_none() => {
+            if let Some(it) = &mut policy.confinement {
+                (it.cgroup, it.users, it.has_egress) = (Err(why), users, true);
+            }
+            find_abilities(&mut policy)?;
+        }
+        found => found?,
+    }
     Ok((policy, images))
 }
 
@@ -265,7 +280,12 @@ async fn sweep_forever(policy: Arc<Policy>) {
     loop {
         let policy = policy.clone();
         let swept = tokio::task::spawn_blocking(move || {
-            sweep::sweep(&policy.store, policy.flags.image_ttl)
+            let is_short =
+                Room::for_images(&policy.store, policy.flags.min_free_disk).spare()? < SHORT_BYTES;
+            sweep::sweep(
+                &policy.store,
+                if is_short { Duration::ZERO } else { policy.flags.image_ttl },
+            )
         });
         if let Ok(Err(error)) = swept.await {
             tracing::warn!(%error, "cannot remove overdue sandboxes and unused layers");

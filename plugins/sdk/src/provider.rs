@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::settings::Egress;
 use crate::{
     ArchiveInput, ArchiveOutput, Capture, Command, Create, Description, DestroyOutcome, Error,
     ExecInput, ExecOutput, Exit, Hash, NotAfter, Page, PageRequest, Place, Ref, RelPath, Result,
@@ -93,6 +94,17 @@ pub trait Provider: Send + Sync + 'static {
         sandbox: Ref,
     ) -> impl Future<Output = Result<Started>> + Send {
         unsupported("start sandboxes")
+    }
+
+    /// Replaces a sandbox's egress, whether it runs or not, and ends the connections that it made under
+    /// another. The SDK calls this before [`start`](Self::start), when a kept sandbox is resumed.
+    fn set_egress(
+        &self,
+        scope: Scope<Self::Config>,
+        sandbox: Ref,
+        egress: Egress,
+    ) -> impl Future<Output = Result<()>> + Send {
+        unsupported("change a sandbox's egress")
     }
 
     /// Ends a sandbox's processes and keeps its files.

@@ -16,6 +16,7 @@ use tonic::{Request, Response, Status, Streaming};
 use tracing::{Instrument, Span, field};
 
 use crate::request::{into_secrets, parse_id, parse_settings, parse_time};
+use crate::settings::Egress;
 use crate::{
     ArchiveInput, ArchiveOutput, Capability, Capture, Command, Create, Error, ErrorReason,
     ExecInput, ExecOutput, Exit, NotAfter, PageRequest, Place, Provider, Ref, RelPath, Result,
@@ -186,7 +187,7 @@ impl<P: Provider> WorkerService for Service<P> {
             let id = parse_id("sandbox_id", &request.sandbox_id)?;
             Span::current().record("id", field::display(id));
             let provider = self.0.describe();
-            let create = Create {
+            let mut create = Create {
                 id,
                 not_after: NotAfter::parse(request.not_after)?,
                 hard_deadline: parse_time("hard_deadline", request.hard_deadline)?,
@@ -194,6 +195,7 @@ impl<P: Provider> WorkerService for Service<P> {
                 settings: parse_settings(request.settings, &provider)?,
                 owner: request.owner,
             };
+            create.settings.image.take_if(|_| create.template.is_some());
             if create.hard_deadline.is_some_and(|deadline| deadline <= SystemTime::now()) {
                 return Err(Error::invalid_request("hard_deadline has passed already"));
             }
@@ -248,10 +250,18 @@ impl<P: Provider> WorkerService for Service<P> {
     }
 
     async fn start(&self, request: Request<wire::StartRequest>) -> Reply<wire::StartResponse> {
-        let wire::StartRequest { scope, sandbox } = request.into_inner();
+        let wire::StartRequest { scope, sandbox, egress } = request.into_inner();
         unary(async {
-            let how = self.0.start(self.scope(scope).await?, target("sandbox", sandbox)?).await?;
-            Ok(wire::StartResponse { recovered: how == Started::Recovered })
+            let (checked, sandbox) =
+                (self.scope(scope.clone()).await?, target("sandbox", sandbox)?);
+            let parsed = Egress::from_list(&egress);
+            if let Some(egress) =
+                parsed.map_err(|it| Error::invalid_request(format!("egress {it}")))?
+            {
+                self.0.set_egress(self.scope(scope).await?, sandbox.clone(), egress).await?;
+            }
+            let recovered = self.0.start(checked, sandbox).await? == Started::Recovered;
+            Ok(wire::StartResponse { recovered, egress })
         })
         .await
     }

@@ -37,6 +37,19 @@ pub struct Renewal {
     _task: AbortOnDropHandle<()>,
 }
 
+/// Fails if the server has ignored a request's settings, as one from before there were any does.
+pub fn check_settings(request: &AcquireLeaseRequest, lease: &Lease) -> Result<()> {
+    let AcquireLeaseRequest { image, cpu, memory, disk, egress, .. } = request;
+    let has_any =
+        *cpu != 0.0 || !egress.is_empty() || [image, memory, disk].iter().any(|it| !it.is_empty());
+    if has_any && lease.settings.is_empty() {
+        let message =
+            format!("the server gave the lease {} none of its settings; upgrade it", lease.id);
+        return Err(tonic::Status::unimplemented(message).into());
+    }
+    Ok(())
+}
+
 impl Client {
     /// Acquires a lease and waits until it is active. If the future is dropped, the lease is
     /// released, or with a reuse key left to expire.
@@ -53,14 +66,15 @@ impl Client {
             self.leases().acquire_lease(with_timeout(CALL_TIMEOUT, request.clone())).await
         };
         let mut guard = self.guard(required(with_retries(acquire).await?.lease)?);
+        // A release would destroy a kept sandbox, while expiry or a failed resume leaves it kept.
+        guard.release_on_drop = guard.reuse_key.is_empty();
+        check_settings(&request, &guard)?;
         if guard.state() != LeaseState::Active {
-            // A release would destroy a kept sandbox, while expiry or a failed resume leaves it kept.
-            guard.release_on_drop = guard.reuse_key.is_empty();
             let request = WaitLeaseRequest { lease_id: guard.id.clone() };
             let wait = || async { self.leases().wait_lease(request.clone()).await };
             guard.lease = required(with_retries(wait).await?.lease)?;
-            guard.release_on_drop = true;
         }
+        guard.release_on_drop = true;
         Ok(guard)
     }
 

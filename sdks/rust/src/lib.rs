@@ -39,7 +39,7 @@ pub use crate::attach::{Attachment, DetachedInput};
 pub use crate::error::{Error, Result};
 pub use crate::events::EventFollower;
 pub use crate::exec::{ExecInput, ExecOutput, Output, command};
-pub use crate::lease::{LeaseGuard, Renewal};
+pub use crate::lease::{LeaseGuard, Renewal, check_settings};
 pub use crate::rescue::Rescue;
 
 /// A connection that sends the key with every call.

@@ -148,7 +148,8 @@ impl Rig {
 
     /// Whether it was recovered.
     pub(super) async fn make_run(&self, sandbox: &Sandbox) -> Result<bool, Status> {
-        let request = StartRequest { scope: self.scope(), sandbox: named(sandbox) };
+        let request =
+            StartRequest { scope: self.scope(), sandbox: named(sandbox), egress: Vec::new() };
         Ok(self.client().start(request).await?.into_inner().recovered)
     }
 

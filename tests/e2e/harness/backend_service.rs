@@ -317,7 +317,7 @@ impl WorkerService for Backend {
             let recovered = resource.state == State::Sandbox(SandboxState::Recoverable);
             (resource.state, resource.last_activity) =
                 (State::Sandbox(SandboxState::Running), SystemTime::now());
-            Ok(StartResponse { recovered })
+            Ok(StartResponse { recovered, egress: Vec::new() })
         })
         .await
     }

@@ -145,7 +145,8 @@ impl Namespace {
 
     /// Whether it was recovered.
     pub(super) async fn start(&self, id: &str) -> Result<bool, Status> {
-        let request = StartRequest { scope: self.scope(json!({})), sandbox: by_id(id) };
+        let request =
+            StartRequest { scope: self.scope(json!({})), sandbox: by_id(id), egress: Vec::new() };
         Ok(self.client().start(request).await?.into_inner().recovered)
     }
 

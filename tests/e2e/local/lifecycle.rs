@@ -10,7 +10,8 @@ use tonic::Status;
 use super::worker::*;
 
 async fn start(worker: &Worker, id: &str) -> Result<bool, Status> {
-    let request = StartRequest { scope: worker.scope.clone(), sandbox: by_id(id) };
+    let request =
+        StartRequest { scope: worker.scope.clone(), sandbox: by_id(id), egress: Vec::new() };
     Ok(worker.client().start(request).await?.into_inner().recovered)
 }
 

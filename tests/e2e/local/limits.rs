@@ -123,6 +123,8 @@ print(errno.errorcode.get(ctypes.get_errno()))";
         ([libc::SYS_unshare, flags, 0], "EPERM"),
         ([libc::SYS_personality, 0x40000, 0], "EPERM"),
         ([libc::SYS_socket, libc::AF_ALG.into(), 5], "EAFNOSUPPORT"),
+        ([libc::SYS_fallocate, 1, 1], "ENOTSUP"),
+        ([libc::SYS_ioctl, 1, 0x4030_5828], "ENOTSUP"),
         ([libc::SYS_clone3, 0, 0], "ENOSYS"),
         ([458, 0, 0], "ENOSYS"),
         ([libc::SYS_unshare, libc::CLONE_NEWUSER.into(), 0], "None"),

@@ -227,6 +227,7 @@ async fn run_needs_no_server_and_keeps_the_image_for_the_next_time() {
         let mut run = std::process::Command::new(program);
         run.args(arguments).arg(plain.get_program()).env_clear();
         run.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        run.env("HOME", home.path()).env("PATH", std::env::var("PATH").unwrap());
         run.args(["run", "--allow-registry=127.0.0.1:5001", "--image", &image, "--disk=20GiB"]);
         run.args(["--", "sh", "-c", "echo $FROM_IMAGE"]);
         assert_eq!(Outcome::of(run, b"").await.ok(), "yes");

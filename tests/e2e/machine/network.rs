@@ -128,7 +128,7 @@ async fn the_operator_opens_what_is_closed_and_a_restart_cuts_nothing() {
         &machine,
         &stack,
         &listed,
-        &[("10.9.0.2/hello", "not in"), ("localhost/hello", "connect")],
+        &[("10.9.0.2/hello", "not in"), ("localhost/hello", "refused localhost:80")],
     )
     .await;
 
@@ -166,4 +166,32 @@ async fn an_upstream_proxy_carries_everything_and_opens_nothing() {
     stack.lease(&format!("--image {image}")).await;
     assert!(machine.take_requests().contains("CONNECT registry.example.test:443"));
     assert!(!stack.local.worker.process.log().contains("p%40ss"));
+}
+
+#[tokio::test]
+#[ignore = "needs root, and what .ci/machine installs"]
+async fn a_resumed_sandbox_takes_todays_egress() {
+    let machine = Machine::start().await;
+    let stack = machine.stack(User::Ranged, &[]).await;
+    let (deployment, hello) = (&stack.deployment, format!("{CURL} web.example.test/hello"));
+    let keep = async |lease, mode| {
+        deployment.ok(&format!("lease release {lease} --keep={mode} --wait")).await
+    };
+    keep(stack.lease("--reuse-key k --egress none").await, "running").await;
+
+    let lease = stack.lease("--reuse-key k").await;
+    assert_eq!(stack.sh(&lease, &hello).await, "hello");
+    let listen = "exec 3<>/dev/tcp/web.example.test/7; echo >&3; read <&3; touch open; cat <&3";
+    deployment.ok(&format!("exec {lease} --detach --id listen -- bash -ec '{listen}'")).await;
+    stack.sh(&lease, "until [ -e open ]; do sleep 0.05; done").await;
+    keep(lease, "running").await;
+
+    deployment.ok("env update local --egress other.example.test").await;
+    let lease = stack.lease("--reuse-key k").await;
+    deployment.fails(&format!("attach {lease} listen"), &["reset by peer"]).await;
+    refused(&machine, &stack, &lease, &[("web.example.test/hello", "not in")]).await;
+    keep(lease, "stopped").await;
+
+    let lease = stack.lease("--reuse-key k --egress none").await;
+    refused(&machine, &stack, &lease, &[("other.example.test/hello", "`none`")]).await;
 }

@@ -18,10 +18,10 @@ mkdir -p /etc/ssh/ssh_config.d
 echo 'StrictHostKeyChecking no' >/etc/ssh/ssh_config.d/test.conf
 mount --bind "$RUST_SYSROOT" /mnt
 
-touch internet
-unshare --net=internet true
-there() { nsenter --net="$dir/internet" "$@"; }
-ip link add out type veth peer name in netns "$dir/internet"
+mount -t tmpfs tmpfs /run
+ip netns add internet
+there() { nsenter --net=/run/netns/internet "$@"; }
+ip link add out type veth peer name in netns internet
 for address in 198.51.100.1/24 10.9.0.1/24; do ip address add $address dev out; done
 for address in 198.51.100.2/24 198.51.100.3/24 10.9.0.2/24; do there ip address add $address dev in; done
 ip address add 2001:db8::1/64 dev out nodad

@@ -84,7 +84,8 @@ pub fn is_same_project<R: Remote>(remote: &R, workspace: &Workspace) -> Option<b
     let history = Vec::from_iter(listed.lines().filter(|it| is_id(it)).map(String::from));
     let known = repo.known(history.iter()).ok()?;
     let has_last = known.contains(history.first()?);
-    (has_last || known.is_empty()).then_some(has_last)
+    let is_unrelated = known.is_empty() && !repo.git_dir.join("shallow").exists();
+    (has_last || is_unrelated).then_some(has_last)
 }
 
 impl Push<'_> {

@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType};
 
 use crate::error::{Context, if_present};
-use crate::room::Room;
+use crate::room::{BLOCK, Room};
 use crate::tree::{is_whiteout, make_whiteout, open_dir};
 use crate::users::{OVERFLOW, Users};
 
@@ -51,7 +51,7 @@ pub(super) fn unpack(
     let mut archive = Archive::new(Metered(BufReader::new(tar), &allowance));
 
     std::fs::create_dir(root)?;
-    let layer = Layer { root: open_dir(CWD, root)?, users };
+    let layer = Layer { root: open_dir(CWD, root)?, users, new_dirs: Cell::new(0) };
     let mut bytes = 0_u64;
     for (count, entry) in (0..).zip(archive.entries()?) {
         let mut entry = entry?;
@@ -59,7 +59,8 @@ pub(super) fn unpack(
         if count == MAX_ENTRIES || bytes > MAX_BYTES {
             return Err(io::Error::other("it has more than 4,000,000 files or 64 GiB"));
         }
-        room.take(entry.size())?;
+        // One path can bring thousands of directories.
+        room.take(entry.size() + BLOCK * layer.new_dirs.take())?;
         allowance.set(entry.size() + MAX_HEADER_BYTES);
         let path = entry.path_bytes().into_owned();
         let shown = String::from_utf8_lossy(&path[..path.len().min(200)]);
@@ -85,6 +86,8 @@ impl<R: BufRead> Read for Metered<'_, R> {
 struct Layer {
     root: OwnedFd,
     users: Users,
+    /// How many it has made since that was last taken.
+    new_dirs: Cell<u64>,
 }
 
 impl Layer {
@@ -164,6 +167,7 @@ impl Layer {
             opened => return Ok(opened?),
         };
         mkdirat(parent, name, Mode::RWXU)?;
+        self.new_dirs.update(|count| count + 1);
         let dir = open_dir(parent, name)?;
         fchmod(&dir, Mode::from_raw_mode(0o755))?;
         if is_replacing {

@@ -47,6 +47,11 @@ pub(crate) fn enter(
     // SAFETY: only unsharing the table of descriptors is unsafe, and that is not asked for.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }.context("create namespaces")?;
     rustix::system::sethostname(HOST_NAME.as_bytes()).context("set the host's name")?;
+    if let (None, Some(memory)) = (&blueprint.cgroup, blueprint.limits.memory) {
+        // Nothing else would count a segment that no process has attached.
+        let pages = memory.0 / 2 / rustix::param::page_size() as u64;
+        _ = std::fs::write("/proc/sys/kernel/shmall", pages.to_string());
+    }
     let sockets = network::set_up(blueprint).context("set up the sandbox's network")?;
     rootfs::enter(config, blueprint, users.as_ref())?;
     if let Some(users) = users {

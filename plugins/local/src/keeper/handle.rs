@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,21 @@ pub(crate) fn start(
         .and_then(|()| control::receive_streams(&sandbox))
         .and_then(|_| control::receive::<Report>(&sandbox));
     let shell = report.context("hear from the keeper")?.map_err(io::Error::other)?;
-    exit.map_or(Ok(()), |exit| control::send(&sandbox, exit)).map(|()| shell)
+    exit.map_or(Ok(()), |exit| send_exit(&sandbox, exit)).map(|()| shell)
+}
+
+fn send_exit(watcher: &UnixStream, exit: &Exit) -> io::Result<()> {
+    control::send(watcher, exit)?;
+    control::receive::<Report>(watcher)?.map(drop).map_err(io::Error::other)
+}
+
+/// Returns whether the sandbox has a watcher to tell.
+pub(crate) fn set_exit(dir: &Path, exit: &Exit) -> io::Result<bool> {
+    let Some(watcher) = if_present(control::connect(dir, control::WATCHER_SOCKET))? else {
+        return Ok(false);
+    };
+    watcher.set_read_timeout(Some(STOP_TIMEOUT))?;
+    send_exit(&watcher, exit).map(|()| true)
 }
 
 pub(crate) fn is_running(dir: &Path) -> io::Result<bool> {
@@ -45,6 +60,7 @@ pub(crate) fn is_running(dir: &Path) -> io::Result<bool> {
 pub(crate) fn stats(dir: &Path) -> io::Result<Option<Stats>> {
     let Ok(watcher) = control::connect(dir, control::WATCHER_SOCKET) else { return Ok(None) };
     watcher.set_read_timeout(Some(STATS_TIMEOUT))?;
+    control::send(&watcher, &None::<Exit>)?;
     control::receive(&watcher).map(Some)
 }
 

@@ -3,11 +3,11 @@
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
-use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, OpenTreeFlags};
 use rustix::thread::UnshareFlags;
 
 use crate::error::Context;
@@ -64,12 +64,12 @@ impl Overlay<'_> {
     }
 }
 
-/// Covers `dir` with itself, as seen through the ids of a user namespace.
-pub(super) fn map_ids(dir: &Path, users: BorrowedFd<'_>) -> io::Result<()> {
+/// A mount of `dir` that is not attached yet, as seen through the ids of a user namespace.
+pub(super) fn with_ids(dir: &Path, users: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree = mount::open_tree(CWD, dir, flags)?;
     set_attributes(tree.as_fd(), c"", libc::AT_EMPTY_PATH, libc::MOUNT_ATTR_IDMAP, Some(users))?;
-    Ok(mount::move_mount(&tree, c"", CWD, dir, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    Ok(tree)
 }
 
 /// Covers the mounts below `path` too, which a remount would not.

@@ -26,12 +26,14 @@ pub(super) fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, attributes.concat())
 }
 
-/// Sends messages in one go, and fails with the first error among their answers. `None` is routing's
-/// protocol. Returns the socket.
-pub(super) fn request(protocol: Option<Protocol>, messages: &[Message]) -> io::Result<OwnedFd> {
+/// A socket stays in the network namespace that it was made in. `None` is routing's protocol.
+pub(super) fn socket(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket =
-        rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
+    Ok(rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?)
+}
+
+/// Sends messages in one go, and fails with the first error among their answers.
+pub(super) fn request(socket: &OwnedFd, messages: &[Message]) -> io::Result<()> {
     let mut bytes = Vec::new();
     for Message { kind, flags, body } in messages {
         bytes.extend(((HEADER_BYTES + body.len()) as u32).to_ne_bytes());
@@ -41,11 +43,11 @@ pub(super) fn request(protocol: Option<Protocol>, messages: &[Message]) -> io::R
         bytes.extend([0; 8]);
         bytes.extend(body);
     }
-    rustix::net::send(&socket, &bytes, SendFlags::empty())?;
+    rustix::net::send(socket, &bytes, SendFlags::empty())?;
     // The kernel has done it all by now, and answers only what has failed.
     let mut answer = [0; HEADER_BYTES + 4];
-    match rustix::net::recv(&socket, &mut answer, RecvFlags::empty()) {
-        Err(rustix::io::Errno::AGAIN) => Ok(socket),
+    match rustix::net::recv(socket, &mut answer, RecvFlags::empty()) {
+        Err(rustix::io::Errno::AGAIN) => Ok(()),
         Err(error) => Err(error.into()),
         Ok(_) => Err(match answer {
             [_, _, _, _, a, b, .., w, x, y, z] if u16::from_ne_bytes([a, b]) == ERROR => {

@@ -7,7 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 
-use super::netlink::{Message, attribute, nested, request};
+use super::netlink::{Message, attribute, nested, request, socket};
 use crate::control::Blueprint;
 use crate::error::Context;
 
@@ -22,37 +22,54 @@ const INET: u8 = libc::AF_INET as u8;
 /// What a watcher gets of a sandbox's network.
 pub(crate) struct Sockets {
     pub(crate) resolver: UdpSocket,
-    /// The relay's, and then those of the host's ports.
-    pub(crate) listeners: Vec<TcpListener>,
+    routing: OwnedFd,
     /// Closing it right after a change would wait for the kernel's next grace period.
     _nftables: Option<OwnedFd>,
+    /// The relay's, and then those of the host's ports.
+    pub(crate) listeners: Vec<TcpListener>,
 }
 
 impl Sockets {
     /// The inverse of [`set_up`].
     pub(crate) fn from_descriptors(descriptors: Vec<OwnedFd>) -> Option<Self> {
         let mut descriptors = descriptors.into_iter();
-        let (resolver, _nftables) = (descriptors.next()?.into(), descriptors.next());
-        Some(Self { resolver, _nftables, listeners: descriptors.map(Into::into).collect() })
+        let (resolver, routing) = (descriptors.next()?.into(), descriptors.next()?);
+        let _nftables = descriptors.next();
+        Some(Self {
+            resolver,
+            routing,
+            _nftables,
+            listeners: descriptors.map(Into::into).collect(),
+        })
+    }
+
+    /// Without its route, a sandbox is told at once that the network is unreachable.
+    pub(crate) fn set_online(&self, is_online: bool) -> io::Result<()> {
+        let kind = if is_online { libc::RTM_NEWROUTE } else { libc::RTM_DELROUTE };
+        match request(&self.routing, &[route_to_loopback(kind)]) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EEXIST | libc::ESRCH)) => {
+                Ok(())
+            }
+            changed => changed,
+        }
     }
 }
 
 pub(super) fn set_up(blueprint: &Blueprint) -> io::Result<Vec<OwnedFd>> {
-    let up = (libc::IFF_UP as u32).to_ne_bytes();
+    let (routing, up) = (socket(None)?, (libc::IFF_UP as u32).to_ne_bytes());
     let link = Message {
         kind: libc::RTM_NEWLINK,
         flags: 0,
         body: [[0; 4], LOOPBACK_INDEX, up, up].concat(),
     };
-    let routing = [link, own_address(), route_to_loopback()];
-    request(None, &routing[..if blueprint.is_online { 3 } else { 1 }])?;
+    request(&routing, &[link, own_address()])?;
     // So that a server can have port 80, as in Docker.
     _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
 
-    let mut sockets = vec![UdpSocket::bind(RESOLVER)?.into()];
-    if blueprint.is_online {
-        let nftables = request(Some(rustix::net::netlink::NETFILTER), &redirects());
-        sockets.push(nftables.context("use nftables")?);
+    let mut sockets = vec![UdpSocket::bind(RESOLVER)?.into(), routing];
+    if blueprint.has_egress {
+        let nftables = socket(Some(rustix::net::netlink::NETFILTER)).context("use nftables")?;
+        request(sockets.push_mut(nftables), &redirects()).context("use nftables")?;
         let host_ports =
             blueprint.host_ports.iter().map(|it| SocketAddrV4::new(Ipv4Addr::LOCALHOST, *it));
         for address in [RELAY].into_iter().chain(host_ports) {
@@ -69,17 +86,14 @@ fn own_address() -> Message {
     Message { kind: libc::RTM_NEWADDR, flags: libc::NLM_F_CREATE, body }
 }
 
-/// `ip route add local default dev lo src OWN table main`
-fn route_to_loopback() -> Message {
-    let kind = [libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, libc::RT_SCOPE_HOST, libc::RTN_LOCAL];
-    let header = [[INET, 0, 0, 0], kind, [0; 4]].concat();
+/// `ip route add local default dev lo src OWN table main`, or `delete`.
+fn route_to_loopback(kind: u16) -> Message {
+    let route = [libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, libc::RT_SCOPE_HOST, libc::RTN_LOCAL];
+    let header = [[INET, 0, 0, 0], route, [0; 4]].concat();
     let attributes =
         [attribute(libc::RTA_OIF, LOOPBACK_INDEX), attribute(libc::RTA_PREFSRC, OWN.octets())];
-    Message {
-        kind: libc::RTM_NEWROUTE,
-        flags: libc::NLM_F_CREATE,
-        body: [header, attributes.concat()].concat(),
-    }
+    let flags = if kind == libc::RTM_NEWROUTE { libc::NLM_F_CREATE } else { 0 };
+    Message { kind, flags, body: [header, attributes.concat()].concat() }
 }
 
 /// ```text

@@ -9,7 +9,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use rustix::mount::{self, MountFlags, UnmountFlags};
+use rustix::fs::CWD;
+use rustix::mount::{self, MountFlags, MoveMountFlags, UnmountFlags};
 use rustix::process::pivot_root;
 
 use super::mounts::{self, Overlay, Upper};
@@ -73,8 +74,12 @@ pub(super) fn enter(
 /// From now on, this process sees and makes the files in `stores` with the sandbox's ids.
 fn map_ids(stores: &[PathBuf], users: &UserNamespace) -> io::Result<()> {
     let mut stores = Vec::from_iter(stores.iter().filter_map(|dir| dir.canonicalize().ok()));
-    stores.dedup_by(|inner, outer| inner.starts_with(outer));
-    stores.iter().try_for_each(|dir| mounts::map_ids(dir, users.file.as_fd()))?;
+    // The second may lie in the first, whose new mount would cover it, and yet be a mount of its own.
+    stores.sort();
+    let trees = stores.iter().map(|dir| mounts::with_ids(dir, users.file.as_fd()));
+    for (tree, dir) in trees.collect::<io::Result<Vec<_>>>()?.iter().zip(&stores) {
+        mount::move_mount(tree, c"", CWD, dir, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    }
     let Some(root) = users.root else { return Ok(()) };
     let capabilities = rustix::thread::capabilities(None)?;
     // SAFETY: neither call has preconditions.

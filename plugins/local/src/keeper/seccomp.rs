@@ -47,6 +47,9 @@ const CHOWNS: &[(c_long, u32)] =
 #[cfg(not(target_arch = "x86_64"))]
 const CHOWNS: &[(c_long, u32)] = &[(SYS_fchownat, 2), (SYS_fchown, 1)];
 
+/// `FS_IOC_RESVSP`, `FS_IOC_RESVSP64` and `FS_IOC_ZERO_RANGE`, which are `fallocate` by other names.
+const RESERVE_SPACE: [u32; 3] = [0x4030_5828, 0x4030_582a, 0x4030_5839];
+
 type Program = Vec<sock_filter>;
 
 pub(super) fn install(blueprint: &Blueprint) -> io::Result<()> {
@@ -97,6 +100,7 @@ fn program(users: Users, has_image: bool) -> Program {
             SYS_fallocate,
             &[argument(1), test(BPF_JSET, FALLOC_FL_PUNCH_HOLE as u32, allow()), fail(EOPNOTSUPP)],
         ),
+        on(SYS_ioctl, &[argument(1), when(&RESERVE_SPACE, fail(EOPNOTSUPP))]),
     ];
     if !has_image || users.ids() == 1 {
         // The kernel answers EINVAL for an id that the sandbox lacks. An ordinary user would get EPERM,

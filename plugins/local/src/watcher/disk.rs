@@ -7,11 +7,9 @@
 //! the disk has lost enough for it to be full, and otherwise only now and then.
 
 use std::collections::HashSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 use super::processes;
 use crate::cgroup::{Cgroup, Limits};
@@ -51,12 +49,13 @@ pub(super) struct Disk {
     /// What the disk had to spare at the last look, and what it has lost since the last measurement.
     spare: u64,
     lost: u64,
-    /// What the sandbox used when its hold began.
-    held_at: Option<u64>,
+    /// What the sandbox used when its hold began, and when that was.
+    held_at: Option<(u64, Instant)>,
 }
 
 struct Measurement {
     bytes: u64,
+    is_too_deep: bool,
     time: Instant,
     took: Duration,
     cpu_time: Option<Duration>,
@@ -86,12 +85,13 @@ impl Disk {
             return pause_for((limit - used).saturating_sub(self.lost).min(spare));
         }
         // Each time, since a process may have been forked meanwhile, or have raised its own limit.
-        self.limit_files(Some(0));
-        let held_at = *self.held_at.get_or_insert(used);
-        if used > before && used - held_at.min(used) > GRACE_BYTES {
-            for process in &processes::under(self.keeper)[1..] {
-                _ = kill_process(*process, Signal::KILL);
-            }
+        let has_raised = self.limit_files(Some(0));
+        let (held_at, since) = *self.held_at.get_or_insert((used, Instant::now()));
+        let has_grown = used > before && used.saturating_sub(held_at) > GRACE_BYTES;
+        // Where growth does not show, or there is no room for any, lifting the hold is enough.
+        let is_blind = spare == 0 || self.last.as_ref().is_some_and(|last| last.is_too_deep);
+        if has_grown || is_blind && has_raised && since.elapsed() > 4 * SHORTEST_PAUSE {
+            processes::kill_commands(self.keeper);
         }
         SHORTEST_PAUSE
     }
@@ -123,34 +123,25 @@ impl Disk {
 
     fn measure(&mut self) {
         let (began, cpu_time) = (Instant::now(), self.cpu_time());
+        let (named, mut seen) = (tree::measure(".".as_ref()), HashSet::new());
+        let nameless = |process| processes::nameless_files(process, false, &mut seen);
         // What cannot be measured counts as full.
-        let named = tree::measure(".".as_ref()).or(self.limits.disk.map(|it| it.0));
-        let bytes = named.unwrap_or(0) + self.removed_but_open();
-        self.last =
-            Some(Measurement { bytes, time: Instant::now(), took: began.elapsed(), cpu_time });
-        self.lost = 0;
+        let bytes = named.or(self.limits.disk.map(|it| it.0)).unwrap_or(0)
+            + processes::under(self.keeper).into_iter().map(nameless).sum::<u64>();
+        let (time, took, is_too_deep) = (Instant::now(), began.elapsed(), named.is_none());
+        (self.last, self.lost) =
+            (Some(Measurement { bytes, is_too_deep, time, took, cpu_time }), 0);
     }
 
-    /// The bytes of files that have no name any more.
-    fn removed_but_open(&self) -> u64 {
-        let open = processes::under(self.keeper).into_iter();
-        let open =
-            open.filter_map(|it| fs::read_dir(format!("/proc/{it}/fd")).ok()).flatten().flatten();
-        let mut seen = HashSet::new();
-        let size = |link: fs::DirEntry| {
-            let file =
-                fs::metadata(link.path()).ok().filter(|it| it.is_file() && it.nlink() == 0)?;
-            let is_in_memory = rustix::fs::statfs(link.path()).ok()?.f_type
-                == libc::TMPFS_MAGIC as rustix::fs::FsWord;
-            (!is_in_memory && seen.insert(file.ino())).then_some(512 * file.blocks())
-        };
-        open.filter_map(size).sum()
-    }
-
-    fn limit_files(&self, current: Option<u64>) {
+    /// Returns whether any process had another limit.
+    fn limit_files(&self, current: Option<u64>) -> bool {
         let limit = Rlimit { current, ..getrlimit(Resource::Fsize) };
-        for process in processes::under(self.keeper) {
-            _ = prlimit(Some(process), Resource::Fsize, limit);
-        }
+        let set = |process| prlimit(Some(process), Resource::Fsize, limit).ok();
+        processes::under(self.keeper)
+            .into_iter()
+            .filter_map(set)
+            .filter(|it| it.current != current)
+            .count()
+            > 0
     }
 }

@@ -1,6 +1,7 @@
 //! A sandbox's memory and processes: reads them from its cgroup, or without one, measures them and
 //! kills its largest process when it has too much.
 
+use std::collections::HashSet;
 use std::fs;
 use std::time::{Duration, Instant};
 
@@ -31,14 +32,19 @@ impl Memory {
     /// Only for a sandbox without a cgroup. Returns how long it may be left alone.
     pub(super) fn enforce(&mut self) -> Duration {
         let (began, all) = (Instant::now(), processes::under(self.keeper));
-        if threads(&all) >= self.limits.processes.into() {
+        let (count, most) = (threads(&all), u64::from(self.limits.processes));
+        // RLIMIT_NPROC counts each user apart, and root in an image can be many.
+        if count > 2 * most {
+            processes::kill_commands(self.keeper);
+        }
+        if count >= most {
             self.times_full += 1;
             _ = fs::write(format!("{EVENTS}/pids.events"), format!("max {}\n", self.times_full));
         }
         let limit = self.limits.memory.map_or(u64::MAX, |it| it.0);
         let total = |sizes: &[(u64, Pid)]| sizes.iter().map(|(bytes, _)| bytes).sum::<u64>();
         // This is quick, but counts the pages that forks share for each of them.
-        let mut sizes = sizes(&all, "status", &["RssAnon", "RssShmem", "VmSwap"]);
+        let mut sizes = sizes(&all, "status", &["RssAnon", "VmSwap"], "RssShmem");
         if total(&sizes) > limit {
             sizes = proportional_sizes(&all);
         }
@@ -83,9 +89,16 @@ fn threads(all: &[Pid]) -> u64 {
 }
 
 fn proportional_sizes(all: &[Pid]) -> Vec<(u64, Pid)> {
-    sizes(all, "smaps_rollup", &["Pss_Anon", "Pss_Shmem", "SwapPss"])
+    sizes(all, "smaps_rollup", &["Pss_Anon", "SwapPss"], "Pss_Shmem")
 }
 
-fn sizes(all: &[Pid], file: &str, keys: &[&str]) -> Vec<(u64, Pid)> {
-    all.iter().filter_map(|it| Some((processes::sum(*it, file, keys)? << 10, *it))).collect()
+/// Each process's own memory, and the shared memory that it has mapped or merely open.
+fn sizes(all: &[Pid], file: &str, own: &[&str], shared: &str) -> Vec<(u64, Pid)> {
+    let mut seen = HashSet::new();
+    let size = |process: &Pid| {
+        let [own, mapped] = [own, &[shared]].map(|keys| processes::sum(*process, file, keys));
+        let open = processes::nameless_files(*process, true, &mut seen);
+        Some(((own? << 10) + open.max(mapped? << 10), *process))
+    };
+    all.iter().filter_map(size).collect()
 }

@@ -22,8 +22,8 @@ use std::{env, thread};
 use leasehold_agent::os::processes::exit;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
-use tokio::io::AsyncWriteExt;
 use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use self::disk::Disk;
 pub(crate) use self::disk::largest_file;
@@ -121,7 +121,8 @@ fn watch(
     keeper::report(&worker, &[], control::receive::<Report>(&forked.connection)?)?;
     let Some(sockets) = sockets else { return Ok(()) };
     // This fails if the worker has died, so no sandbox starts that the next worker is unaware of.
-    let network = Arc::new(Network::new(control::receive(&worker)?));
+    let network = Arc::new(Network::new(sockets, control::receive(&worker)?)?);
+    control::send(&worker, &Report::Ok(String::new()))?;
     drop(worker);
 
     let disk = Arc::new(Mutex::new(Disk::new(forked.keeper, blueprint)));
@@ -145,8 +146,8 @@ fn watch(
         tokio::select! {
             ended = ended.readable() => ended.map(drop),
             moved = until_moved(&forked.lock, config) => moved,
-            failed = network.clone().serve(sockets) => failed,
-            failed = answer(questions, stats) => failed,
+            failed = network.clone().serve() => failed,
+            failed = answer(questions, &network, stats) => failed,
         }
     });
     runtime.shutdown_background();
@@ -177,7 +178,11 @@ async fn until_moved(lock: &File, config: &KeeperConfig) -> io::Result<()> {
     }
 }
 
-async fn answer<F>(questions: UnixListener, stats: impl Fn() -> F) -> io::Result<()>
+async fn answer<F>(
+    questions: UnixListener,
+    network: &Network,
+    stats: impl Fn() -> F,
+) -> io::Result<()>
 where
     F: FnOnce() -> Stats + Send + 'static,
 {
@@ -188,7 +193,16 @@ where
             tokio::time::sleep(network::ACCEPT_PAUSE).await;
             continue;
         };
-        let line = control::encode(&tokio::task::spawn_blocking(stats()).await?)?;
+        let (mut asked, mut reader) = (String::new(), BufReader::new(&mut worker));
+        _ = tokio::time::timeout(CHECK_INTERVAL, reader.read_line(&mut asked)).await;
+        let line = match serde_json::from_str(&asked) {
+            Ok(None) => control::encode(&tokio::task::spawn_blocking(stats()).await?)?,
+            Ok(Some(exit)) => {
+                network.set_exit(exit)?;
+                control::encode(&Report::Ok(String::new()))?
+            }
+            Err(_) => continue,
+        };
         _ = tokio::time::timeout(CHECK_INTERVAL, worker.write_all(&line)).await;
     }
 }

@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use leasehold_sdk::settings::Host;
+use leasehold_sdk::settings::{Egress, Host};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, UdpSocket};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::{relay, resolver};
 use crate::control::Refusal;
@@ -25,19 +25,34 @@ const MAX_REFUSALS: usize = 100;
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Network {
-    pub(super) exit: Exit,
+    sockets: Sockets,
+    exit: watch::Sender<Arc<Exit>>,
     pub(super) aliases: Mutex<Aliases>,
     /// The latest first.
     refusals: Mutex<VecDeque<Refusal>>,
 }
 
 impl Network {
-    pub(super) fn new(exit: Exit) -> Self {
-        Self { exit, aliases: Mutex::default(), refusals: Mutex::default() }
+    pub(super) fn new(sockets: Sockets, exit: Exit) -> io::Result<Self> {
+        sockets.set_online(exit.egress != Egress::None)?;
+        let (exit, (aliases, refusals)) = (watch::Sender::new(exit.into()), Default::default());
+        Ok(Self { sockets, exit, aliases, refusals })
+    }
+
+    pub(super) fn exit(&self) -> Arc<Exit> {
+        self.exit.borrow().clone()
+    }
+
+    /// It ends all connections.
+    pub(super) fn set_exit(&self, exit: Exit) -> io::Result<()> {
+        let is_online = exit.egress != Egress::None;
+        self.exit.send_replace(exit.into());
+        self.sockets.set_online(is_online)
     }
 
     /// Returns only on a failure.
-    pub(super) async fn serve(self: Arc<Self>, sockets: Sockets) -> io::Result<()> {
+    pub(super) async fn serve(self: Arc<Self>) -> io::Result<()> {
+        let sockets = &self.sockets;
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         for (index, listener) in sockets.listeners.iter().enumerate() {
             listener.set_nonblocking(true)?;
@@ -68,13 +83,22 @@ impl Network {
         connections: Arc<Semaphore>,
     ) {
         loop {
-            let Ok((sandbox, _)) = listener.accept().await else {
+            let Ok((mut sandbox, _)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
             let (this, permit) = (self.clone(), connections.clone().acquire_owned().await);
             tokio::spawn(async move {
-                relay::run(&this, sandbox, host_port).await;
+                let mut exit = this.exit.subscribe();
+                let is_whole = tokio::select! {
+                    biased;
+                    _ = exit.changed() => false,
+                    is_whole = relay::run(&this, &mut sandbox, host_port) => is_whole,
+                };
+                if !is_whole {
+                    // An orderly close would make a cut download look whole.
+                    _ = sandbox.set_zero_linger();
+                }
                 drop(permit);
             });
         }

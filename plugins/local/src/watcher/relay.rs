@@ -2,60 +2,70 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use leasehold_sdk::settings::{Egress, Host, Rule};
+use rustix::net::sockopt;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::sync::Semaphore;
 
 use super::greeting::{self, Greeting};
 use super::network::Network;
-use crate::gate::Miss;
+use crate::gate::{Exit, Miss};
 
 const MAX_GREETING_BYTES: usize = 64 << 10;
-/// A connection that moves this much at once gets a larger pipe, of which a user has only so many.
+/// A connection that moves this much at once gets a larger pipe, while there are any left.
 const BULK_BYTES: usize = 32 << 10;
 const BULK_PIPE_BYTES: usize = 1 << 20;
+static BULK_PIPES: Semaphore = Semaphore::const_new(8);
+const KEEPALIVE: Duration = Duration::from_secs(60);
 
-/// `host_port` is set for a connection to the machine's loopback.
-pub(super) async fn run(network: &Network, mut sandbox: TcpStream, host_port: Option<u16>) {
-    let outcome = match (host_port, rustix::net::sockopt::ip_original_dst(&sandbox)) {
-        (Some(port), _) => match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
-            Ok(server) => join(&mut sandbox, server, None).await,
-            Err(error) => Err(error.into()),
-        },
-        (None, Ok(wanted)) => {
-            let (exit, port) = (&network.exit, wanted.port());
-            let host = network.aliases.lock().host_at(*wanted.ip());
-            let is_listed = matches!((&exit.egress, &host), (Egress::Only(_), Host::Name(_)));
-            let relay = async {
-                exit.check(&host, Some(port))?;
-                let server = exit.gate.dial(&host, port).await?;
-                join(&mut sandbox, server, is_listed.then_some((network, port))).await
-            };
-            relay.await.inspect_err(|miss| network.note(&Rule { host, port: Some(port) }, miss))
-        }
-        (None, Err(error)) => Err(error.into()),
+/// Returns whether both sides came to an orderly end. `host_port` is set for a connection to the
+/// machine's loopback.
+pub(super) async fn run(
+    network: &Network,
+    sandbox: &mut TcpStream,
+    host_port: Option<u16>,
+) -> bool {
+    let (host, port) = match (host_port, sockopt::ip_original_dst(&*sandbox)) {
+        (Some(port), _) => (Host::Name("localhost".into()), port),
+        (None, Ok(wanted)) => (network.aliases.lock().host_at(*wanted.ip()), wanted.port()),
+        (None, Err(_)) => return false,
     };
-    if outcome.is_err() {
-        // An orderly close would make a cut download look whole.
-        _ = sandbox.set_zero_linger();
-    }
+    let exit = network.exit();
+    let relay = async {
+        if host_port.is_some() {
+            exit.check_host_port(port)?;
+            return join(sandbox, TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?, None)
+                .await;
+        }
+        exit.check(&host, Some(port))?;
+        let is_listed = matches!((&exit.egress, &host), (Egress::Only(_), Host::Name(_)));
+        join(sandbox, exit.gate.dial(&host, port).await?, is_listed.then_some((&exit, port))).await
+    };
+    relay.await.inspect_err(|miss| network.note(&Rule { host, port: Some(port) }, miss)).is_ok()
 }
 
 /// With `listed`, what the sandbox sends first must not name a host that is not on its list.
 async fn join(
     sandbox: &mut TcpStream,
     mut server: TcpStream,
-    listed: Option<(&Network, u16)>,
+    listed: Option<(&Exit, u16)>,
 ) -> Result<(), Miss> {
-    sandbox.set_nodelay(true).and_then(|()| server.set_nodelay(true))?;
+    for side in [&*sandbox, &server] {
+        side.set_nodelay(true)?;
+        // Otherwise a peer that has vanished would keep its place among the sandbox's connections.
+        sockopt::set_socket_keepalive(side, true)
+            .and_then(|()| sockopt::set_tcp_keepidle(side, KEEPALIVE))?;
+    }
     let ((mut from_sandbox, to_sandbox), (from_server, mut to_server)) =
         (sandbox.split(), server.split());
     let outward = async {
-        if let Some((network, port)) = listed {
-            let first = read_greeting(&mut from_sandbox, network, port).await?;
+        if let Some((exit, port)) = listed {
+            let first = read_greeting(&mut from_sandbox, exit, port).await?;
             to_server.write_all(&first).await?;
         }
         Ok::<_, Miss>(pump(&from_sandbox, &to_server).await.is_ok())
@@ -77,7 +87,7 @@ async fn join(
 
 async fn read_greeting(
     sandbox: &mut ReadHalf<'_>,
-    network: &Network,
+    exit: &Exit,
     port: u16,
 ) -> Result<Vec<u8>, Miss> {
     let mut bytes = Vec::with_capacity(4096);
@@ -87,7 +97,7 @@ async fn read_greeting(
             Greeting::Nameless => return Ok(bytes),
             Greeting::Names(name) => {
                 return match name.parse::<Rule>() {
-                    Ok(it) if network.exit.check(&it.host, Some(port)).is_ok() => Ok(bytes),
+                    Ok(it) if exit.check(&it.host, Some(port)).is_ok() => Ok(bytes),
                     Ok(it) => Err(Miss::Refused(format!(
                         "it was asked for {}, which is not listed",
                         it.host
@@ -108,15 +118,18 @@ async fn read_greeting(
 async fn pump(from: &ReadHalf<'_>, to: &WriteHalf<'_>) -> io::Result<()> {
     let (from, to): (&TcpStream, &TcpStream) = (from.as_ref(), to.as_ref());
     let (reader, writer) = pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC)?;
-    let (flags, mut is_bulk) = (SpliceFlags::NONBLOCK, false);
+    let (flags, mut bulk) = (SpliceFlags::NONBLOCK, None);
     loop {
         let fill = || Ok(splice(from, None, &writer, None, BULK_PIPE_BYTES, flags)?);
         let mut held = from.async_io(Interest::READABLE, fill).await?;
         if held == 0 {
             return Ok(rustix::net::shutdown(to, rustix::net::Shutdown::Write)?);
         }
-        if held >= BULK_BYTES && !std::mem::replace(&mut is_bulk, true) {
-            _ = fcntl_setpipe_size(&writer, BULK_PIPE_BYTES);
+        if held >= BULK_BYTES && bulk.is_none() {
+            bulk = BULK_PIPES
+                .try_acquire()
+                .ok()
+                .inspect(|_| _ = fcntl_setpipe_size(&writer, BULK_PIPE_BYTES));
         }
         while held > 0 {
             let drain = || Ok(splice(&reader, None, to, None, held, flags)?);

@@ -31,7 +31,7 @@ pub(super) async fn answer(network: &Network, query: &[u8]) -> Option<Vec<u8>> {
             addresses(network, name).await.inspect_err(|miss| network.note(name, miss))
         }
         (_, QTYPE::TYPE(kind))
-            if FORWARDED.contains(&kind) && network.exit.egress == Egress::Public =>
+            if FORWARDED.contains(&kind) && network.exit().egress == Egress::Public =>
         {
             match tokio::time::timeout(TIMEOUT, forward(query)).await {
                 Ok(Ok(answer)) => return Some(answer),
@@ -39,7 +39,7 @@ pub(super) async fn answer(network: &Network, query: &[u8]) -> Option<Vec<u8>> {
             }
         }
         // A sandbox has no IPv6 but its loopback. It reaches such hosts by their aliases.
-        (Some(name), _) => network.exit.check(name, None).map(|()| Vec::new()),
+        (Some(name), _) => network.exit().check(name, None).map(|()| Vec::new()),
     };
     match found {
         Ok(addresses) => reply.answers.extend(addresses.into_iter().map(|address| {
@@ -60,7 +60,7 @@ pub(super) async fn answer(network: &Network, query: &[u8]) -> Option<Vec<u8>> {
 
 /// A name's own addresses where a connection to one needs no name, and otherwise its alias.
 async fn addresses(network: &Network, name: &Host) -> Result<Vec<Ipv4Addr>, Miss> {
-    let exit = &network.exit;
+    let exit = network.exit();
     exit.check(name, None)?;
     let found = exit.gate.resolve(name, None).await?;
     let own = Vec::from_iter(found.iter().filter_map(|address| match address {

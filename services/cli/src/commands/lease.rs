@@ -223,8 +223,9 @@ pub(super) async fn acquire(
 ) -> Result<AcquireLeaseResponse> {
     let (mut leases, no_wait) = (session.client.leases(), request.no_wait);
     // The lease's id comes first, so that its progress can be shown.
-    let request = session.long_request(AcquireLeaseRequest { no_wait: true, ..request });
-    let lease = leases.acquire_lease(request).await?.into_inner().lease.unwrap_or_default();
+    let first = session.long_request(AcquireLeaseRequest { no_wait: true, ..request.clone() });
+    let lease = leases.acquire_lease(first).await?.into_inner().lease.unwrap_or_default();
+    leasehold_client::check_settings(&request, &lease)?;
     if no_wait || lease.state() == LeaseState::Active {
         return Ok(AcquireLeaseResponse { lease: Some(lease) });
     }

@@ -40,7 +40,10 @@ impl LocalWorker {
         hidden.iter().for_each(|path| add("--hide", path));
         // This machine's user is the operator, so images are pulled with their logins.
         let mut flags = flags.clone();
-        flags.registry_auth_file = flags.registry_auth_file.or_else(docker_config);
+        if let (None, Some(file)) = (&flags.registry_auth_file, docker_config()) {
+            file.parent().into_iter().for_each(|dir| add("--hide", dir));
+            flags.registry_auth_file = Some(file);
+        }
 
         // The worker of a stack that was killed may still be draining on this socket.
         std::fs::remove_file(socket).ok();

@@ -124,9 +124,8 @@ impl Throwaway {
 
 /// TMPDIR, or else a temporary directory on a disk: `/tmp` is often in memory.
 fn parent_dir() -> PathBuf {
-    const TMPFS: u64 = 0x0102_1994;
     let (usual, on_disk) = (std::env::temp_dir(), PathBuf::from("/var/tmp"));
-    let is_in_memory = rustix::fs::statfs(&usual).is_ok_and(|it| it.f_type as u64 == TMPFS);
+    let is_in_memory = leasehold_local::is_in_memory(&usual);
     let is_writable = rustix::fs::access(&on_disk, rustix::fs::Access::WRITE_OK).is_ok();
     if std::env::var_os("TMPDIR").is_none() && is_in_memory && is_writable {
         on_disk

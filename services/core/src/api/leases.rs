@@ -178,6 +178,7 @@ impl From<Lease> for v1::Lease {
             end_time: lease.ended_at.map(encode),
             recover_time: lease.recovered_at.map(encode),
             on_expiry: lease.on_expiry.map_or(0, Into::into),
+            settings: settings::by_name(&lease.settings),
         }
     }
 }

@@ -238,30 +238,37 @@ impl Acquires {
             }
             Ok(Placed::KeyTaken(kept))
                 if kept.state == ResourceState::Idle
-                    && let Err(mismatch) = check_kept(&kept, choices) =>
+                    && let Err(mismatch) = check_kept(&kept, &plan, choices) =>
             {
                 Try::Refused(mismatch)
             }
             Ok(Placed::KeyTaken(_)) => Try::Refused(store::Error::ReuseKeyBusy.into()),
             Ok(Placed::Stale) | Err(store::Error::Conflict(_)) => Try::Stale,
             Err(store::Error::QuotaExceeded(quota)) => {
+                let mut refusal = Error::from(store::Error::QuotaExceeded(quota.clone()));
                 match self.make_room(&actor, &plan, &quota).await {
-                    Ok(true) => Try::Stale,
-                    _ => Try::Refused(store::Error::QuotaExceeded(quota).into()),
+                    Ok(true) => return Try::Stale,
+                    Ok(false) => {}
+                    Err(error) => {
+                        refusal.message += &format!(". A pool is giving way, but {error}")
+                    }
                 }
+                Try::Refused(refusal)
             }
             Err(error) => Try::Refused(error.into()),
         }
     }
 
-    /// Destroys a pooled sandbox that counts against the quota and is of no use to this acquire.
-    /// Returns whether there was one.
+    /// Destroys pooled sandboxes that count against the quota and are of no use to this acquire.
+    /// Returns whether there were enough.
     async fn make_room(&self, actor: &str, plan: &SandboxPlan, quota: &Quota) -> Result<bool> {
         let evicted = self.store.make_room(actor, plan, quota, EVICTION_TIMEOUT).await?;
-        let Some(evicted) = evicted else { return Ok(false) };
-        self.scheduler.wake_cleanups(std::slice::from_ref(&evicted));
-        self.cleanups.wait_until_done(evicted.id, Instant::now() + EVICTION_TIMEOUT).await?;
-        Ok(true)
+        self.scheduler.wake_cleanups(&evicted);
+        let deadline = Instant::now() + EVICTION_TIMEOUT;
+        for sandbox in &evicted {
+            self.cleanups.wait_until_done(sandbox.id, deadline).await?;
+        }
+        Ok(!evicted.is_empty())
     }
 
     fn start(

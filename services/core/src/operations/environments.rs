@@ -94,6 +94,14 @@ impl Environments {
 
     /// Refuses settings that the provider, or a replica, would not enforce.
     async fn check_settings(&self, old: &Spec, new: &Spec, validation: &Validation) -> Result<()> {
+        if new.template_id.is_some()
+            && new.settings.image.is_some()
+            && new.settings.image != old.settings.image
+        {
+            let problem =
+                "would go unused, as a template brings its own; also pass --reset template_id";
+            return Err(Error::invalid("image", problem));
+        }
         let has_settings = new.settings != Settings::default();
         if has_settings && (&old.settings, &old.provider) != (&new.settings, &new.provider) {
             let provider = self.workers.describe(&new.provider).await?.narrowed(validation);

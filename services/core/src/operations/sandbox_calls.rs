@@ -44,7 +44,7 @@ impl SandboxCalls {
             }
             // It may have been stopped to be kept, and must then stay so.
             self.leases.ensure_not_ended(lease).await?;
-            if self.workers.ensure_running(lease.sandbox()).await? {
+            if self.workers.ensure_running(lease.sandbox(), None).await? {
                 self.store.record_recovery(lease.id).await?;
             }
             // A start can take minutes, after which the sandbox may be another lease's.

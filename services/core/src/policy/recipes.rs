@@ -7,7 +7,7 @@ use leasehold_settings::{Setting, Settings};
 use crate::error::{Error, Reason, Result};
 use crate::store::environments::Spec;
 use crate::store::placement::Choices;
-use crate::store::sourcing::{Kept, Recipe};
+use crate::store::sourcing::{Kept, Recipe, SandboxPlan};
 use crate::workers::Description;
 
 /// Refuses what the provider would not enforce, and what is more than the environment allows.
@@ -47,23 +47,37 @@ pub(crate) fn resolve(spec: &Spec, provider: &Description, choices: &Choices) ->
     Ok(Recipe { template_id, settings })
 }
 
-/// A kept sandbox cannot change, and holds someone's work. So an acquire that asks for something else
-/// is refused.
-pub(crate) fn check_kept(kept: &Kept, choices: &Choices) -> Result<()> {
-    let name = match choices.settings.first_not_in(&kept.settings) {
-        Some(setting) => setting.name,
-        None if choices.template_id.is_some_and(|id| Some(id) != kept.template_id) => "template",
-        None => return Ok(()),
+/// Only a kept sandbox's egress can change, and it holds someone's work. So if it is not what an
+/// acquire asks for, or is more than the environment allows today, that is refused. Otherwise this
+/// returns its settings from now on.
+pub(crate) fn check_kept(kept: &Kept, plan: &SandboxPlan, choices: &Choices) -> Result<Settings> {
+    let (spec, today) = (&plan.environment.revision.spec.settings, &plan.recipe.settings);
+    // One from before there were settings gets a new egress only if somebody has named one.
+    let has_egress =
+        [&kept.settings.0, &choices.settings, spec].iter().any(|it| it.egress.is_some());
+    let settings =
+        Settings { egress: today.egress.clone().filter(|_| has_egress), ..kept.settings.0.clone() };
+
+    let limits = Settings { image: None, egress: None, ..spec.clone() };
+    let unlimited = limits.given().find(|limit| settings.given().all(|it| it.name != limit.name));
+    let problem = if let Some(Setting { name, .. }) = choices.settings.first_not_in(&settings) {
+        format!("has another {name} than was asked for; resume it without asking for one")
+    } else if choices.template_id.is_some_and(|id| Some(id) != kept.template_id) {
+        "is of another template; resume it without asking for one".into()
+    } else if let Some(Setting { name, value, .. }) = settings.first_above(today).or(unlimited) {
+        format!("may use more {name} than the environment's {value}; have an admin raise that")
+    } else {
+        return Ok(settings);
     };
     let (id, made_with) = (kept.id, describe(&kept.settings));
     let message = format!(
-        "the sandbox under this reuse key has another {name} ({made_with}); resume it without asking \
-         for one, use another key, or run `leasehold sandbox destroy {id}`"
+        "the sandbox under this reuse key ({made_with}) stays kept, as it {problem}, or run \
+         `leasehold sandbox destroy {id}`"
     );
     Err(Error::new(Reason::WrongState, message).with("sandbox_id", id))
 }
 
 fn describe(settings: &Settings) -> String {
     let given = Vec::from_iter(settings.given().map(|it| format!("{} {}", it.name, it.value)));
-    if given.is_empty() { "it has no settings".into() } else { given.join("; ") }
+    if given.is_empty() { "no settings".into() } else { given.join("; ") }
 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::settings::Settings;
 use crate::states::ResourceState;
 use crate::store::environments::Environment;
-use crate::store::placement::{Choices, NewLease, Reuse};
+use crate::store::placement::{Choices, Placement, Reuse};
 use crate::store::sourcing::{Kept, SandboxPlan};
 use crate::workers::Description;
 
@@ -45,14 +45,12 @@ pub(crate) fn plan(
 }
 
 /// What an acquire does with the sandbox that has its reuse key.
-pub(crate) fn reuse(kept: &Kept, lease: &NewLease) -> Reuse {
+pub(crate) fn reuse(kept: &Kept, Placement { lease, plan, .. }: &Placement) -> Reuse {
     match kept.state {
-        _ if kept.lasts_long_enough && recipes::check_kept(kept, &lease.choices).is_err() => {
-            Reuse::Leave
-        }
         // If the lease expires, the sandbox is kept as it was before, unless the lease says otherwise.
         ResourceState::Idle if kept.lasts_long_enough => {
-            Reuse::Resume(lease.on_expiry.or(kept.keep_mode))
+            let resume = |settings| Reuse::Resume(lease.on_expiry.or(kept.keep_mode), settings);
+            recipes::check_kept(kept, plan, &lease.choices).map_or(Reuse::Leave, resume)
         }
         ResourceState::Idle => {
             Reuse::Replace("the kept sandbox was too close to its hard deadline")

@@ -13,7 +13,7 @@ use crate::workers::CallError;
 
 pub(super) async fn step(context: &Context, row: &Claimed) -> Result<Next> {
     let Some(lease) = row.lease_id else { return Ok(Next::Nothing) };
-    match context.workers.ensure_running(row.locator()).await {
+    match context.workers.ensure_running(row.locator(), row.settings.egress.as_ref()).await {
         Ok(was_recovered) => {
             if was_recovered {
                 context.store.record_recovery(lease).await?;

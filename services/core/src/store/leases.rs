@@ -54,6 +54,7 @@ pub(crate) struct Lease {
     pub(crate) revision_id: RevisionId,
     pub(crate) pinned_secrets: Vec<i64>,
     pub(crate) template_id: Option<ResourceId>,
+    pub(crate) settings: Json<leasehold_settings::Settings>,
     pub(crate) sandbox_changed_at: OffsetDateTime,
     pub(crate) work_dir: String,
     pub(crate) shell: String,

@@ -57,14 +57,14 @@ pub(crate) struct Placement {
     pub(crate) ttl: Duration,
     /// How long an idle sandbox must still be usable.
     pub(crate) needed: Duration,
-    pub(crate) reuse: fn(&Kept, &NewLease) -> Reuse,
+    pub(crate) reuse: fn(&Kept, &Self) -> Reuse,
 }
 
 /// What to do with the sandbox that has the lease's reuse key.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Reuse {
-    /// Take it, with this as the lease's `on_expiry`.
-    Resume(Option<KeepMode>),
+    /// Take it, with this as the lease's `on_expiry`, and these settings from now on.
+    Resume(Option<KeepMode>, Settings),
     /// Send it to cleanup for this reason, and find another.
     Replace(&'static str),
     /// Place nothing.
@@ -147,11 +147,14 @@ impl Job for Placement {
         let key = first.lease.reuse_key.as_deref();
         let kept = sourcing::lock_kept(&mut tx, &plan.environment, key, *needed).await?;
         let (mut resumed, mut replace_reason) = (None, None);
-        match kept.map(|kept| ((first.reuse)(&kept, &first.lease), kept)) {
+        match kept.map(|kept| ((first.reuse)(&kept, first), kept)) {
             Some((Reuse::Leave, kept)) => {
                 return Ok([(first.id, Ok(Placed::KeyTaken(kept.into())))].into());
             }
-            Some((Reuse::Resume(on_expiry), kept)) => resumed = Some((kept.id, on_expiry)),
+            Some((Reuse::Resume(on_expiry, settings), kept)) => {
+                sourcing::take_kept(&mut tx, kept.id, first.recipient(), &settings).await?;
+                resumed = Some((kept.id, on_expiry));
+            }
             Some((Reuse::Replace(why), kept)) => {
                 send_to_cleanup(&mut *tx, (kept.id, kept.version), &first.actor, why, None).await?;
                 replace_reason = Some(why);
@@ -160,7 +163,6 @@ impl Job for Placement {
         }
         let Found { matches, mut claimed, quota } = match resumed {
             Some((sandbox, on_expiry)) => {
-                sourcing::take_kept(&mut tx, sandbox, first.recipient()).await?;
                 let matches =
                     vec![Match { job: first, sandbox, origin: Origin::Resumed, on_expiry }];
                 Found { matches, ..Found::default() }

@@ -61,7 +61,7 @@ impl Store {
         Ok(query.execute(&self.reserve).await?.into())
     }
 
-    /// Sends to cleanup one sandbox that counts against `quota`, from a pool that cannot serve `plan`.
+    /// Sends to cleanup as many pooled sandboxes as makes room for `plan` under `quota`, or none.
     /// For `pause`, no pool under that quota is refilled, so that none takes the place back.
     pub(crate) async fn make_room(
         &self,
@@ -69,19 +69,25 @@ impl Store {
         plan: &SandboxPlan,
         quota: &Quota,
         pause: Duration,
-    ) -> Result<Option<PendingCleanup>> {
+    ) -> Result<Vec<PendingCleanup>> {
         let Environment { id, revision, .. } = &*plan.environment;
         let tenant = (quota.kind == "tenant").then_some(&revision.tenant);
         let query = query_file_scalar!("queries/pools/find_under_quota.sql", id.0, tenant);
         let pools = query.fetch_all(&self.pool).await?;
-        let others = Vec::from_iter(pools.iter().copied().filter(|it| it != id || !plan.fits_pool));
-        if others.is_empty() {
-            return Ok(None);
+        if pools.is_empty() {
+            return Ok(Vec::new());
         }
-        let query =
-            query_file_as!(PendingCleanup, "queries/pools/give_way.sql", others as _, actor);
-        let evicted = query.fetch_optional(&self.pool).await?;
-        for pool in pools.iter().filter(|_| evicted.is_some()) {
+        let (needed, own) = (quota.used - quota.max + 1, plan.fits_pool.then_some(id.0));
+        let query = query_file_as!(
+            PendingCleanup,
+            "queries/pools/give_way.sql",
+            &pools as _,
+            actor,
+            needed.max(1),
+            own,
+        );
+        let evicted = query.fetch_all(&self.pool).await?;
+        for pool in pools.iter().filter(|_| !evicted.is_empty()) {
             query_file!("queries/pools/pause.sql", pool.0, pause).execute(&self.pool).await?;
         }
         Ok(evicted)

@@ -79,10 +79,18 @@ pub(super) async fn take_kept(
     tx: &mut PgConnection,
     id: ResourceId,
     Recipient { actor, lease, trace_parent, .. }: Recipient<'_>,
+    settings: &Settings,
 ) -> Result<()> {
-    query_file!("queries/placement/take_kept.sql", id.0, actor, lease as _, trace_parent)
-        .execute(tx)
-        .await?;
+    query_file!(
+        "queries/placement/take_kept.sql",
+        id.0,
+        actor,
+        lease as _,
+        trace_parent,
+        Json(settings) as _
+    )
+    .execute(tx)
+    .await?;
     Ok(())
 }
 

@@ -55,7 +55,11 @@ impl Fixture {
         Self { store, environment: environment.into(), postgres }
     }
 
-    async fn place(&self, lease: NewLease, reuse: fn(&Kept, &NewLease) -> Reuse) -> Result<Placed> {
+    async fn place(
+        &self,
+        lease: NewLease,
+        reuse: fn(&Kept, &Placement) -> Reuse,
+    ) -> Result<Placed> {
         let plan = SandboxPlan {
             environment: self.environment.clone(),
             recipe: Default::default(),
@@ -260,7 +264,9 @@ async fn a_kept_sandbox_stays_kept_unless_the_new_lease_is_placed() {
     assert!(matches!(replaced, Err(Error::QuotaExceeded(_))), "{replaced:?}");
     assert_eq!(it.row(kept.id).await.version, kept.version);
 
-    let Ok(Placed::Lease(placed)) = it.place(keyed("a"), |_, _| Reuse::Resume(None)).await else {
+    let Ok(Placed::Lease(placed)) =
+        it.place(keyed("a"), |_, _| Reuse::Resume(None, Default::default())).await
+    else {
         panic!()
     };
     assert_eq!((placed.0.origin, placed.1.map(|row| row.id)), (Origin::Resumed, Some(kept.id)));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use leasehold_proto::provider::v1::SandboxState::{Recoverable, Stopped, Unrecoverable};
 use leasehold_proto::provider::v1::{self as pb, Capability, ERROR_DOMAIN, ErrorReason};
-use leasehold_settings::Settings;
+use leasehold_settings::{Egress, Settings};
 use time::OffsetDateTime;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
@@ -111,8 +111,7 @@ impl Workers {
         // A worker that does not know a setting would otherwise ignore it.
         let enforced = Settings::try_from(sandbox.settings.clone().unwrap_or_default());
         if let Some(missing) = row.settings.first_not_in(&enforced.unwrap_or_default()) {
-            let message = format!("its worker did not enforce `{}`; upgrade it", missing.name);
-            return Err(CallError::new(ErrorReason::Unsupported, &row.provider, message));
+            return Err(not_enforced(row.locator(), missing.name));
         }
         let texts = [&sandbox.handle, &sandbox.work_dir, &sandbox.shell];
         if !sandbox.work_dir.starts_with('/')
@@ -253,15 +252,27 @@ impl Workers {
     }
 
     /// Makes a sandbox run, and says whether it had to be recovered. Of a provider that cannot
-    /// start anything, it can only ask whether the sandbox runs.
-    pub(crate) async fn ensure_running(&self, resource: Locator<'_>) -> Result<bool, CallError> {
-        if self.describe_for(resource.revision_id).await?.can(Capability::Start) {
+    /// start anything, it can only ask whether the sandbox runs. `egress` is to be its new one.
+    pub(crate) async fn ensure_running(
+        &self,
+        resource: Locator<'_>,
+        egress: Option<&Egress>,
+    ) -> Result<bool, CallError> {
+        let wanted = &egress.map(Egress::to_list).unwrap_or_default();
+        if self.describe_for(resource.revision_id).await?.can(Capability::Start) || egress.is_some()
+        {
             let send = |mut client: Client, scope| async move {
-                client.start(pb::StartRequest { scope, sandbox: resource.to_ref() }).await
+                let (sandbox, egress) = (resource.to_ref(), wanted.clone());
+                client.start(pb::StartRequest { scope, sandbox, egress }).await
             };
             let answer =
                 self.unary(resource, Purpose::Use, self.settings.acquire_timeout, send).await?;
-            return Ok(answer.into_inner().recovered);
+            let pb::StartResponse { recovered, egress } = answer.into_inner();
+            return if egress == *wanted {
+                Ok(recovered)
+            } else {
+                Err(not_enforced(resource, "egress"))
+            };
         }
         let (reason, message) = match self.get(resource).await?.map(|observed| observed.condition) {
             Some(Condition::Ready) => return Ok(false),
@@ -318,6 +329,11 @@ impl Workers {
                 CallError::invalid_response(resource.provider, "no usable host, port or user")
             })
     }
+}
+
+fn not_enforced(sandbox: Locator<'_>, setting: &str) -> CallError {
+    let message = format!("its worker did not enforce `{setting}`; upgrade it");
+    CallError::new(ErrorReason::Unsupported, sandbox.provider, message)
 }
 
 fn source_of(row: &Claimed) -> Option<pb::Ref> {
