@@ -4,9 +4,10 @@
 # It needs root, crun, curl, dockerd, docker and docker-registry.
 set -eu
 if [ $$ != 1 ]; then
-  work=$(mktemp -d /var/tmp/leasehold-containers-XXXXXX)
-  trap 'rm -rf "$work"' EXIT
-  WORK=$work unshare --net --mount --pid --fork --kill-child --mount-proc sh "$0" "$@"
+  WORK=$(mktemp -d /var/tmp/leasehold-containers-XXXXXX)
+  trap 'rm -rf "$WORK"' EXIT
+  export WORK
+  unshare --net --mount --pid --fork --kill-child --mount-proc sh "$0" "$@"
   exit
 fi
 rootfs=$1

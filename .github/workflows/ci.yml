@@ -1,6 +1,7 @@
 # `checks` is .ci/run, as everywhere else, with kind for its cluster. It leaves out .ci/daytona,
-# which checks the fake Daytona against files that are not in this repository. The other jobs need
-# what only a hosted runner has: the advisory database and a Docker engine.
+# which checks the fake Daytona against files that are not in this repository, and the tests that
+# need root, such as those of .ci/machine. The other jobs need what only a hosted runner has: the
+# advisory database and a Docker engine.
 name: CI
 
 on:

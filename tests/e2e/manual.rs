@@ -58,7 +58,7 @@ async fn grpcurl_acquires_runs_lists_and_releases_by_reflection_alone() {
 }
 
 #[tokio::test]
-async fn the_examples_of_lasting_sandboxes_and_of_files_work() {
+async fn the_examples_of_lasting_sandboxes_files_and_settings_work() {
     let home = Home::new();
     let mut dev = home.dev("").await;
     let sections = [
@@ -69,6 +69,8 @@ async fn the_examples_of_lasting_sandboxes_and_of_files_work() {
         ("sandboxes", "Detached commands", "step 3"),
         ("sandboxes", "Detached commands", "TYPED LATER"),
         ("files", "Copying", "hello"),
+        ("settings", "An environment is the ceiling", "refused"),
+        ("settings", "Use, limits and refusals", "example.com"),
     ];
     for (page, heading, expected) in sections {
         let mut example = shell(&commands(&format!("docs/{page}.md"), heading));

@@ -2,7 +2,6 @@
 
 use leasehold_client::v1::*;
 use leasehold_client::{Client, command};
-use rustix::process::{Resource, Rlimit, prlimit};
 
 use super::files::call;
 use super::{Leased, sync};
@@ -203,13 +202,8 @@ async fn without_an_agent_the_released_calls_work_and_the_rest_say_why_not() {
 
 #[tokio::test]
 async fn a_write_with_no_room_is_a_typed_error_and_the_old_file_stays() {
-    let (deployment, local) = Deployment::with_local("").await;
-    // The worker copies the agent once, which must not meet the limit.
-    Leased::acquire(&deployment, "local", "first").await.sh("true").await;
-    // The sandbox inherits it, and a write past it fails as on a full disk.
-    let limit = Rlimit { current: Some(1_000_000), maximum: None };
-    prlimit(Some(local.worker.process.pid()), Resource::Fsize, limit).unwrap();
-    let sandbox = Leased::acquire(&deployment, "local", "k").await;
+    let (deployment, _local) = Deployment::with_local("").await;
+    let sandbox = Leased::acquire(&deployment, "local --disk 1MiB", "k").await;
     sandbox.sh("head -c 600000 /dev/zero >file").await;
     for (size, append) in [(1_200_000, false), (600_000, true)] {
         let written = call!(sandbox.write_file(WriteFileRequest {

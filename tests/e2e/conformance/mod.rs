@@ -62,7 +62,15 @@ impl Report {
 async fn the_local_worker_passes_and_nothing_is_left() {
     let local = Local::start().await;
     let report = Report::of(local.dir.path(), &local.worker.address, "").await;
-    report.assert_passed_but_for(&["keep-alive.", "access."]);
+    report.assert_passed_but_for(&["keep-alive.", "access.", "sync", "scan."]);
+    assert_eq!(local.dir.ids().len(), 0);
+}
+
+#[tokio::test]
+async fn so_do_the_file_transfers_that_it_has_when_unconfined() {
+    let local = Local::with(&["--unconfined"]).await;
+    let only = "--only describe.,sync,scan.";
+    Report::of(local.dir.path(), &local.worker.address, only).await.assert_passed_but_for(&[]);
     assert_eq!(local.dir.ids().len(), 0);
 }
 
@@ -86,7 +94,8 @@ async fn the_smallest_provider_in_rust_passes() {
 #[tokio::test]
 async fn each_broken_provider_fails_at_the_right_line() {
     use Defect::*;
-    let local = Local::start().await;
+    // Only then does it declare every capability that is broken below.
+    let local = Local::with(&["--unconfined"]).await;
     // Each runs with its neighbours, which must not be blamed.
     let cases: &[(Defect, &str, &[&str])] = &[
         (RepeatsReplace, "create.r,create.n", &["create.repeated"]),
