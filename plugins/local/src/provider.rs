@@ -48,6 +48,11 @@ impl Local {
     }
 
     async fn work_dir(&self, scope: &Scope, place: &Place) -> Result<PathBuf> {
+        if self.policy.confinement.is_some() {
+            return Err(leasehold_sdk::Error::unsupported(
+                "a confined sandbox's files move through its agent",
+            ));
+        }
         let (entry, policy) = (self.sandbox(scope, &place.sandbox), self.policy.clone());
         blocking(move || sandbox::work_dir(&entry, &policy)).await
     }

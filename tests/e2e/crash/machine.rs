@@ -10,8 +10,8 @@ fn entries(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|it| it.path())
 }
 
-/// The directories and layers in `local`, any mount or namespace that has one of those, and the
-/// processes and cgroups of the `known` sandboxes.
+/// The directories and layers in `local`, the ids of the sandboxes that any namespace has mounted, and
+/// the processes and cgroups of the `known` sandboxes.
 pub(crate) fn leftovers(local: &LocalDir, known: &BTreeSet<String>) -> BTreeSet<String> {
     let (mut leftovers, state) = (local.ids(), local.path().join("state"));
     leftovers.extend(entries(state.join("layers")).map(|it| it.display().to_string()));
@@ -21,9 +21,9 @@ pub(crate) fn leftovers(local: &LocalDir, known: &BTreeSet<String>) -> BTreeSet<
         leftovers
             .extend(read("cmdline").split('\0').filter(|it| known.contains(*it)).map(String::from));
         let sandboxes = format!("{}/sandboxes/", state.display());
-        leftovers.extend(
-            read("mountinfo").lines().filter(|it| it.contains(&sandboxes)).map(String::from),
-        );
+        for path in read("mountinfo").split(&sandboxes).skip(1) {
+            leftovers.extend(path.split(['/', ' ']).nth(1).map(String::from));
+        }
     }
     let mut cgroups = vec![PathBuf::from("/sys/fs/cgroup")];
     while let Some(dir) = cgroups.pop() {

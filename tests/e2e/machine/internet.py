@@ -123,7 +123,9 @@ if not sys.argv[1:]:
     secure = Server(("::", 443), Web)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain("web.pem", "web.key")
-    secure.socket = context.wrap_socket(secure.socket, server_side=True, do_handshake_on_connect=False)
+    secure.socket = context.wrap_socket(
+        secure.socket, server_side=True, do_handshake_on_connect=False
+    )
     servers += [secure, socketserver.UDPServer(("10.9.0.2", 53), Dns), Server(("::", 3128), Web)]
 for server in [*servers, Server(("::", 80), Web)]:
     threading.Thread(target=server.serve_forever).start()

@@ -82,6 +82,7 @@ fn errors(pool: &DescriptorPool, committed: &str) -> Vec<[String; 4]> {
         let name = value.name().trim_start_matches("ERROR_REASON_");
         // A reason that refuses a delete leaves its meaning to the blocker of its name.
         let blocker = blockers.get_value_by_name(&format!("BLOCKER_KIND_{name}"));
+        let blocker = blocker.filter(|_| name != "IN_USE"); // It refuses other calls too.
         let blocker = blocker.map(|it| comment(&blockers.parent_file(), it.path()));
         let name = format!("`{name}`");
         let text = comment(&reasons.parent_file(), value.path());

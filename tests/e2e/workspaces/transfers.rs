@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, prlimit};
 use sha2::{Digest, Sha256};
 
 use super::job::{Job, Site, names, on_every_route};
-use crate::harness::{Deployment, Outcome, reason, until};
+use crate::harness::{Deployment, Local, Outcome, reason, until};
 
 const FULL_AT: Rlimit = Rlimit { current: Some(2_000_000), maximum: None };
 const SUMS: &str = "ls -A | grep -vx .leasehold; sha256sum *";
@@ -181,8 +181,11 @@ async fn a_full_disk_on_either_side_is_an_error_and_a_rerun_under_a_new_lease_co
     worker.process.kill();
     survive_a_full_disk(&mut worker.process.command, None);
     worker.revive().await;
-    let limit_worker =
-        |limit| prlimit(Some(site.local.worker.process.pid()), Resource::Fsize, limit).unwrap();
+    // The worker's only child forks each sandbox.
+    let worker = site.local.worker.process.pid().as_raw_nonzero().to_string();
+    let starter = super::job::sh("/".as_ref(), &format!("cat /proc/{worker}/task/*/children"));
+    let starter = rustix::process::Pid::from_raw(starter.trim().parse().unwrap());
+    let limit_worker = |limit| prlimit(starter, Resource::Fsize, limit).unwrap();
 
     for route in ["local", "raw", "base64"] {
         // A sandbox inherits the limit when it starts.
@@ -233,7 +236,8 @@ async fn an_archive_from_a_sandboxs_own_tar_cannot_write_outside_or_unasked() {
 
 #[tokio::test]
 async fn each_call_finds_its_own_route_and_with_none_nothing_is_staged() {
-    let (deployment, local) = Deployment::with_local("").await;
+    // Only an unconfined worker has transfers of its own.
+    let (deployment, local) = tokio::join!(Deployment::start(), Local::with(&["--unconfined"]));
     super::job::sh(deployment.dir.path(), "mkdir project empty; echo 1 >project/file");
     for (name, withheld) in
         [("mixed", &[Capability::SyncIn][..]), ("neither", &[Capability::SyncIn, Capability::Exec])]
@@ -250,4 +254,25 @@ async fn each_call_finds_its_own_route_and_with_none_nothing_is_staged() {
             assert_eq!(staged, "");
         }
     }
+}
+
+#[tokio::test]
+async fn a_workers_own_transfers_merge_both_ways() {
+    let (deployment, local) = tokio::join!(Deployment::start(), Local::with(&["--unconfined"]));
+    deployment.register("local", &local.worker.address).await;
+    let on_host = |script| super::job::sh(deployment.dir.path(), script);
+    let lease = deployment.acquire("local").await.id;
+    on_host(
+        "mkdir -p project/d; cd project; for f in both gone ours d/theirs; do echo 1 >$f; done",
+    );
+    deployment.ok(&format!("push {lease} project")).await;
+
+    let edits = "rm gone; echo sandbox | tee both d/theirs; ln -s both link";
+    deployment.ok(&format!("exec {lease} -- sh -c '{edits}'")).await;
+    on_host("echo host | tee project/both project/ours");
+    deployment.cli(&format!("push {lease} project")).await.fails_with(&["both"]);
+    assert_eq!(deployment.ok(&format!("exec {lease} -- cat both ours")).await, "sandbox\nhost");
+    deployment.cli(&format!("pull {lease} project")).await.fails_with(&["both"]);
+    let look = "cd project; cat both both.sandbox-* d/theirs; readlink link; test ! -e gone";
+    assert_eq!(on_host(look), "host\nsandbox\nsandbox\nboth\n");
 }

@@ -199,7 +199,13 @@ impl Merge<'_> {
         let is_renamed = |old: &Node| {
             vanished.iter().flat_map(|step| &step.source).any(|new| new.same_content(old))
         };
-        steps.retain(|it| it.action != Action::Delete || !it.dest.as_ref().is_some_and(is_renamed));
+        let renamed = (steps.iter())
+            .filter(|it| it.action == Action::Delete && it.dest.as_ref().is_some_and(is_renamed));
+        // So do the directories that it is in, which would otherwise look changed on the host.
+        let staying: BTreeSet<Vec<u8>> = renamed
+            .flat_map(|it| it.path.ancestors().chain([it.path.as_bytes()]).map(Vec::from))
+            .collect();
+        steps.retain(|it| it.action != Action::Delete || !staying.contains(it.path.as_bytes()));
         changes.notices.extend(vanished.into_iter().map(|step| Notice::Vanished(step.path)));
         self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
         for Applied { step, outcome } in apply(&self.workspace.root, steps, stage, baseline)? {
