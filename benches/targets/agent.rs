@@ -15,6 +15,9 @@ const MEMORY: &str = r#"
 for process in /proc/[0-9]*; do
     if grep -qx leasehold-agent "$process/comm"; then grep ^Pss: "$process/smaps_rollup"; fi
 done"#;
+/// A push leaves a process that hashes the new files. The agent is idle once that has ended.
+const UNTIL_IDLE: &str =
+    r#"until [ "$(cat /proc/[0-9]*/comm | grep -cx leasehold-agent)" = 1 ]; do sleep 0.05; done"#;
 
 pub(crate) async fn measure(report: &mut Report) -> Result<()> {
     let size = leasehold_agent::start::EMBEDDED.len();
@@ -26,6 +29,7 @@ pub(crate) async fn measure(report: &mut Report) -> Result<()> {
     let lease = acquire(&rig.caller, "local").await?;
     let dir = sync::write_tree(rig.path("tree"), 5_000)?;
     sync::transfer(&rig, "push", &lease, &dir).await?;
+    run(&rig.caller, &lease.id, &["timeout", "30", "sh", "-c", UNTIL_IDLE]).await?;
     report.state("Memory of an idle agent", Mib(memory(&rig, &lease).await?), AtMost(4.0));
     report.note_memory("agent", &rig)
 }
