@@ -39,21 +39,24 @@ pub fn leads_outside(path: &RelPath, target: &[u8]) -> bool {
 
 /// Applies `steps` in `root`, with the [downloads](Step::download) in `stage`. Each step that
 /// succeeds is recorded in `baseline`. One that fails is not, and does not stop the others.
+/// Each goes to `report`.
 pub fn apply(
     root: &Dir,
     steps: Vec<Step>,
     stage: Stage,
     baseline: &mut Baseline,
-) -> Result<Vec<Applied>> {
+    mut report: impl FnMut(Applied),
+) -> Result<()> {
     let mut applier =
         Applier { root, swapper: Swapper::new(stage), baseline, dir_modes: Vec::new() };
-    let apply = |mut step| Applied { outcome: applier.apply(&mut step), step };
-    let applied = steps.into_iter().map(apply).collect();
+    for mut step in steps {
+        report(Applied { outcome: applier.apply(&mut step), step });
+    }
     drop(applier.swapper);
     for (path, mode) in applier.dir_modes.iter().rev() {
         root.descend(path)?.set_mode(*mode).context("set the mode of", path)?;
     }
-    Ok(applied)
+    Ok(())
 }
 
 struct Applier<'a> {

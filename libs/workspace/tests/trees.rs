@@ -54,8 +54,10 @@ impl Pair {
         meanwhile(self.host.path());
         let mut lost = Baseline::default();
         steps.truncate(most.unwrap_or(usize::MAX));
-        apply(&host, steps, stage, if most.is_some() { &mut lost } else { &mut self.baseline })
-            .unwrap()
+        let baseline = if most.is_some() { &mut lost } else { &mut self.baseline };
+        let mut applied = Vec::new();
+        apply(&host, steps, stage, baseline, |it| applied.push(it)).unwrap();
+        applied
     }
 
     fn pull(&mut self) -> Vec<Applied> {

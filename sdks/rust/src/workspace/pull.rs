@@ -208,12 +208,11 @@ impl Merge<'_> {
         steps.retain(|it| it.action != Action::Delete || !staying.contains(it.path.as_bytes()));
         changes.notices.extend(vanished.into_iter().map(|step| Notice::Vanished(step.path)));
         self.guard.refuse_exposure(&mut steps, &stage, baseline)?;
-        for Applied { step, outcome } in apply(&self.workspace.root, steps, stage, baseline)? {
-            match outcome {
-                Ok(saved_as) => changes.note(&step, Direction::Pull, saved_as),
-                Err(error) => changes.notices.push(Notice::Unwritten(step.path, error.to_string())),
-            }
-        }
+        let report = |Applied { step, outcome }| match outcome {
+            Ok(saved_as) => changes.note(&step, Direction::Pull, saved_as),
+            Err(error) => changes.notices.push(Notice::Unwritten(step.path, error.to_string())),
+        };
+        apply(&self.workspace.root, steps, stage, baseline, report)?;
         Ok(true)
     }
 
