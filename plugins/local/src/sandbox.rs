@@ -19,7 +19,7 @@ use crate::lock::{self, Lock};
 use crate::policy::{Policy, own_paths};
 use crate::record::{Base, ImageLayers, Record};
 use crate::store::{Contents, Entry, Kind, Store, TMP, WORK, WORKSPACE};
-use crate::{layers, sweep, template, tree};
+use crate::{sweep, template, tree};
 
 const INTERRUPTED: &str = "its creation or removal was cut short";
 
@@ -203,8 +203,6 @@ pub(crate) fn stop(entry: &Entry, not_after: NotAfter) -> Result<()> {
         return Err(Error::unrecoverable(reason));
     }
     keeper::stop(&entry.path)
-        // An image's mount is volatile, so nothing else has written it out.
-        .and_then(|()| record.base.image.iter().try_for_each(|_| layers::sync(&entry.path)))
         .and_then(|()| if_present(fs::remove_file(entry.path.join(control::SOCKET))).map(drop))
         .or_fail("stop the sandbox")
 }

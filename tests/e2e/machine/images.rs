@@ -22,6 +22,9 @@ pub(super) async fn root_installs_packages_and_a_template_keeps_them(
     let look = "id -u; echo $FROM_IMAGE $(uname -n); greet; stat -c %U /usr/bin/greet; cat ~/file file; ! command -v tac";
     let expected = format!("0\nyes sandbox\nfrom apt\n{owner}\nmine\nwork");
     assert_eq!(stack.sh(&lease, look).await, expected);
+    // `fsync` must mean something on every mount.
+    let mounts = stack.sh(&lease, "cat /proc/self/mountinfo").await;
+    assert!(mounts.contains("overlay") && !mounts.contains("volatile"), "{mounts}");
     if user != User::Single {
         assert_eq!(deployment.ok(&format!("exec {lease} --user daemon -- id -un")).await, "daemon");
     }

@@ -136,9 +136,9 @@ impl NewRoot<'_> {
     fn mount_image(&self) -> io::Result<()> {
         let Blueprint { setup, volumes, users, .. } = self.blueprint;
         let lower = Vec::from_iter([setup].into_iter().chain(&volumes[ROOT]).cloned());
-        // Otherwise each teardown would write out the whole disk. The workspace is a mount of its own.
-        let upper =
-            Upper { dir: ROOT.as_ref(), work: &Path::new(WORK).join(ROOT), is_volatile: true };
+        // Only the worker's self-test has no layers, and nothing of it needs to reach the disk.
+        let is_volatile = volumes[ROOT].is_empty();
+        let upper = Upper { dir: ROOT.as_ref(), work: &Path::new(WORK).join(ROOT), is_volatile };
         Overlay { lower: &lower, upper: Some(upper), users: *users }.mount(self.dir)?;
         if let Some(path) = MOUNT_POINTS.into_iter().find(|path| self.at(path).is_symlink()) {
             return Err(io::Error::other(format!("the sandbox has made a link of {path}")));
