@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 
 use crate::caller::Caller;
 use crate::error::{Error, Reason, Result};
-use crate::store::Store;
 use crate::store::commands::{CommandEvent, DetachedStart, Execution};
 use crate::store::leases::Lease;
+use crate::store::{LastUsed, Store};
 
 const MAX_PROGRAM_CHARS: usize = 200;
 /// Beyond this no command starts. The ends of those that run are bounded by the limits on calls.
@@ -27,7 +27,7 @@ pub(crate) struct Audit {
     store: Store,
     unwritten: Mutex<Vec<CommandEvent>>,
     /// Held while writing, which keeps the events in order.
-    writing: tokio::sync::Mutex<()>,
+    writing: tokio::sync::Mutex<LastUsed>,
 }
 
 /// A command that is about to start.
@@ -84,12 +84,14 @@ impl Audit {
     }
 
     async fn write(self: Arc<Self>) -> Result<()> {
-        let _turn = self.writing.lock().await;
+        let mut last = self.writing.lock().await;
         let events = std::mem::take(&mut *self.unwritten.lock());
         if events.is_empty() {
+            // The timer comes here, and so an idle replica holds no connection.
+            *last = LastUsed::default();
             return Ok(());
         }
-        let written = self.store.record_command_events(&events).await;
+        let written = self.store.record_command_events(&mut last, &events).await;
         Ok(written.inspect_err(|_| drop(self.unwritten.lock().splice(..0, events)))?)
     }
 

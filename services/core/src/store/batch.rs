@@ -13,11 +13,10 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use sqlx::pool::PoolConnection;
-use sqlx::{PgConnection, PgPool, Postgres};
+use sqlx::{PgConnection, PgPool};
 use tokio::sync::oneshot;
 
-use super::connections::with_timeout;
+use super::connections::{LastUsed, with_timeout};
 use super::error::{Error, Result};
 
 const MAX_BATCH: usize = 256;
@@ -110,11 +109,11 @@ impl<J: Job> Batcher<J> {
 }
 
 async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
-    let mut kept = None;
+    let mut last = LastUsed::default();
     while let Some((jobs, answers)) = take(&queues, &kind) {
         let (began, was_shared) = (Instant::now(), jobs.len() > 1);
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
-        let run = AssertUnwindSafe(with_timeout(run(&pool, &mut kept, &jobs))).catch_unwind();
+        let run = AssertUnwindSafe(with_timeout(run(&pool, &mut last, &jobs))).catch_unwind();
         let outcomes =
             run.await.unwrap_or_else(|_| Err(Error::Internal("a statement panicked".into())));
         for (job, answer) in jobs.into_iter().zip(answers) {
@@ -129,20 +128,10 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
     }
 }
 
-/// Keeps the connection for the next batch while the pool can spare it. That saves two pings, and
-/// the statement finds its backend's caches warm.
-async fn run<J: Job>(
-    pool: &PgPool,
-    kept: &mut Option<PoolConnection<Postgres>>,
-    jobs: &[J],
-) -> Result<Outcomes<J>> {
-    let mut connection = match kept.take() {
-        Some(connection) => connection,
-        None => pool.acquire().await?,
-    };
+async fn run<J: Job>(pool: &PgPool, last: &mut LastUsed, jobs: &[J]) -> Result<Outcomes<J>> {
+    let mut connection = last.take(pool).await?;
     let outcomes = J::run(&mut connection, jobs).await?;
-    let can_spare = pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections();
-    *kept = can_spare.then_some(connection);
+    last.keep(pool, connection);
     Ok(outcomes)
 }
 

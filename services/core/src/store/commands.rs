@@ -6,7 +6,7 @@ use std::time::Instant;
 use sqlx::{query_file, query_file_scalar};
 
 use super::batch::column;
-use super::connections::{BEGIN_BRIEF, with_timeout};
+use super::connections::{BEGIN_BRIEF, LastUsed, with_timeout};
 use super::leases::mark_extras;
 use super::{Result, Store, Written};
 use crate::ids::{LeaseId, ResourceId};
@@ -38,7 +38,11 @@ pub(crate) enum DetachedStart {
 }
 
 impl Store {
-    pub(crate) async fn record_command_events(&self, events: &[CommandEvent]) -> Result<()> {
+    pub(crate) async fn record_command_events(
+        &self,
+        last: &mut LastUsed,
+        events: &[CommandEvent],
+    ) -> Result<()> {
         let query = query_file!(
             "queries/commands/insert_events.sql",
             column(events, |it| it.kind) as _,
@@ -51,7 +55,10 @@ impl Store {
             column(events, |it| &*it.of.program) as _,
             column(events, |it| whole_millis(it.time.elapsed())) as _,
         );
-        with_timeout(query.execute(&self.pool)).await.map(drop)
+        let mut connection = last.take(&self.pool).await?;
+        with_timeout(query.execute(&mut *connection)).await?;
+        last.keep(&self.pool, connection);
+        Ok(())
     }
 
     pub(crate) async fn record_detached_start(

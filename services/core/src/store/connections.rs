@@ -1,8 +1,9 @@
 //! Connections to Postgres: which to keep, how each is set up, and the migrations.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::migrate::MigrateError;
+use sqlx::pool::PoolConnection;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Connection, PgConnection, PgPool, Postgres, Row, Transaction};
 
@@ -57,6 +58,27 @@ async fn can_write(connection: &mut PgConnection) -> sqlx::Result<bool> {
     let ask = sqlx::raw_sql("SHOW transaction_read_only").fetch_one(connection);
     let answer = tokio::time::timeout(CONNECT_TIMEOUT, ask).await;
     Ok(answer.map_err(|silence| sqlx::Error::Io(silence.into()))??.try_get::<&str, _>(0)? == "off")
+}
+
+/// The connection that one writer used last. Keeping it for the next statement saves the two round
+/// trips of giving it back, and that statement finds its backend's caches warm.
+#[derive(Default)]
+pub(crate) struct LastUsed(Option<(PoolConnection<Postgres>, Instant)>);
+
+impl LastUsed {
+    /// That connection, unless it has been idle long enough to need the pool's check.
+    pub(super) async fn take(&mut self, pool: &PgPool) -> sqlx::Result<PoolConnection<Postgres>> {
+        match self.0.take().filter(|(_, since)| since.elapsed() < CHECK_AFTER) {
+            Some((connection, _)) => Ok(connection),
+            None => pool.acquire().await,
+        }
+    }
+
+    /// Keeps a connection, if the pool can spare it.
+    pub(super) fn keep(&mut self, pool: &PgPool, connection: PoolConnection<Postgres>) {
+        let can_spare = pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections();
+        self.0 = can_spare.then(|| (connection, Instant::now()));
+    }
 }
 
 pub(super) async fn begin(pool: &PgPool) -> sqlx::Result<Transaction<'static, Postgres>> {

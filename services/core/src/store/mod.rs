@@ -51,6 +51,7 @@ use parking_lot::RwLock;
 use sqlx::{ConnectOptions, Connection, PgPool};
 
 use self::batch::Batcher;
+pub(crate) use self::connections::LastUsed;
 use self::connections::{CONNECT_TIMEOUT, migrate, pool};
 use self::deployment::Identity;
 use self::error::Result;
