@@ -121,3 +121,13 @@ def test_a_watch_ends_with_its_directory(box):
 def test_odd_paths(box):
     box.files.write_files([{"path": it, "data": "x"} for it in ("a", "b\\c")])
     assert [box.files.exists(it) for it in ("b\\c", "a/x")] == [True, False]
+
+
+def test_a_name_is_never_stored_as_another(box):
+    with pytest.raises(InvalidArgumentException, match="write it alone"):
+        box.files.write_files([{"path": it, "data": "x"} for it in ('q"q', "a%20b")])
+    box.files.write('q"q', "x")
+    box.files.write_files([{"path": it, "data": "x"} for it in ("100%", "a%20b")])
+    names = {it.name for it in box.files.list(".")}
+    assert {'q"q', "100%", "a%20b"} <= names
+    assert "q%22q" not in names

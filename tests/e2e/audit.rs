@@ -72,7 +72,7 @@ async fn a_detached_command_has_one_start_and_one_end_whatever_is_repeated_or_cr
         deployment.ok(&format!("attach {id} seen")).await;
         deployment.ok(&format!("execs {id}")).await;
     }
-    let forget = format!("rm -r /tmp/.leasehold-{}/*/{id}/seen", lease.sandbox_id);
+    let forget = format!("rm -r $LEASEHOLD_AGENT_HOME/.leasehold-{}/*/{id}/seen", lease.sandbox_id);
     deployment.ok(&format!("exec {id} -- sh -c '{forget}'")).await;
     until("that is on record", async || record(&deployment, "command_ended").await.len() == 3)
         .await;

@@ -244,7 +244,7 @@ async fn the_shell_has_a_raw_terminal_that_resizes_takes_ctrl_c_and_can_be_left(
 #[tokio::test]
 async fn output_that_could_not_be_stored_is_never_passed_off_as_whole() {
     let (deployment, _local, lease) = leased().await;
-    let script = "chmod 500 /tmp/.leasehold-*/execs/*/job; head -c 7000000 /dev/zero && chmod 700 /tmp/.leasehold-*/execs/*/job && touch finished";
+    let script = "chmod 500 $LEASEHOLD_AGENT_HOME/.leasehold-*/execs/*/job; head -c 7000000 /dev/zero && chmod 700 $LEASEHOLD_AGENT_HOME/.leasehold-*/execs/*/job && touch finished";
     deployment.ok(&format!("exec {lease} --detach --id job -- sh -c '{script}'")).await;
     deployment.fails(&format!("attach {lease} job"), &["EXEC_LOST"]).await;
     deployment.ok(&format!("exec {lease} -- test -e finished")).await;

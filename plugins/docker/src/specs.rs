@@ -143,7 +143,8 @@ impl Containers {
         request: &Create,
         runtime: Option<String>,
     ) -> ContainerCreateBody {
-        let mut env = Vec::new();
+        // Not in `/tmp`, which commands may empty.
+        let mut env = vec!["LEASEHOLD_AGENT_HOME=/var/lib".to_owned()];
         if self.outside.ca_bundle.is_some() {
             env.extend(CA_VARIABLES.map(|name| format!("{name}={CA_BUNDLE}")));
             env.push(format!("APT_CONFIG={APT_CONFIG}"));

@@ -12,16 +12,18 @@ use sha2::{Digest, Sha256};
 
 use crate::cgroup::Cgroup;
 use crate::layers::Layers;
-use crate::store::{HOME, Store, TMP, WORKSPACE};
+use crate::store::{AGENT, HOME, Store, TMP, WORKSPACE};
 use crate::users::Users;
 
 /// Where a confined sandbox sees its own directories. The paths are the same in every sandbox, so
 /// tools that record where they were installed still work in a copy.
-pub(crate) const OWN_MOUNTS: [(&str, &str); 3] =
-    [(WORKSPACE, "/workspace"), (HOME, "/home/sandbox"), (TMP, "/tmp")];
+pub(crate) const OWN_MOUNTS: [(&str, &str); 4] =
+    [(WORKSPACE, "/workspace"), (HOME, "/home/sandbox"), (TMP, "/tmp"), (AGENT, AGENT_HOME)];
+const AGENT_HOME: &str = "/.leasehold-agent";
 pub(crate) const HOST_NAME: &str = "sandbox";
 /// Where an image gets mounts. These cover whatever it has there, such as a link.
-pub(crate) const MOUNT_POINTS: [&str; 5] = ["/dev", "/proc", "/sys", "/tmp", "/workspace"];
+pub(crate) const MOUNT_POINTS: [&str; 6] =
+    ["/dev", "/proc", "/sys", "/tmp", "/workspace", AGENT_HOME];
 
 /// What every sandbox without an image may read, where it exists.
 const SYSTEM_PATHS: &[&str] = &[

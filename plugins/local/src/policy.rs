@@ -15,7 +15,7 @@ use crate::flags::SandboxFlags;
 use crate::record::{Base, Record};
 use crate::room::Room;
 use crate::starter::Starter;
-use crate::store::{Entry, ROOT, Store};
+use crate::store::{AGENT, Entry, ROOT, Store};
 use crate::users::Users;
 
 pub(crate) const USER_NAME: &str = "sandbox";
@@ -170,7 +170,7 @@ impl Policy {
 
     /// The whole environment of the sandbox in `dir`.
     pub(crate) fn environment(&self, dir: &Path, record: &Record) -> BTreeMap<String, String> {
-        let [_, home, tmp] = own_paths(dir, record.confined, record.user.as_deref());
+        let [_, home, tmp, agent] = own_paths(dir, record.confined, record.user.as_deref());
         let (home, user, programs) = match record.base.image {
             Some(_) => {
                 let home = if record.user.is_some() { home } else { "/root".into() };
@@ -192,8 +192,10 @@ impl Policy {
         let mut variables = BTreeMap::from(own.map(|(name, value)| (name.to_owned(), value)));
         variables.extend(record.base.image.iter().flat_map(|image| image.env.clone()));
         variables.extend(record.setup_env.clone());
-        // The agent's files go there, and so stay out of templates.
         variables.insert("TMPDIR".into(), tmp);
+        if dir.join(AGENT).exists() {
+            variables.insert("LEASEHOLD_AGENT_HOME".into(), agent);
+        }
         variables
     }
 }
@@ -204,12 +206,12 @@ fn machine_bytes() -> u64 {
     pages.max(0) as u64 * rustix::param::page_size() as u64
 }
 
-/// The work, home and temporary directories of the sandbox in `dir`, as it sees them.
-pub(crate) fn own_paths(dir: &Path, confined: bool, user: Option<&str>) -> [String; 3] {
-    let [workspace, home, tmp] = OWN_MOUNTS
+/// The work, home, temporary and agent's directories of the sandbox in `dir`, as it sees them.
+pub(crate) fn own_paths(dir: &Path, confined: bool, user: Option<&str>) -> [String; 4] {
+    let [workspace, home, tmp, agent] = OWN_MOUNTS
         .map(|(name, at)| if confined { at.into() } else { dir.join(name).display().to_string() });
     match user.map(|name| format!("/home/{name}")) {
-        Some(home) => [home.clone(), home, tmp],
-        None => [workspace, home, tmp],
+        Some(home) => [home.clone(), home, tmp, agent],
+        None => [workspace, home, tmp, agent],
     }
 }

@@ -18,7 +18,7 @@ use crate::keeper::handle as keeper;
 use crate::lock::{self, Lock};
 use crate::policy::{Policy, own_paths};
 use crate::record::{Base, ImageLayers, Record};
-use crate::store::{Contents, Entry, Kind, Store, TMP, WORK, WORKSPACE};
+use crate::store::{AGENT, Contents, Entry, Kind, Store, TMP, WORK, WORKSPACE};
 use crate::{sweep, template, tree};
 
 const INTERRUPTED: &str = "its creation or removal was cut short";
@@ -70,7 +70,7 @@ pub(crate) fn create(
     if !base.layers.is_empty() && policy.confinement.as_ref().is_none_or(|it| !it.has_layers) {
         return Err(Error::bad_config("the template has layers, and this worker cannot mount any"));
     }
-    for name in base.volumes().into_iter().chain([TMP]) {
+    for name in base.volumes().into_iter().chain([TMP, AGENT]) {
         let (dir, owner) = (entry.path.join(name), policy.owner(&base));
         let mode = if name == TMP && base.image.is_some() { 0o1777 } else { 0o755 };
         fs::create_dir_all(&dir)

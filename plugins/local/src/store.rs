@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! account                        this directory's id
-//! sandboxes/DEPLOYMENT/ID/       record.json, workspace/, home/ or root/, tmp/, work/, and sockets
+//! sandboxes/DEPLOYMENT/ID/       record.json, workspace/, home/ or root/, tmp/, agent/, work/, and sockets
 //! templates/DEPLOYMENT/ID/       record.json; workspace/ and home/ if it has no layers
 //! layers/TEMPLATE/               workspace/, home/ or root/
 //! images/layers/DIGEST/          root/, sources/
@@ -32,6 +32,8 @@ use crate::tree;
 pub(crate) const WORKSPACE: &str = "workspace";
 pub(crate) const HOME: &str = "home";
 pub(crate) const TMP: &str = "tmp";
+/// The agent's files, which must outlast an emptying of `/tmp`. Sandboxes of 0.1.0 have none.
+pub(crate) const AGENT: &str = "agent";
 /// What a sandbox has changed of its image.
 pub(crate) const ROOT: &str = "root";
 /// What a running sandbox needs beside its files, such as overlayfs's own directories.

@@ -59,11 +59,11 @@ async fn one_whose_files_are_removed_or_replaced_is_sent_in_again() {
     let sandbox = Leased::acquire(&site.deployment, "raw", "k").await;
     let replace = |program| {
         format!(
-            "for it in /tmp/.leasehold-*/agent-????????????; do rm $it; printf '#!/bin/sh\\n{program}' >$it; chmod +x $it; done"
+            "for it in $LEASEHOLD_AGENT_HOME/.leasehold-*/agent-????????????; do rm $it; printf '#!/bin/sh\\n{program}' >$it; chmod +x $it; done"
         )
     };
     for damage in [
-        "rm -r /tmp/.leasehold-*".into(),
+        "rm -r $LEASEHOLD_AGENT_HOME/.leasehold-*".into(),
         replace("echo nonsense"),
         replace("exec yes"),
         replace("exec sleep 300"),
@@ -90,7 +90,7 @@ async fn impersonate(site: &Site, sandbox: &Leased<'_>, first: Vec<u8>, again: V
     let greeting = frame(Kind::Message, &Greeting { version: VERSION, ..Default::default() });
     std::fs::write(tmp.join("first"), [greeting, frame(Kind::End, &()), first].concat()).unwrap();
     std::fs::write(tmp.join("again"), again.repeat(1 + (1 << 20) / again.len())).unwrap();
-    let swap = r"for it in /tmp/.leasehold-*/agent-????????????; do rm $it
+    let swap = r"for it in $LEASEHOLD_AGENT_HOME/.leasehold-*/agent-????????????; do rm $it
         printf '#!/bin/sh\ncat /tmp/first; while cat /tmp/again; do :; done' >$it; chmod +x $it; done; kill -KILL $PPID";
     sandbox.client.run(&sandbox.id, command(["sh", "-c", swap])).await.unwrap_err();
 }
@@ -171,7 +171,7 @@ async fn one_that_has_lost_its_files_takes_no_work_for_a_templates() {
     let site = site().await;
     let job = super::sync::Job::new(Leased::acquire(&site.deployment, "raw", "k").await);
     job.sandbox.sh("true").await;
-    let work = "sleep 0.5; echo sandbox >a; sleep 0.1; rm -r /tmp/.leasehold-*; kill -KILL $PPID";
+    let work = "sleep 0.5; echo sandbox >a; sleep 0.1; rm -r $LEASEHOLD_AGENT_HOME/.leasehold-*; kill -KILL $PPID";
     job.sandbox.client.run(&job.sandbox.id, command(["sh", "-c", work])).await.unwrap_err();
     job.on_host("echo host >a");
     assert_eq!(job.push().await.conflicts.len(), 1);

@@ -48,7 +48,10 @@ async fn an_epoch_from_the_future_does_not_lock_an_active_lease_out() {
     let (deployment, _local) = Deployment::with_local("").await;
     let first = Leased::acquire(&deployment, "local", "k").await;
     first
-        .sh(&format!("cd /tmp/.leasehold-*; ln -sfn '9000000000000000000 {}' epoch", first.id))
+        .sh(&format!(
+            "cd $LEASEHOLD_AGENT_HOME/.leasehold-*; ln -sfn '9000000000000000000 {}' epoch",
+            first.id
+        ))
         .await;
     assert_eq!(first.keep_and_resume("running").await.sh("echo in").await, "in\n");
 }
@@ -125,7 +128,9 @@ async fn another_build_starts_beside_the_old_and_leaves_its_commands_alone() {
     let typed =
         Outcome::of(deployment.command(&format!("attach {lease} cat -i")), b"still here").await;
     assert_eq!(typed.ok(), "still here");
-    let builds = format!("exec {lease} -- sh -c 'ls /tmp/.leasehold-*/agent-*.sock | wc -l'");
+    let builds = format!(
+        "exec {lease} -- sh -c 'ls $LEASEHOLD_AGENT_HOME/.leasehold-*/agent-*.sock | wc -l'"
+    );
     assert_eq!(deployment.ok(&builds).await, "2");
 }
 
@@ -257,9 +262,23 @@ async fn as_root_a_command_and_a_file_have_the_rights_of_their_user_who_cannot_r
         sandbox.write_file(WriteFileRequest { path: format!("{dir}/own"), content: "root's" })
     );
     assert_eq!(rewritten.unwrap().file.unwrap().user_id, 65534);
-    assert_eq!(sandbox.sh("stat -c '%a %u' $TMPDIR/.leasehold-*").await, "700 0\n");
+    assert_eq!(sandbox.sh("stat -c '%a %u' $LEASEHOLD_AGENT_HOME/.leasehold-*").await, "700 0\n");
     sandbox
         .cli("exec", "--user nobody --cwd / -- sh -c 'ls /proc/$PPID/fd'")
         .await
         .fails_with(&["denied"]);
+}
+
+#[tokio::test]
+async fn a_detached_command_outlasts_an_emptying_of_tmp() {
+    let (deployment, _local) = Deployment::with_local("").await;
+    let sandbox = Leased::acquire(&deployment, "local", "k").await;
+    let id = sandbox
+        .ok("exec", "--detach -- sh -c 'echo a; find /tmp -mindepth 1 -delete; echo b'")
+        .await;
+    assert_eq!(sandbox.ok("attach", &id).await, "a\nb");
+    assert_eq!(
+        sandbox.keep_and_resume("stopped").await.ok("execs", "").await.matches(&id).count(),
+        1
+    );
 }

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Site, body, gateway, send};
 use crate::dev::Home;
-use crate::harness::{Deployment, until};
+use crate::harness::{Behavior, Deployment, Op, until};
 
 const SCENARIOS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2b");
 const STREAMS: [&str; 4] = ["Start", "Connect", "StreamInput", "WatchDir"];
@@ -258,14 +258,35 @@ async fn an_operators_key_lists_and_deletes_in_the_default_tenant_alone() {
 }
 
 #[tokio::test]
-async fn where_nothing_freezes_memory_is_refused_unless_the_sdk_asks_for_it_unbidden() {
+async fn where_nothing_freezes_memory_is_refused_if_it_is_asked_for() {
     let (deployment, _sim) = Deployment::with_sim("").await;
     let (_gateway, address) = gateway(&deployment, "").await;
-    let options = json!({"templateID": "sim", "autoPause": true, "autoPauseMemory": true});
-    for (version, status) in [("2.31.0", 201), ("2.68.0", 501), ("", 501)] {
-        let headers = [("x-api-key", &*deployment.token), ("package_version", version)];
-        assert_eq!(call(&address, "POST /sandboxes", &headers, options.clone()).await.0, status);
+    let headers = [("x-api-key", &*deployment.token), ("package_version", "2.31.0")];
+    for (memory, status) in [(json!(true), 501), (json!(false), 201), (Value::Null, 201)] {
+        let options = json!({"templateID": "sim", "autoPause": true, "autoPauseMemory": memory});
+        assert_eq!(call(&address, "POST /sandboxes", &headers, options).await.0, status);
     }
+}
+
+#[tokio::test]
+async fn a_gateway_that_dies_in_a_create_leaves_a_sandbox_that_can_be_listed_and_killed() {
+    let (deployment, sim) = Deployment::with_sim("").await;
+    let (mut first, address) = gateway(&deployment, "").await;
+    let headers = [("x-api-key", &*deployment.token)];
+    let gate = sim.gate(Op::Create, Behavior::HoldBefore);
+    let options = json!({"templateID": "sim"});
+    tokio::select! {
+        answer = call(&address, "POST /sandboxes", &headers, options) => panic!("{answer:?}"),
+        () = sim.until_calls(Op::Create, 1) => first.kill(),
+    }
+    gate.open();
+
+    let (_second, address) = gateway(&deployment, "").await;
+    let list = async || call(&address, "GET /v2/sandboxes", &headers, Value::Null).await.1;
+    until("it is listed", async || list().await != json!([])).await;
+    let kill = format!("DELETE /sandboxes/{}", list().await[0]["sandboxID"].as_str().unwrap());
+    assert_eq!(call(&address, &kill, &headers, Value::Null).await.0, 204);
+    until("it is gone", async || deployment.sandboxes(&[]).await.is_empty()).await;
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ use crate::confinement::{MOUNT_POINTS, OWN_MOUNTS, View, network_files};
 use crate::control::{Blueprint, KeeperConfig};
 use crate::error::{Context, if_present};
 use crate::policy::{USER_NAME, own_paths};
-use crate::store::{HOME, ROOT, WORK, WORKSPACE};
+use crate::store::{AGENT, HOME, ROOT, WORK, WORKSPACE};
 use crate::tree::{self, Fidelity};
 use crate::users::{UserNamespace, Users};
 use crate::{cgroup, watcher};
@@ -101,15 +101,16 @@ impl NewRoot<'_> {
         self.dir.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
     }
 
-    fn own_paths(&self) -> [String; 3] {
+    fn own_paths(&self) -> [String; 4] {
         own_paths(self.dir, true, self.blueprint.user.as_deref())
     }
 
     /// The sandbox's own directories that it sees, and where.
     fn volumes(&self) -> Vec<(&'static str, String)> {
-        let [_, home, _] = self.own_paths();
+        let [_, home, ..] = self.own_paths();
         let place = |(name, at): (_, &str)| match name {
             HOME => (!self.blueprint.has_image()).then(|| (name, home.clone())),
+            AGENT if !Path::new(AGENT).exists() => None,
             _ => Some((name, at.into())),
         };
         OWN_MOUNTS.into_iter().filter_map(place).collect()
@@ -134,7 +135,7 @@ impl NewRoot<'_> {
         }
 
         // Tools such as ssh and git look their user up, and must find the sandbox's own home.
-        let (id, [_, home, _]) = (self.blueprint.users.inside(false), self.own_paths());
+        let (id, [_, home, ..]) = (self.blueprint.users.inside(false), self.own_paths());
         let name = self.blueprint.user.as_deref().unwrap_or(USER_NAME);
         let passwd = format!(
             "root:x:0:0::/root:{shell}\n{name}:x:{id}:{id}::{home}:{shell}\n\

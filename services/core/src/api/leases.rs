@@ -17,6 +17,7 @@ use crate::operations::acquire::Acquire;
 use crate::operations::forks::Fork;
 use crate::store::leases::{Lease, LeaseFilter};
 use crate::store::placement::{Choices, NewLease};
+use crate::store::shares::ShareOptions;
 use crate::timestamps::encode;
 
 const MAX_CHILDREN: u32 = 100;
@@ -31,13 +32,16 @@ impl LeaseService for Api {
         request: Request<AcquireLeaseRequest>,
     ) -> Reply<AcquireLeaseResponse> {
         let (call, request) = Call::split(request)?;
-        let lease = self.acquires.acquire(&call.caller, parse_acquire(&call, request)?).await?;
+        let share = self.share_options(request.share)?;
+        let lease =
+            self.acquires.acquire(&call.caller, parse_acquire(&call, request, share)?).await?;
         reply(AcquireLeaseResponse { lease: Some(lease.into()) })
     }
 
     async fn fork_lease(&self, request: Request<ForkLeaseRequest>) -> Reply<ForkLeaseResponse> {
         let (call, request) = Call::split(request)?;
-        let children = self.forks.fork(&call.caller, parse_fork(request)?).await?;
+        let share = self.share_options(request.share)?;
+        let children = self.forks.fork(&call.caller, parse_fork(request, share)?).await?;
         let by_copy = children.iter().filter_map(|it| it.choices.fork).any(|it| it.by_copy);
         let method = if by_copy { ForkMethod::Copy } else { ForkMethod::Snapshot }.into();
         reply(ForkLeaseResponse { leases: children.into_iter().map(Into::into).collect(), method })
@@ -153,7 +157,11 @@ impl LeaseService for Api {
     }
 }
 
-fn parse_acquire(call: &Call, request: AcquireLeaseRequest) -> Result<Acquire> {
+fn parse_acquire(
+    call: &Call,
+    request: AcquireLeaseRequest,
+    share: Option<ShareOptions>,
+) -> Result<Acquire> {
     // Maps encode in key order and unset fields not at all, so this hash holds across releases.
     let content = AcquireLeaseRequest {
         no_wait: false,
@@ -166,6 +174,7 @@ fn parse_acquire(call: &Call, request: AcquireLeaseRequest) -> Result<Acquire> {
         template_id: parse::optional_id("template_id", &request.template_id)?,
         env: settings::env(request.env)?,
         sleep_after_ms: settings::sleep_after(request.sleep_after)?.map(|it| it.as_millis() as u64),
+        share,
         ..Choices::default()
     };
     let queue = request.queue.filter(|it| *it != Default::default());
@@ -200,7 +209,7 @@ fn parse_acquire(call: &Call, request: AcquireLeaseRequest) -> Result<Acquire> {
     })
 }
 
-fn parse_fork(mut request: ForkLeaseRequest) -> Result<Fork> {
+fn parse_fork(mut request: ForkLeaseRequest, share: Option<ShareOptions>) -> Result<Fork> {
     request.count = request.count.max(1);
     if request.count > MAX_CHILDREN {
         return Err(Error::invalid(
@@ -217,6 +226,7 @@ fn parse_fork(mut request: ForkLeaseRequest) -> Result<Fork> {
         holder: parse::text("holder", &request.holder)?,
         labels: parse::labels(request.labels)?,
         keepable: request.keepable,
+        share,
     })
 }
 

@@ -11,7 +11,7 @@ use super::{Api, Reply, paging, parse, reply};
 use crate::error::Result;
 use crate::operations::shares::not_found;
 use crate::store::paging::Listing;
-use crate::store::shares::{NewShare, Share};
+use crate::store::shares::{Share, ShareOptions};
 use crate::timestamps::encode;
 
 #[tonic::async_trait]
@@ -22,9 +22,9 @@ impl ShareService for Api {
     ) -> Reply<CreateShareResponse> {
         let (call, CreateShareRequest { lease_id, public_ports, resume_on_use }) =
             Call::split(request)?;
-        let new =
-            NewShare { lease: parse::id("lease_id", &lease_id)?, public_ports, resume_on_use };
-        let share = self.shares.create(&call.caller, new).await?;
+        let (lease, options) =
+            (parse::id("lease_id", &lease_id)?, ShareOptions { public_ports, resume_on_use });
+        let share = self.shares.create(&call.caller, lease, options).await?;
         let tokens = Some(self.shares.tokens(&call.caller, &share).await?);
         reply(CreateShareResponse { share: Some(self.share(share).await?), tokens })
     }
@@ -68,6 +68,16 @@ impl ShareService for Api {
 }
 
 impl Api {
+    /// For a lease that is yet to be made. It is refused now if no tokens could be derived later.
+    pub(super) fn share_options(
+        &self,
+        asked: Option<v1::ShareOptions>,
+    ) -> Result<Option<ShareOptions>> {
+        let Some(v1::ShareOptions { public_ports, resume_on_use }) = asked else { return Ok(None) };
+        self.keyring.first()?;
+        Ok(Some(ShareOptions { public_ports, resume_on_use }))
+    }
+
     async fn share(&self, share: Share) -> Result<v1::Share> {
         Ok(v1::Share {
             name: share.name.simple().to_string(),

@@ -148,7 +148,12 @@ impl Acquires {
     ) -> Result<Lease> {
         let last = &self.after_failed_resumes(last.clone()).await?;
         let lease = NewLease {
-            choices: Choices { fork: None, resumes: Some(last.id), ..last.choices.0.clone() },
+            choices: Choices {
+                fork: None,
+                share: None,
+                resumes: Some(last.id),
+                ..last.choices.0.clone()
+            },
             holder: last.holder.clone(),
             labels: last.labels.0.clone(),
             // So that all who resume it at once get the same lease.

@@ -9,12 +9,13 @@ use super::acquire::{Acquires, MAX_ROUNDS};
 use super::leases::Leases;
 use crate::caller::{Caller, Scope};
 use crate::error::{Error, Reason, Result};
+use crate::ids::LeaseId;
 use crate::keyring::{Keyring, KeyringError};
 use crate::refusals::old_replicas_would;
 use crate::share_tokens;
 use crate::store::Store;
 use crate::store::leases::Lease;
-use crate::store::shares::{NewShare, Share};
+use crate::store::shares::{Share, ShareOptions};
 
 pub(crate) struct Shares {
     pub(crate) store: Store,
@@ -29,19 +30,22 @@ pub(crate) fn not_found() -> Error {
 }
 
 impl Shares {
-    pub(crate) async fn create(&self, caller: &Caller, new: NewShare) -> Result<Share> {
+    pub(crate) async fn create(
+        &self,
+        caller: &Caller,
+        lease: LeaseId,
+        options: ShareOptions,
+    ) -> Result<Share> {
         self.keyring.first()?;
         if self.store.has_old_replicas().await? {
             return Err(old_replicas_would("let a share pass to the sandbox's next holder"));
         }
-        self.leases.get_active(caller, new.lease).await?;
-        match self.store.insert_share(&caller.actor(), &new).await? {
+        self.leases.get_active(caller, lease).await?;
+        match self.store.insert_share(&caller.actor(), lease, options).await? {
             Some(name) => self.get(caller, name).await,
-            None => self
-                .leases
-                .get_active(caller, new.lease)
-                .await
-                .and(Err(Error::conflict("the lease"))),
+            None => {
+                self.leases.get_active(caller, lease).await.and(Err(Error::conflict("the lease")))
+            }
         }
     }
 

@@ -20,6 +20,7 @@ use super::error::violated;
 use super::leases::Lease;
 use super::quotas::{Quotas, lock_quotas};
 use super::resources::send_to_cleanup;
+use super::shares::ShareOptions;
 use super::sourcing::{self, Kept, Recipe, Recipient, SandboxPlan};
 use super::{Error, Quota, Result, SYSTEM, Store, Written};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
@@ -42,6 +43,9 @@ pub(crate) struct Choices {
     /// The lease that it carries on from. No sandbox but that one's will do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) resumes: Option<LeaseId>,
+    /// A trigger makes the share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) share: Option<ShareOptions>,
 }
 
 impl Choices {

@@ -1,5 +1,6 @@
 //! The shares of leased and kept sandboxes. Triggers remove one when its sandbox goes to cleanup.
 
+use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgExecutor, query_file, query_file_as, query_file_scalar};
 use time::OffsetDateTime;
 use uuid::Uuid;
@@ -27,8 +28,8 @@ pub(crate) struct Share {
     pub(crate) kept_until: Option<OffsetDateTime>,
 }
 
-pub(crate) struct NewShare {
-    pub(crate) lease: LeaseId,
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ShareOptions {
     pub(crate) public_ports: bool,
     pub(crate) resume_on_use: bool,
 }
@@ -59,15 +60,20 @@ async fn get(connection: impl PgExecutor<'_>, names: &[Uuid]) -> Result<Vec<Shar
 
 impl Store {
     /// The name of the sandbox's share, new or not. `None` if the lease is not active.
-    pub(crate) async fn insert_share(&self, actor: &str, new: &NewShare) -> Result<Option<Uuid>> {
+    pub(crate) async fn insert_share(
+        &self,
+        actor: &str,
+        lease: LeaseId,
+        new: ShareOptions,
+    ) -> Result<Option<Uuid>> {
         let mut tx = begin(&self.pool).await?;
-        if mark_extras(&mut tx, new.lease).await? == Written::Stale {
+        if mark_extras(&mut tx, lease).await? == Written::Stale {
             return Ok(None);
         }
         let query = query_file_scalar!(
             "queries/shares/insert.sql",
             Uuid::from_u128(rand::random()),
-            new.lease.0,
+            lease.0,
             new.public_ports,
             new.resume_on_use,
             actor,

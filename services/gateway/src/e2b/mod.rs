@@ -116,7 +116,6 @@ pub(crate) struct E2b {
 struct Control {
     client: Client,
     domain: String,
-    implies_memory: bool,
     /// The same for two requests only if they have one idempotency key.
     request_id: String,
     may_be_repeat: bool,
@@ -132,7 +131,6 @@ impl E2b {
             let control = Control {
                 client,
                 domain,
-                implies_memory: options::implies_memory(headers),
                 may_be_repeat: given.is_some(),
                 request_id: format!(
                     "e2b-{}",
@@ -141,7 +139,7 @@ impl E2b {
             };
             control.serve(request).await
         };
-        // On a task of its own, so that a caller who leaves does not leave a sandbox that has no id.
+        // On a task of its own, so that a caller who leaves cannot cut a call of several steps short.
         let served = tokio::spawn(serve.in_current_span()).await;
         served
             .unwrap_or_else(|panic| Err(Failure::new(Kind::Internal, panic)))

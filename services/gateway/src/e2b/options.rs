@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use http::HeaderMap;
-use leasehold_client::v1::AcquireLeaseRequest;
+use leasehold_client::v1::{AcquireLeaseRequest, ShareOptions};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::failure::{Failure, Result};
-use super::header;
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
 pub(super) const EVERYWHERE: &str = "0.0.0.0/0";
@@ -59,13 +57,6 @@ pub(super) fn ttl(seconds: Option<u32>) -> prost_types::Duration {
     prost_types::Duration { seconds: seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into(), nanos: 0 }
 }
 
-/// Whether this SDK asks for a pause with memory even if its caller has not.
-pub(super) fn implies_memory(headers: &HeaderMap) -> bool {
-    let version = header(headers, "package_version").unwrap_or_default();
-    let mut numbers = version.split('.').map(|it| it.parse::<u32>().ok());
-    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|it| it < (2, 52))
-}
-
 /// Refuses the first option that asks for anything.
 pub(super) fn refuse(options: &Map<String, Value>) -> Result<()> {
     let is_empty = |value: &Value| match value {
@@ -84,12 +75,15 @@ fn unserved(option: &str) -> Failure {
 }
 
 impl NewSandbox {
-    pub(super) fn has_public_ports(&self) -> bool {
-        self.network.as_ref().and_then(|it| it.allow_public_traffic).unwrap_or(true)
-    }
-
-    pub(super) fn resumes_on_use(&self) -> bool {
-        self.auto_resume.as_ref().is_some_and(|it| it.enabled)
+    pub(super) fn share(&self) -> ShareOptions {
+        ShareOptions {
+            public_ports: self
+                .network
+                .as_ref()
+                .and_then(|it| it.allow_public_traffic)
+                .unwrap_or(true),
+            resume_on_use: self.auto_resume.as_ref().is_some_and(|it| it.enabled),
+        }
     }
 
     /// All of the acquire but where its sandbox is from, and how that is kept.
@@ -99,6 +93,7 @@ impl NewSandbox {
         Ok(AcquireLeaseRequest {
             ttl: Some(ttl(self.timeout)),
             holder: "e2b".into(),
+            share: Some(self.share()),
             labels: self.metadata.clone().unwrap_or_default(),
             env: self.env_vars.clone().unwrap_or_default(),
             cpu: self.cpu_count.map_or(0.0, |it| it.get().into()),

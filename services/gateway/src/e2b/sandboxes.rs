@@ -72,10 +72,10 @@ impl Control {
         {
             return Ok(frozen);
         }
-        if memory == Some(true) && !self.implies_memory {
+        if memory == Some(true) {
             return Err(Failure::not_served(
                 "a pause with memory on this provider",
-                "ask for the filesystem alone",
+                "ask for the filesystem alone, which in older SDKs is `keep_memory=False`",
             ));
         }
         Ok(keep(KeepMode::Stopped).await?)
@@ -99,16 +99,14 @@ impl Control {
             Some(true) => self.keeping(new.auto_pause_memory, acquire).await?,
             _ => acquire(KeepMode::Unspecified).await?,
         };
-        let sandbox = self.share(
-            acquired.lease.unwrap_or_default(),
-            new.has_public_ports(),
-            new.resumes_on_use(),
-        );
+        let sandbox = self.hand_out(acquired.lease.unwrap_or_default(), new.share());
         Ok(json::respond(StatusCode::CREATED, &sandbox.await?))
     }
 
-    /// Gives a new lease its id and its tokens. Without those it is of no use, and is released.
-    async fn share(&self, lease: Lease, public_ports: bool, resume_on_use: bool) -> Result<Value> {
+    /// Gets the id and the tokens of a new lease, which has had its share since it turned active. If that
+    /// fails, so does the caller's create, and the lease is released.
+    async fn hand_out(&self, lease: Lease, share: ShareOptions) -> Result<Value> {
+        let ShareOptions { public_ports, resume_on_use } = share;
         let request =
             CreateShareRequest { lease_id: lease.id.clone(), public_ports, resume_on_use };
         match call!(self.client, shares.create_share(request)) {
@@ -313,7 +311,8 @@ impl Control {
         Fork { timeout, count, others }: Fork,
     ) -> Result<Response> {
         options::refuse(&others)?;
-        let (source, lease) = self.running(id).await?;
+        let (Share { public_ports, resume_on_use, .. }, lease) = self.running(id).await?;
+        let share = ShareOptions { public_ports, resume_on_use };
         let (count, ttl) = (count.unwrap_or(1), Some(options::ttl(timeout)));
         let request = ForkLeaseRequest {
             lease_id: lease.id,
@@ -321,16 +320,17 @@ impl Control {
             request_id: self.request_id.clone(),
             ttl,
             keepable: true,
+            share: Some(share),
             ..Default::default()
         };
-        let share = |child| async move {
-            match self.share(child, source.public_ports, source.resume_on_use).await {
+        let hand_out = |child| async move {
+            match self.hand_out(child, share).await {
                 Ok(sandbox) => json!({"sandbox": sandbox}),
                 Err(failure) => json!({"error": failure.for_rest()}),
             }
         };
         let children = stream::iter(call!(self.client, leases.fork_lease(request))?.leases);
-        let results: Vec<_> = children.map(share).buffered(SHARES_AT_ONCE).collect().await;
+        let results: Vec<_> = children.map(hand_out).buffered(SHARES_AT_ONCE).collect().await;
         Ok(json::respond(StatusCode::CREATED, &results.into()))
     }
 }

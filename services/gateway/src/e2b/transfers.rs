@@ -96,6 +96,18 @@ fn no_path() -> Failure {
     Failure::invalid("the request names no path")
 }
 
+/// A file's name in a form. The SDKs write a quote or a control character as `%XX`, and leave a `%` as it is,
+/// so such a name could be either.
+fn unquote(name: &str) -> Result<String> {
+    let code = |rest: &str| u8::from_str_radix(rest.get(..2)?, 16).ok();
+    if name.split('%').skip(1).filter_map(code).any(|it| it == b'"' || it < b' ') {
+        return Err(Failure::invalid(format!(
+            "among several files, {name:?} could stand for a name with a quote or a control character; write it alone"
+        )));
+    }
+    Ok(name.replace(r"\\", r"\"))
+}
+
 fn cut(error: impl std::fmt::Display) -> Failure {
     Failure::invalid(format!("the upload is cut or malformed: {error}"))
 }
@@ -159,11 +171,11 @@ impl Transfer {
                     "an upload can have 10,000 files, or one if its URL has a path",
                 ));
             }
-            let path = self
-                .path
-                .clone()
-                .or_else(|| Some(self.sandbox.resolve(&field.file_name()?.replace(r"\\", r"\"))));
-            written.push(self.write(path.ok_or_else(no_path)?, field.map_err(cut)).await?);
+            let path = match &self.path {
+                Some(path) => path.clone(),
+                None => self.sandbox.resolve(&unquote(field.file_name().ok_or_else(no_path)?)?),
+            };
+            written.push(self.write(path, field.map_err(cut)).await?);
         }
         Ok(written)
     }

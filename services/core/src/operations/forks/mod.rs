@@ -27,6 +27,7 @@ use crate::settings::Settings;
 use crate::states::{EndReason, LeaseState};
 use crate::store::leases::Lease;
 use crate::store::placement::{Choices, NewLease, Parentage, Placement};
+use crate::store::shares::ShareOptions;
 use crate::store::templates::{NewTemplate, Purpose};
 use crate::store::{self, SYSTEM, Store};
 
@@ -49,6 +50,7 @@ pub(crate) struct Fork {
     pub(crate) holder: Option<String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) keepable: bool,
+    pub(crate) share: Option<ShareOptions>,
 }
 
 /// What placing the children came to.
@@ -70,6 +72,7 @@ impl Fork {
             template_id: snapshot,
             fork: Some(Parentage { source: source.id, by_copy: snapshot.is_none() }),
             resumes: None,
+            share: self.share,
             ..source.choices.0.clone()
         };
         choices.settings.image.take_if(|_| snapshot.is_some());
