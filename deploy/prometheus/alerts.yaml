@@ -48,6 +48,15 @@ groups:
           summary: "The inventory of {{ $labels.provider }} fails, so orphans there would go unseen."
           runbook: docs/recovery.md#find-orphans
 
+      - alert: LeaseholdBudgetRunningOut
+        expr: max by (state) (leasehold_budgets{state!="within"}) > 0
+        for: 1m
+        labels:
+          severity: ticket
+        annotations:
+          summary: "{{ $value }} budgets are {{ $labels.state }}. Once one is reached, new leases are refused."
+          runbook: docs/recovery.md#a-budget-is-spent
+
       - alert: LeaseholdDown
         expr: absent(leasehold_database_up == 1)
         for: 2m

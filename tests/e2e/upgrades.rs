@@ -91,6 +91,7 @@ async fn a_live_lease_a_key_a_secret_and_a_template_still_work_and_all_can_be_de
         assert_eq!(deployment.ok(&line).await, "stored\ninstalled");
     }
     deployment.ok("env delete local --revoke-leases --destroy-sandboxes --destroy-templates").await;
+    assert!(deployment.ok("usage --by holder").await.contains("\nheld "));
     for shelf in ["sandboxes", "templates"] {
         for of_deployment in local.dir.path().join("state").join(shelf).read_dir().unwrap() {
             assert_eq!(of_deployment.unwrap().path().read_dir().unwrap().count(), 0);
@@ -180,8 +181,9 @@ async fn beside_an_old_replica_its_indexes_stay_and_what_it_would_undo_is_refuse
     assert_eq!(deployment.json("lease list --all --label team=old").await, all);
 
     let (change, close) = ("env update local --reset template_id", "secret set shut --close");
-    let closed = Outcome::of(deployment.command(close), b"x");
-    for outcome in <[_; 2]>::from(tokio::join!(deployment.cli(change), closed)) {
+    let (closed, budget) =
+        (Outcome::of(deployment.command(close), b"x"), deployment.cli("budget set 1 --per day"));
+    for outcome in <[_; 3]>::from(tokio::join!(deployment.cli(change), closed, budget)) {
         outcome.fails_with(&["WRONG_STATE", "finish the upgrade"]);
     }
     let mut database = deployment.database().await;

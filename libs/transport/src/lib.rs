@@ -6,6 +6,7 @@
 mod address;
 #[cfg(feature = "api")]
 pub mod capture;
+mod console_url;
 mod dial;
 mod exclusive;
 pub mod heartbeat;
@@ -17,6 +18,7 @@ mod tls;
 use std::time::Duration;
 
 pub use self::address::{Address, InvalidAddress, is_loopback};
+pub use self::console_url::ConsoleUrl;
 pub use self::dial::{ClientIdentity, ClientSecurity, Dialer};
 pub use self::exclusive::{Exclusive, ExclusivePool};
 pub use self::listen::{BindError, Connection, Listener};

@@ -48,6 +48,10 @@ impl PreviewUrl {
         self.domain.as_str()
     }
 
+    pub(crate) fn host(&self) -> &str {
+        self.domain.host()
+    }
+
     /// The first label of a host name that is directly below the domain, whatever its port.
     pub fn label_of(&self, host: &Authority) -> Option<String> {
         let host = host.host().to_ascii_lowercase();

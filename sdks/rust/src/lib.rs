@@ -156,10 +156,12 @@ impl Client {
         providers: provider_service_client::ProviderServiceClient,
         sandboxes: sandbox_service_client::SandboxServiceClient,
         secrets: secret_service_client::SecretServiceClient,
+        sessions: session_service_client::SessionServiceClient,
         shares: share_service_client::ShareServiceClient,
         status: status_service_client::StatusServiceClient,
         templates: template_service_client::TemplateServiceClient,
         tenants: tenant_service_client::TenantServiceClient,
+        usage: usage_service_client::UsageServiceClient,
     }
 
     /// Replaces the connection after a failure, since its peer may have vanished without closing it.

@@ -24,7 +24,7 @@ const CLASSES: [typeof errors.LeaseholdError, string[]][] = [
   [errors.NotFoundError, ["NOT_FOUND"]],
   [errors.AlreadyExistsError, ["ALREADY_EXISTS", "REQUEST_ID_REUSED"]],
   [errors.LeaseEndedError, ["LEASE_ENDED", "SANDBOX_UNRECOVERABLE"]],
-  [errors.QuotaExceededError, ["QUOTA_EXCEEDED", "PROVIDER_QUOTA"]],
+  [errors.QuotaExceededError, ["QUOTA_EXCEEDED", "BUDGET_EXCEEDED", "PROVIDER_QUOTA"]],
   [errors.ReuseKeyBusyError, ["REUSE_KEY_BUSY"]],
   [errors.UnsupportedError, ["CAPABILITY_UNSUPPORTED", "SYNC_UNSUPPORTED"]],
   [

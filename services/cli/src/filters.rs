@@ -7,9 +7,10 @@ use crate::flags::{Paging, all_pages};
 use crate::session::{Session, call};
 
 /// Each kind of thing, and what can happen to it. A sandbox or a template can also enter any state.
-const EVENT_TYPES: [(&str, &[&str]); 16] = [
+const EVENT_TYPES: [(&str, &[&str]); 19] = [
     ("access", &["granted"]),
     ("account", &["abandoned"]),
+    ("budget", &["set", "near", "reached", "deleted"]),
     ("cleanup", &["retried", "stuck"]),
     ("command", &["started", "ended"]),
     ("database", &["copied", "restored"]),
@@ -23,6 +24,8 @@ const EVENT_TYPES: [(&str, &[&str]); 16] = [
     ("sandbox", &["recovered"]),
     ("secret", &["set", "closed", "opened", "deleted"]),
     ("secrets", &["reencrypted"]),
+    ("session", &["started", "ended"]),
+    ("share", &["created", "deleted"]),
     ("tenant", &["quota_set"]),
 ];
 

@@ -47,7 +47,7 @@ enum Command {
     Dev(Server<dev::Dev>),
     /// Run the core alone, on your own Postgres
     Serve(Server<serve::Serve>),
-    /// Run the gateway, which serves previews over HTTP
+    /// Run the gateway, which serves previews, the console and E2B's API
     Gateway(Server<gateway::Gateway>),
     /// Run a provider's worker
     Worker(Server<worker::Worker>),
@@ -107,6 +107,12 @@ enum Command {
     Tenant(Group<tenant::Command>),
     /// Show whether anything is leaking, and why
     Status(Single<status::Status>),
+    /// Show what sandboxes have used and cost
+    Usage(Single<usage::Usage>),
+    /// Limit what a tenant or an environment may cost
+    Budget(Group<budget::Command>),
+    /// Print a link that signs in to the console, once
+    Console(Single<console::Console>),
     /// Show the event log
     Events(Single<events::Events>),
     /// Print a script that completes commands and flags in your shell
@@ -163,6 +169,9 @@ impl Command {
             Self::Key(command) => command.run().await,
             Self::Tenant(command) => command.run().await,
             Self::Status(command) => command.run().await,
+            Self::Usage(command) => command.run().await,
+            Self::Budget(command) => command.run().await,
+            Self::Console(command) => command.run().await,
             Self::Events(command) => command.run().await,
             Self::Completions(completions) => {
                 completions.run(command()).map(|()| ExitCode::SUCCESS)

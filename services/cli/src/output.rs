@@ -161,6 +161,11 @@ fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Strin
     table.trim_fmt()
 }
 
+/// With two places, or with more for an amount that those would hide.
+pub(crate) fn money(amount: f64) -> String {
+    format!("{amount:.*}", if amount > 0.0 && amount < 0.1 { 6 } else { 2 })
+}
+
 /// A time as seen from now, such as `in 14m` or `3h ago`.
 pub(crate) fn when(time: Option<prost_types::Timestamp>) -> String {
     match time.and_then(|time| SystemTime::try_from(time).ok()).map(|time| time.elapsed()) {

@@ -8,6 +8,7 @@ use time::OffsetDateTime;
 use crate::error::{Error, Reason, Result};
 use crate::ids::{KeyId, LeaseId, ResourceId};
 use crate::states::Role;
+use crate::store::keys::TokenHash;
 use crate::store::leases::Lease;
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
@@ -20,6 +21,14 @@ pub(crate) struct Caller {
     pub(crate) tenant: Option<String>,
     /// For a token that stands in for a key. `key` is then the key that it was given to.
     pub(crate) scope: Option<Scope>,
+    /// For the console, which has all the rights of `key`.
+    pub(crate) session: Option<Session>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Session {
+    pub(crate) hash: TokenHash,
+    pub(crate) expires_at: OffsetDateTime,
 }
 
 /// All that a token opens.
@@ -27,6 +36,7 @@ pub(crate) struct Caller {
 pub(crate) enum Scope {
     Preview(LeaseId, u16),
     Share(ResourceId, Grant),
+    SignIn(TokenHash),
 }
 
 /// What a share's token may do in its sandbox.
@@ -60,6 +70,7 @@ impl Caller {
         match self.scope {
             Some(Scope::Preview(id, _)) => id == lease.id,
             Some(Scope::Share(sandbox, _)) => sandbox == lease.sandbox_id,
+            Some(Scope::SignIn(_)) => false,
             None => self.can_access(Some(&lease.tenant)),
         }
     }

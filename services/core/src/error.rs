@@ -95,7 +95,7 @@ impl Error {
             DatabaseUnavailable | WorkerNotReady | ProviderUnavailable | ShuttingDown
             | AgentFailed | PortClosed => Code::Unavailable,
             Conflict | ReuseKeyBusy => Code::Aborted,
-            QuotaExceeded | ProviderQuota | Overloaded => Code::ResourceExhausted,
+            QuotaExceeded | BudgetExceeded | ProviderQuota | Overloaded => Code::ResourceExhausted,
             ProviderTimeout | DeadlineExceeded => Code::DeadlineExceeded,
             InUse
             | WrongState

@@ -9,12 +9,17 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::{AsyncInstrument, Counter, Histogram};
 use parking_lot::Mutex;
 
-use crate::states::Origin;
+use crate::states::{BudgetState, Origin};
 use crate::store::status::ProviderCounts;
 
-/// Each provider's counts, and whether a worker of it is ready. `None` while Postgres is away,
-/// since old figures would pass for good news.
-pub(crate) type Snapshot = Option<Vec<(ProviderCounts, bool)>>;
+/// `None` while Postgres is away, since old figures would pass for good news.
+pub(crate) type Snapshot = Option<Counts>;
+
+pub(crate) struct Counts {
+    /// Each with whether a worker of it is ready.
+    pub(crate) providers: Vec<(ProviderCounts, bool)>,
+    pub(crate) budgets: Vec<(BudgetState, i64)>,
+}
 
 pub(crate) struct Metrics {
     acquires: Histogram<f64>,
@@ -65,7 +70,7 @@ impl Metrics {
             "",
             "Unfinished sandboxes and templates, by state.",
             |snapshot, gauge| {
-                for (it, _) in snapshot.iter().flatten() {
+                for (it, _) in snapshot.iter().flat_map(|it| &it.providers) {
                     for (state, count) in [
                         ("creating", it.creating),
                         ("leased", it.leased),
@@ -76,6 +81,19 @@ impl Metrics {
                     ] {
                         gauge.observe(count, &[label(&it.provider), KeyValue::new("state", state)]);
                     }
+                }
+            },
+        );
+        self.gauge(
+            "leasehold.budgets",
+            "",
+            "Budgets, by how much of them is spent.",
+            |snapshot, gauge| {
+                for (state, count) in snapshot.iter().flat_map(|it| &it.budgets) {
+                    gauge.observe(
+                        *count,
+                        &[KeyValue::new("state", state.to_string().to_lowercase())],
+                    );
                 }
             },
         );
@@ -109,7 +127,7 @@ impl Metrics {
         ];
         for (name, unit, about, read) in by_provider {
             self.gauge(name, unit, about, move |snapshot, gauge| {
-                for (counts, is_ready) in snapshot.iter().flatten() {
+                for (counts, is_ready) in snapshot.iter().flat_map(|it| &it.providers) {
                     gauge.observe(read(counts, *is_ready), &[label(&counts.provider)]);
                 }
             });

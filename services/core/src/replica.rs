@@ -14,6 +14,7 @@ use crate::metrics::Metrics;
 use crate::operations::acquire::{self, Acquires};
 use crate::operations::agents::Agents;
 use crate::operations::audit::Audit;
+use crate::operations::budgets::Budgets;
 use crate::operations::cleanups::Cleanups;
 use crate::operations::deletion::Deletions;
 use crate::operations::detached::DetachedCommands;
@@ -86,6 +87,7 @@ impl Replica {
         let scheduler = Arc::new(Scheduler::new(context, shutdown.clone()));
 
         let keys = Arc::new(Keys::new(store.clone(), keyring.clone()));
+        let budgets = Arc::new(part!(Budgets { settings, store }));
         let environments = Arc::new(part!(Environments { store, workers }));
         let inventory = Arc::new(part!(Inventory { store, workers, scheduler }));
         let cleanups =
@@ -118,11 +120,11 @@ impl Replica {
         let files = Arc::new(part!(Files { workers, calls, agents, commands }));
 
         let tasks = part!(Tasks {
-            settings, store, workers, watcher, metrics, scheduler, inventory, environments, queue, audit, calls, agents, shutdown;
+            settings, store, workers, watcher, metrics, scheduler, inventory, environments, queue, audit, budgets, calls, agents, shutdown;
             database_is_up: watch::Sender::new(true)
         });
         let api = part!(Api {
-            settings, shutdown, store, keyring, workers, acquires, agents, audit, cleanups, commands, deletions,
+            settings, shutdown, store, keyring, workers, acquires, agents, audit, budgets, cleanups, commands, deletions,
             detached, environments, files, forks, inventory, keys, leases, ports, resources, shares, templates;
             sandbox_calls: calls
         });

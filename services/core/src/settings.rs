@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use leasehold_agent::start::Binaries;
-use leasehold_transport::PreviewUrl;
+use leasehold_transport::{ConsoleUrl, PreviewUrl};
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, FromArgMatches};
@@ -39,6 +39,9 @@ pub struct Settings {
     /// Where the gateway serves previews, with * for each one's own name, as in https://*.preview.example
     #[arg(long, env = "LEASEHOLD_PREVIEW_URL", value_name = "URL")]
     pub preview_url: Option<PreviewUrl>,
+    /// Where the gateway serves the console, as in https://leasehold.example
+    #[arg(long, env = "LEASEHOLD_CONSOLE_URL", value_name = "URL")]
+    pub console_url: Option<ConsoleUrl>,
 
     /// The hard deadline to ask of the provider for a new sandbox
     #[arg(long, env = "LEASEHOLD_LIFETIME", default_value = "24h", value_name = "DURATION", value_parser = positive)]
@@ -87,7 +90,7 @@ pub struct Settings {
     /// Destroy orphans that have been known this long [default: only when an operator asks]
     #[arg(long, env = "LEASEHOLD_ORPHAN_GRACE", value_name = "DURATION", value_parser = duration)]
     pub(crate) orphan_grace: Option<Duration>,
-    /// How long ended leases, destroyed sandboxes and events are kept
+    /// How long ended leases, destroyed sandboxes and events are kept. Totals of usage stay
     #[arg(long, env = "LEASEHOLD_RETENTION", default_value = "30d", value_name = "DURATION", value_parser = positive)]
     pub(crate) retention: Duration,
     /// The most connections that a replica opens to Postgres. Half are kept for renewals and cleanup

@@ -52,7 +52,7 @@ pub(crate) fn verify(keyring: &Keyring, share: Share, token: &str) -> Result<Cal
         keys.find_map(|&key| Some((key, derive(keyring, share.name, key).find_map(grant_by)?)));
     let (key, grant) = found.ok_or_else(refusal)?;
     let scope = Some(Scope::Share(share.sandbox_id, grant));
-    Ok(Caller { key, role: Role::Caller, tenant: Some(share.tenant), scope })
+    Ok(Caller { key, role: Role::Caller, tenant: Some(share.tenant), scope, session: None })
 }
 
 pub(crate) fn refusal() -> Error {

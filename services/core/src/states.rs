@@ -39,6 +39,8 @@ macro_rules! enums {
 }
 
 enums! {
+    BudgetPeriod as "budget_period" { Day, Month }
+    BudgetState as "budget_state" { Within, Near, Reached }
     EndReason as "end_reason" { Released, Expired, Revoked, Failed, Lost }
     EnvironmentState as "environment_state" { Active, Deleting }
     KeepMode as "keep_mode" { Stopped, Running, Frozen }

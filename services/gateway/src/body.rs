@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::combinators::BoxBody;
+use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Incoming;
 use tokio::sync::mpsc;
@@ -12,6 +12,8 @@ use tokio_stream::wrappers::ReceiverStream;
 
 pub(crate) type Error = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Body = BoxBody<Bytes, Error>;
+/// One of the gateway's own, before it is [`watched`].
+pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
 
 pub(crate) fn fixed(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(Error::from).boxed()

@@ -5,15 +5,17 @@
 //! ```
 //!
 //! A request for `TOKEN.DOMAIN` is a preview's, and its token is the only credential. So no host name
-//! reaches a log, a span or a metric, and neither does a path. `e2b` has the other requests.
+//! reaches a log, a span or a metric, and neither does a path. `console` and `e2b` have the other requests.
 
 mod body;
 mod connections;
+mod console;
 mod e2b;
 mod headers;
 mod pages;
 mod preview;
 mod upstream;
+mod usage_csv;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,7 +24,7 @@ use http::{Request, Response};
 use hyper::body::Incoming;
 use leasehold_client::Client;
 use leasehold_telemetry::TraceParent;
-use leasehold_transport::{Dialer, Listener, PreviewUrl};
+use leasehold_transport::{ConsoleUrl, Dialer, Listener, PreviewUrl};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::Histogram;
 use tokio::sync::Semaphore;
@@ -32,11 +34,13 @@ use tracing::{Instrument, field};
 
 use crate::body::Body;
 use crate::connections::InUse;
+use crate::console::Console;
 pub use crate::e2b::e2b_key;
 use crate::e2b::{E2b, Failure, Route};
 use crate::pages::Refusal;
 use crate::preview::{Previews, host_of};
 use crate::upstream::Target;
+pub use crate::usage_csv::{usage_amounts, usage_csv};
 
 /// How long a call of E2B's waits for a core that is restarting.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -81,6 +85,7 @@ pub struct Gateway {
     limits: Limits,
     url: PreviewUrl,
     previews: Previews,
+    console: Option<Console>,
     e2b: E2b,
     /// Those under way.
     requests: Arc<Semaphore>,
@@ -94,6 +99,7 @@ impl Gateway {
     pub fn new(
         core: Dialer,
         preview_url: PreviewUrl,
+        console_url: Option<ConsoleUrl>,
         limits: Limits,
     ) -> leasehold_client::Result<Self> {
         let description =
@@ -110,6 +116,7 @@ impl Gateway {
                 requests.clone(),
                 *limits.send_timeout,
             ),
+            console: console_url.map(|url| Console::new(client.clone(), url)),
             e2b: E2b {
                 client: client.with_patience(PATIENCE),
                 domain: preview_url.domain().into(),
@@ -135,7 +142,9 @@ impl Gateway {
         let target = token
             .map(|it| Route::Port(Target::Preview(it)))
             .or_else(|| e2b::route(&request, &self.url));
+        let console = self.console.as_ref().filter(|it| it.serves(&request));
         let route = match target {
+            _ if console.is_some() => "console",
             Some(Route::Port(_)) => "preview",
             Some(Route::Control | Route::Envd(_)) => "e2b",
             None => "own",
@@ -150,6 +159,9 @@ impl Gateway {
 
         let respond = async {
             match target {
+                _ if let Some(console) = console => {
+                    Ok(self.within_limits(Box::pin(console.serve(request)), in_use).await)
+                }
                 Some(Route::Port(target)) => self.preview(&target, request, in_use).await,
                 Some(Route::Control) => {
                     Ok(self.within_limits(self.e2b.control(request), in_use).await)
@@ -173,7 +185,7 @@ impl Gateway {
 
     async fn within_limits(
         &self,
-        respond: impl Future<Output = e2b::Response>,
+        respond: impl Future<Output = body::Response>,
         in_use: InUse,
     ) -> Response<Body> {
         let permit = self.requests.clone().try_acquire_owned().ok();

@@ -59,9 +59,10 @@ impl Refusal {
 
     pub(crate) fn into_response(self) -> Response<Body> {
         let (status, message) = match self {
-            Self::NoSuchPage => {
-                (404, "This is Leasehold's gateway. `leasehold url` prints a preview's address.")
-            }
+            Self::NoSuchPage => (
+                404,
+                "This is Leasehold's gateway. `leasehold url` prints a preview's address, and `leasehold console` the console's.",
+            ),
             Self::NoSuchPreview => {
                 (404, "This preview does not exist, or has ended. `leasehold url` makes a new one.")
             }

@@ -27,7 +27,7 @@ fn least_role(method: &MethodDescriptor) -> &'static str {
     let is_about = |words: &[&str]| words.iter().any(|word| name.contains(word));
     match method.parent_service().name() {
         "LeaseService" | "ExecService" | "FileService" | "PortService" | "ShareService"
-        | "TemplateService" => "caller",
+        | "SessionService" | "TemplateService" => "caller",
         "KeyService" | "TenantService" => "operator",
         "ProviderService" if !only_reads => "operator",
         _ if is_about(&["Abandon", "Inventory", "Orphan", "Reencrypt", "Copy"]) => "operator",
@@ -119,6 +119,8 @@ async fn it_needs_a_known_key_and_its_role_and_no_more() {
                 assert_eq!(code, Code::PermissionDenied, "{what}");
             } else if method.name() == "DeclareCopy" {
                 assert_eq!(code, Code::FailedPrecondition, "{what}: this database is no copy");
+            } else if method.name() == "CreateSignIn" {
+                assert_eq!(code, Code::FailedPrecondition, "{what}: there is no console");
             } else if ["GetShare", "DeleteShare", "OpenShare"].contains(&method.name()) {
                 assert_eq!(code, Code::NotFound, "{what}: any text may be a name");
             } else {
@@ -157,6 +159,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
     let lease = deployment.acquire("theirs --holder theirs").await;
     let template = deployment.ok(&format!("template capture {}", lease.id)).await;
     let share = crate::shares::share(&deployment.client, &lease, true).await.0.name;
+    deployment.ok("budget set 1 --per day --env theirs").await;
     let stranger = deployment.ok("key create --tenant other --role admin").await;
     let state = async || deployment.ok("events --tenant default --json").await;
     let before = state().await;
@@ -167,10 +170,13 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
         "port": 80, "exec_id": "e", "watch_id": "w", "path": "p", "new_path": "q", "size": {"rows": 1, "columns": 1},
         "signal": "SIGNAL_TERM", "command": {"argv": ["true"]},
         "spec": {"provider": "sim"}, "value": "y", "reason": "r", "include_ended": true,
+        "period": "BUDGET_PERIOD_DAY", "amount": 2, "group_by": "environment",
         "revoke_lease": true, "revoke_leases": true, "destroy_sandboxes": true, "destroy_templates": true,
     });
     let mut methods = methods();
-    methods.retain(|it| least_role(it) != "operator");
+    methods.retain(|it| {
+        least_role(it) != "operator" && it.parent_service().name() != "SessionService"
+    });
     // These make the stranger's own things under the same names, which the rest would then find.
     let makes_its_own = |it: &MethodDescriptor| {
         ["CreateEnvironment", "ValidateEnvironment", "SetSecret"].contains(&it.name())
@@ -188,7 +194,7 @@ async fn it_neither_shows_nor_changes_another_tenants_things() {
         // These answer with nothing where others say NOT_FOUND. Add a new RPC of that kind here.
         let looks_for_many = name.starts_with("List")
             && !["ListExecs", "ListFiles", "ListPorts", "ListPreviews"].contains(&name)
-            || ["FollowEvents", "GetStatus", "ReleaseHolderLeases"].contains(&name);
+            || ["FollowEvents", "GetStatus", "GetUsage", "ReleaseHolderLeases"].contains(&name);
         match call(&deployment, Some(&stranger), method, request).await {
             Ok(_) if makes_its_own(method) => {}
             Ok(answer) if looks_for_many => {

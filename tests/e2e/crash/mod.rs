@@ -12,6 +12,7 @@ mod forgeries;
 mod load;
 pub(crate) mod machine;
 mod rig;
+mod usage;
 mod work;
 
 use std::collections::BTreeSet;
@@ -153,6 +154,7 @@ async fn violations(plan: Plan) -> Vec<String> {
     let settled_in = last_fault.elapsed();
     violations.extend(audit::violations(&rig, &load).await);
     violations.extend(load.violations());
+    violations.extend(usage::violations(&rig).await);
     println!("{fault_time:.0?} of faults: {summary}\n{}", load.summary());
     if !plan.is_local {
         println!("{}", audit::summary(&rig.backends));

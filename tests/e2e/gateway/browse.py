@@ -1,4 +1,4 @@
-"""Usage: browse.py LEASEHOLD VITE. Edits an app in a sandbox while Chromium shows its preview."""
+"""Usage: browse.py LEASEHOLD VITE LINK. Edits an app in a sandbox while Chromium previews it."""
 
 import shutil
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 from playwright.sync_api import expect, sync_playwright
 
-LEASEHOLD, VITE = sys.argv[1:]
+LEASEHOLD, VITE, LINK = sys.argv[1:]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
 
 
@@ -52,5 +52,10 @@ with sync_playwright() as playwright:
     for other in [sibling, "http://localhost" + url.split("localhost")[1] + "healthz"]:
         page.goto(other)
         assert page.evaluate("document.cookie") == "", other
+
+    # The link that `dev` printed.
+    page.goto(LINK)
+    page.get_by_role("link", name="Leases").click()
+    expect(page.get_by_role("row").last).to_contain_text("browser")
     browser.close()
 print("done")

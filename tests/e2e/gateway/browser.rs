@@ -15,6 +15,7 @@ async fn vite_loads_and_hot_reloads_and_previews_share_no_cookie() {
     let mut browse = Command::new(python);
     browse.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/gateway/browse.py"));
     browse.args([env!("CARGO_BIN_EXE_leasehold"), &format!("{vite}/node_modules/.bin/vite")]);
+    browse.arg(dev.word_after("The console is at").await);
     browse.env("XDG_STATE_HOME", home.path());
     let outcome = Outcome::of(browse, b"").await;
     home.cli("lease release --holder browser --wait").await.ok();

@@ -1,6 +1,7 @@
 //! Previews, through the real gateway to a server in a local sandbox.
 
 mod browser;
+mod console;
 pub(crate) mod e2b;
 
 use std::process::Command;
@@ -27,7 +28,7 @@ pub(crate) struct Site {
 }
 
 /// A gateway of the deployment, and its address.
-async fn gateway(deployment: &Deployment, flags: &str) -> (Process, String) {
+pub(crate) async fn gateway(deployment: &Deployment, flags: &str) -> (Process, String) {
     let mut command = deployment
         .command(&format!("gateway --listen 127.0.0.1:0 {PREVIEW_URL} --log debug {flags}"));
     command.env_remove("LEASEHOLD_TOKEN");

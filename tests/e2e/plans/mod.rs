@@ -198,6 +198,8 @@ async fn count(deployment: &Deployment) {
         "status",
         "status --tenant default",
         "tenant list",
+        "usage --since 1h --by label:team",
+        "usage --tenant default",
         "env update sim --max-sandboxes 1",
         "cleanup retry --holder few",
         "cleanup retry --env new",

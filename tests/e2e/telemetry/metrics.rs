@@ -1,4 +1,4 @@
-//! What Prometheus and an operator see of a deployment in trouble, and the alerts on it.
+//! What Prometheus and an operator see of a deployment in trouble, and the alerts and the dashboard on it.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -7,7 +7,7 @@ use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::ErrorReason as Refusal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{Behavior, Deployment, Op, Outcome, Simulated, dial, until};
+use crate::harness::{Behavior, Deployment, Op, Outcome, Process, Simulated, dial, until};
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/prometheus/alerts.yaml");
 
@@ -18,7 +18,7 @@ struct Unhealthy {
 }
 
 impl Unhealthy {
-    /// The provider `sim` has a lease from its pool, a stuck cleanup and an orphan. `away` is down.
+    /// The provider `sim` has a lease from its pool, a spent budget, a stuck cleanup and an orphan. `away` is down.
     async fn start() -> Self {
         let flags = "--metrics-listen 127.0.0.1:0 --gauge-interval 50ms --attempt-cap 2 --max-tenant-streams 3";
         let mut deployment = Deployment::with(flags).await;
@@ -34,6 +34,8 @@ impl Unhealthy {
         })
         .await;
         deployment.acquire("pooled").await;
+        deployment.ok("env update pooled --price-per-hour 3600").await;
+        deployment.ok("budget set 0.001 --per day --env pooled").await;
         let pending = deployment.acquire("sim").await;
         let mut orphan = sim.resource(&pending.sandbox_id).unwrap();
         orphan.id = uuid::Uuid::new_v4().to_string();
@@ -81,6 +83,8 @@ async fn the_metrics_show_what_is_wrong_and_no_caller_can_add_a_label() {
         r#"leasehold_acquire_duration_seconds_count{origin="created",provider="sim"} 1"#,
         r#"leasehold_call_duration_seconds_count{code="OK",method="leasehold.v1.LeaseService/AcquireLease"} 2"#,
         r#"leasehold_calls_shed_total{limit="--max-tenant-streams"} 1"#,
+        r#"leasehold_budgets{state="reached"} 1"#,
+        r#"leasehold_budgets{state="near"} 0"#,
         "leasehold_database_up 1",
     ] {
         unhealthy.until_line(line).await;
@@ -168,4 +172,62 @@ async fn the_scrape_and_the_alerts_pass_with_promtool() {
     promtool(&["check", "metrics"], &Unhealthy::start().await.get("/metrics").await).await;
     promtool(&["check", "rules", RULES], "").await;
     promtool(&["test", "rules", &RULES.replace(".yaml", ".test.yaml")], "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs prometheus and promtool on PATH"]
+async fn every_query_of_the_dashboard_finds_series_in_a_real_prometheus_with_promtool() {
+    let Unhealthy { deployment, url, .. } = &Unhealthy::start().await;
+    let (mut gateway, address) =
+        crate::gateway::gateway(deployment, "--metrics-listen 127.0.0.1:0").await;
+    let mut visitor = tokio::net::TcpStream::connect(address).await.unwrap();
+    visitor.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await.unwrap();
+    let gateway_url = gateway.word_after("metrics are at").await;
+    let targets = [url, &gateway_url].map(|it| it.split('/').nth(2).unwrap());
+    let config = serde_json::json!({"scrape_configs": [{"job_name": "all", "scrape_interval": "200ms", "static_configs": [{"targets": targets}]}]});
+    std::fs::write(deployment.path("prometheus.yml"), config.to_string()).unwrap();
+    let mut command = Command::new("prometheus");
+    command.args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=series",
+        "--web.listen-address=127.0.0.1:0",
+    ]);
+    command.current_dir(deployment.dir.path());
+    let mut prometheus = Process::spawn(command, deployment.path("prometheus.log"));
+    let server = format!("http://{}", prometheus.word_after("\"Listening on\" address=").await);
+
+    let dashboard: serde_json::Value =
+        include_str!("../../../deploy/grafana/dashboard.json").parse().unwrap();
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|it| it["targets"].as_array().unwrap());
+    let mut queries = Vec::from_iter(targets.map(|it| it["expr"].as_str().unwrap().to_owned()));
+    let variable = dashboard["templating"]["list"][1]["query"].as_str().unwrap();
+    let (metric, label) = variable
+        .strip_prefix("label_values(")
+        .and_then(|it| it.strip_suffix(')')?.split_once(", "))
+        .unwrap();
+    queries.push(format!("{metric}{{{label}!=\"\"}}"));
+    let ask = async |query: &str| {
+        let mut promtool = Command::new("promtool");
+        promtool.args([
+            "query",
+            "instant",
+            &server,
+            &query.replace("$__rate_interval", "1m").replace("$provider", ".*"),
+        ]);
+        Outcome::of(promtool, b"").await.stdout
+    };
+    for query in &queries {
+        until(&format!("{query} has a series"), async || ask(query).await.contains("=>")).await;
+    }
+    // The first row says what is wrong here: a cleanup, its age, an orphan, a worker, not Postgres, and a budget.
+    for (query, figure) in queries.iter().zip(["1 @", "", "1 @", "1 @", "0 @", "1 @"]) {
+        until(&format!("{query} is {figure}"), async || {
+            ask(query).await.contains(&format!("=> {figure}"))
+        })
+        .await;
+    }
 }

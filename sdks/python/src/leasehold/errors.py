@@ -55,7 +55,7 @@ class LeaseEnded(LeaseholdError, reasons="LEASE_ENDED SANDBOX_UNRECOVERABLE"):
     """The sandbox is no longer yours."""
 
 
-class QuotaExceeded(LeaseholdError, reasons="QUOTA_EXCEEDED PROVIDER_QUOTA"):
+class QuotaExceeded(LeaseholdError, reasons="QUOTA_EXCEEDED BUDGET_EXCEEDED PROVIDER_QUOTA"):
     """There is no room. `queue=` waits for some."""
 
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use leasehold_client::v1::{
-    CreateEnvironmentRequest, EnvironmentSpec, ErrorReason, GetEnvironmentRequest,
+    CreateEnvironmentRequest, CreateSignInRequest, EnvironmentSpec, ErrorReason,
+    GetEnvironmentRequest,
 };
 use leasehold_client::{Client, Error};
 use leasehold_core::Settings;
@@ -13,7 +14,7 @@ use leasehold_gateway::{Gateway, Limits};
 use leasehold_local::SandboxFlags;
 use leasehold_postgres::Postgres;
 use leasehold_transport::json::to_struct;
-use leasehold_transport::{Address, Listener, PreviewUrl, ServerSecurity};
+use leasehold_transport::{Address, ConsoleUrl, Listener, PreviewUrl, ServerSecurity};
 
 use crate::interrupts::Interrupts;
 use crate::output;
@@ -43,16 +44,18 @@ pub(crate) struct Dev {
 impl Dev {
     pub(crate) async fn run(self) -> Result<()> {
         let mut interrupts = Interrupts::catch()?;
-        let (stack, http_listener, preview_url) = tokio::select! {
+        let (stack, http_listener, preview_url, console_url) = tokio::select! {
             started = self.start() => started?,
             _ = interrupts.next() => return Ok(()),
         };
         stack.state.advertise(stack.client.address())?;
-        output::print(&welcome(&stack, http_listener.address())).ok();
+        let link =
+            stack.client.sessions().create_sign_in(CreateSignInRequest {}).await?.into_inner().url;
+        output::print(&welcome(&stack, http_listener.address(), &link)).ok();
         // Only now, so that sandboxes do not inherit it.
         super::serve::raise_open_file_limit();
         let core = crate::security::own_server(stack.client.address())?;
-        let gateway = Gateway::new(core, preview_url, Limits::DEFAULT)?;
+        let gateway = Gateway::new(core, preview_url, Some(console_url), Limits::DEFAULT)?;
 
         let outcome = tokio::select! {
             failure = stack.failure() => Err(failure),
@@ -63,7 +66,7 @@ impl Dev {
         outcome.and(stack.stop().await)
     }
 
-    async fn start(&self) -> Result<(Stack, Listener, PreviewUrl)> {
+    async fn start(&self) -> Result<(Stack, Listener, PreviewUrl, ConsoleUrl)> {
         let path = self.state_dir.clone().or_else(StateDir::default_path);
         let state =
             StateDir::open(&path.context("there is no home directory; pass --state-dir")?).await?;
@@ -74,6 +77,9 @@ impl Dev {
         let (mut settings, sandbox_flags) = (self.settings.clone(), &self.sandbox_flags);
         let own = crate::stack::preview_url(&http_listener)?;
         let preview_url = settings.preview_url.get_or_insert(own).clone();
+        let own = format!("http://localhost:{}", crate::stack::port(&http_listener));
+        let console_url =
+            settings.console_url.get_or_insert(own.parse().map_err(anyhow::Error::msg)?).clone();
         let postgres = Postgres::start(state.path().join(crate::stack::POSTGRES)).await?;
         let stack = Stack::start(StackConfig {
             state,
@@ -85,7 +91,7 @@ impl Dev {
         });
         let stack = stack.await?;
         create_base(&stack.client).await.context("cannot set up the environment `base`")?;
-        Ok((stack, http_listener, preview_url))
+        Ok((stack, http_listener, preview_url, console_url))
     }
 
     async fn bind_gateway(&self, security: &ServerSecurity) -> Result<Listener> {
@@ -131,11 +137,13 @@ async fn create_base(client: &Client) -> Result<(), Error> {
     Ok(())
 }
 
-fn welcome(stack: &Stack, gateway: &Address) -> String {
+fn welcome(stack: &Stack, gateway: &Address, link: &str) -> String {
     let address = stack.client.address();
     let token_file = stack.state.path().join(TOKEN).display().to_string();
     format!(
         "Leasehold is ready at {address}, with the environment `local`.\n\
+         The console is at {link}\n\
+         That link signs in once; `leasehold console` prints another.\n\
          E2B's SDKs can use http://{gateway} with the template `base`.\n\
          The operator's key is in {token_file}. Ctrl-C stops it. Try, in another terminal:\n\n  \
          leasehold run -- uname -a\n  \

@@ -119,6 +119,15 @@ pub(crate) struct SpecFlags {
     /// Allow the templates of this environment too; together they replace the earlier ones
     #[arg(long = "allow-templates-of", value_name = "ENV", value_delimiter = ',')]
     template_environments: Option<Vec<String>>,
+    /// What an hour of one sandbox costs, from now on
+    #[arg(long, value_name = "AMOUNT")]
+    price_per_hour: Option<f64>,
+    /// What each of its cores adds to that
+    #[arg(long, value_name = "AMOUNT")]
+    price_per_cpu_hour: Option<f64>,
+    /// What each GiB of its memory adds to that
+    #[arg(long, value_name = "AMOUNT")]
+    price_per_gib_hour: Option<f64>,
 }
 
 #[derive(clap::Args)]
@@ -180,7 +189,10 @@ impl SpecFlags {
             protected = protected,
             env = settings::variables(env)?,
             allowed_images = allowed_images,
-            template_environments = template_environments
+            template_environments = template_environments,
+            price_per_hour = price_per_hour,
+            price_per_cpu_hour = price_per_cpu_hour,
+            price_per_gib_hour = price_per_gib_hour
         );
         set!(
             self.settings;

@@ -1,8 +1,8 @@
 //! `leasehold gateway`: runs one replica of the gateway.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use leasehold_gateway::Limits;
-use leasehold_transport::{Address, PreviewUrl, ServerSecurity};
+use leasehold_transport::{Address, ConsoleUrl, PreviewUrl, ServerSecurity};
 
 use crate::interrupts::Interrupts;
 use crate::security::Certificates;
@@ -25,6 +25,9 @@ pub(crate) struct Gateway {
         default_value = "http://*.localhost"
     )]
     preview_url: PreviewUrl,
+    /// Where it serves the console, as the core has it. Use another registrable domain than the previews' [default: no console]
+    #[arg(long, env = "LEASEHOLD_CONSOLE_URL", value_name = "URL")]
+    console_url: Option<ConsoleUrl>,
     #[command(flatten)]
     certificates: Certificates,
     #[command(flatten)]
@@ -35,9 +38,14 @@ pub(crate) struct Gateway {
 
 impl Gateway {
     pub(crate) async fn run(self) -> Result<()> {
+        ensure!(
+            !self.console_url.as_ref().is_some_and(|it| it.is_among(&self.preview_url)),
+            "--console-url is in the domain of --preview-url, where sandboxes serve what they like; give it another"
+        );
         super::serve::raise_open_file_limit();
         let core = self.certificates.dialer(&self.addr, self.security.allow_plaintext)?;
-        let gateway = leasehold_gateway::Gateway::new(core, self.preview_url, self.limits)?;
+        let gateway =
+            leasehold_gateway::Gateway::new(core, self.preview_url, self.console_url, self.limits)?;
         let (listener, mut interrupts) =
             (self.listen.bind_with(&self.security).await?, Interrupts::catch()?);
         tracing::info!("the gateway listens on {}", listener.address());

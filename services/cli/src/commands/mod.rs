@@ -1,9 +1,11 @@
 //! One module for each command. A command only makes its calls and formats the response.
 
 pub(crate) mod apply;
+pub(crate) mod budget;
 pub(crate) mod cleanup;
 pub(crate) mod completions;
 pub(crate) mod conformance;
+pub(crate) mod console;
 pub(crate) mod copy;
 pub(crate) mod detached;
 pub(crate) mod dev;
@@ -26,5 +28,6 @@ pub(crate) mod share;
 pub(crate) mod status;
 pub(crate) mod template;
 pub(crate) mod tenant;
+pub(crate) mod usage;
 pub(crate) mod worker;
 pub(crate) mod workspace;

@@ -88,6 +88,7 @@ impl Helper {
         let gateway = Gateway::new(
             crate::security::own_server(session.client.address())?,
             url,
+            None,
             Limits::DEFAULT,
         )?;
         let restart = stack.how_to_restart();

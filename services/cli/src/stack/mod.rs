@@ -114,9 +114,11 @@ impl Stack {
 
 /// Browsers and curl take any name below `localhost` for this machine.
 pub(crate) fn preview_url(gateway: &Listener) -> Result<PreviewUrl> {
-    let address = gateway.address().to_string();
-    let port = address.rsplit(':').next().unwrap_or_default();
-    format!("http://*.localhost:{port}").parse().map_err(anyhow::Error::msg)
+    format!("http://*.localhost:{}", port(gateway)).parse().map_err(anyhow::Error::msg)
+}
+
+pub(crate) fn port(listener: &Listener) -> String {
+    listener.address().to_string().rsplit(':').next().unwrap_or_default().into()
 }
 
 /// A place for a socket: in `dir`, or if that is too deep, in a temporary directory.

@@ -1,1 +1,1 @@
-TRUNCATE leases, lease_labels, resources, cleanup_attempts, orphans, shares;
+TRUNCATE leases, lease_labels, resources, cleanup_attempts, orphans, shares, new_usage, usage_spans, usage_totals;

@@ -1,4 +1,5 @@
 -- $1 id
 SELECT e.id, e.name, e.state, e.revision_id, e.pool_failures, e.created_at,
-    (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS "tenant_has_quota!"
+    (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS "tenant_has_quota!",
+    is_over_budget(e.tenant, e.name) AS "is_over_budget!"
 FROM environments e WHERE e.id = $1 AND e.state <> 'deleted';

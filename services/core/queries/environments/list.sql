@@ -1,7 +1,8 @@
 -- A page of environments, newest first.
 -- $1 after id, $2 limit, $3 tenant
 SELECT e.id, e.name, e.state, e.revision_id, e.pool_failures, e.created_at,
-    (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS "tenant_has_quota!"
+    (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = e.tenant) AS "tenant_has_quota!",
+    is_over_budget(e.tenant, e.name) AS "is_over_budget!"
 FROM environments e
 WHERE id = ANY(CASE
     WHEN $3::text IS NULL THEN ARRAY(

@@ -6,7 +6,6 @@ DELETE FROM leases WHERE id = ANY(ARRAY(
             SELECT id FROM leases
             WHERE indexed_by('ended_leases', id) AND state = 'ended'
                 AND (request_id IS NOT NULL) = has_request AND ended_at < now() - span
-                -- A kept sandbox is resumed by its last lease.
-                AND (reuse_key IS NULL OR NOT coalesce(
-                    (SELECT lease_id = leases.id AND state IN ('parking', 'idle') FROM resources WHERE id = sandbox_id), false))
+                -- A sandbox is resumed by its last lease, and its usage counts for that one's holder.
+                AND NOT coalesce((SELECT lease_id = leases.id AND state < 'destroyed' FROM resources WHERE id = sandbox_id), false)
             ORDER BY ended_at LIMIT (SELECT $2::bigint) FOR UPDATE SKIP LOCKED) old));

@@ -52,7 +52,7 @@ async fn admit(keys: &Keys, request: &http::request::Parts) -> Result<(Call, Str
         tracing::Span::current().record("tenant", caller.own_tenant());
     }
     if caller.scope.as_ref().is_some_and(|scope| !policy.admits(scope)) {
-        let message = "the token of a preview or a share cannot make this call; use a key";
+        let message = "the token of a preview, a share or a link cannot make this call; use a key";
         return Err(Error::new(Reason::PermissionDenied, message).into());
     }
     if caller.role < policy.role {

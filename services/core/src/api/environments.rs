@@ -16,7 +16,7 @@ use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Reason, Result};
 use crate::operations::deletion::{Consent, blockers};
 use crate::policy::recipes;
-use crate::store::environments::{Environment, Spec};
+use crate::store::environments::{Environment, Prices, Spec};
 use crate::store::placement::Choices;
 use crate::timestamps::encode;
 
@@ -199,7 +199,10 @@ updatable!(
     template_environments,
     max_snapshots,
     max_snapshot_ttl,
-    sleep_after
+    sleep_after,
+    price_per_hour,
+    price_per_cpu_hour,
+    price_per_gib_hour
 );
 
 fn parse_spec(spec: EnvironmentSpec) -> Result<Spec> {
@@ -244,6 +247,11 @@ fn parse_spec(spec: EnvironmentSpec) -> Result<Spec> {
         max_snapshot_ttl: parse::duration("max_snapshot_ttl", spec.max_snapshot_ttl)?
             .unwrap_or(DEFAULT_MAX_SNAPSHOT_TTL),
         sleep_after: settings::sleep_after(spec.sleep_after)?,
+        prices: Prices {
+            sandbox: parse::money("price_per_hour", spec.price_per_hour)?,
+            cpu: parse::money("price_per_cpu_hour", spec.price_per_cpu_hour)?,
+            gib: parse::money("price_per_gib_hour", spec.price_per_gib_hour)?,
+        },
     })
 }
 
@@ -307,6 +315,9 @@ impl From<Spec> for EnvironmentSpec {
             max_snapshots: Some(spec.max_snapshots),
             max_snapshot_ttl: spec.max_snapshot_ttl.try_into().ok(),
             sleep_after: spec.sleep_after.and_then(|it| it.try_into().ok()),
+            price_per_hour: spec.prices.sandbox,
+            price_per_cpu_hour: spec.prices.cpu,
+            price_per_gib_hour: spec.prices.gib,
         }
     }
 }

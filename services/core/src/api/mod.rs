@@ -19,11 +19,13 @@ mod reads;
 mod rpcs;
 mod sandboxes;
 mod secrets;
+mod sessions;
 mod settings;
 mod shares;
 mod status;
 mod templates;
 mod tenants;
+mod usage;
 
 use std::sync::Arc;
 
@@ -42,6 +44,7 @@ use crate::keyring::Keyring;
 use crate::operations::acquire::Acquires;
 use crate::operations::agents::Agents;
 use crate::operations::audit::Audit;
+use crate::operations::budgets::Budgets;
 use crate::operations::cleanups::Cleanups;
 use crate::operations::deletion::Deletions;
 use crate::operations::detached::DetachedCommands;
@@ -75,6 +78,7 @@ pub(crate) struct Api {
     pub(crate) acquires: Arc<Acquires>,
     pub(crate) agents: Arc<Agents>,
     pub(crate) audit: Arc<Audit>,
+    pub(crate) budgets: Arc<Budgets>,
     pub(crate) cleanups: Arc<Cleanups>,
     pub(crate) commands: Arc<Commands>,
     pub(crate) deletions: Arc<Deletions>,
@@ -120,10 +124,12 @@ pub(crate) fn routes(api: Api, database_is_up: watch::Receiver<bool>) -> Routes 
         .add_service(v1::provider_service_server::ProviderServiceServer::from_arc(api.clone()))
         .add_service(v1::sandbox_service_server::SandboxServiceServer::from_arc(api.clone()))
         .add_service(v1::secret_service_server::SecretServiceServer::from_arc(api.clone()))
+        .add_service(v1::session_service_server::SessionServiceServer::from_arc(api.clone()))
         .add_service(v1::share_service_server::ShareServiceServer::from_arc(api.clone()))
         .add_service(v1::status_service_server::StatusServiceServer::from_arc(api.clone()))
         .add_service(v1::template_service_server::TemplateServiceServer::from_arc(api.clone()))
         .add_service(v1::tenant_service_server::TenantServiceServer::from_arc(api.clone()))
+        .add_service(v1::usage_service_server::UsageServiceServer::from_arc(api.clone()))
         .into_axum_router()
         // A call passes these from the last to the first.
         .layer(from_fn_with_state(Arc::new(reads::ReadQueues::new(&api.settings)), reads::queue))

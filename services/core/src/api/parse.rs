@@ -178,6 +178,18 @@ pub(super) fn quota(field: &str, value: i32) -> Result<Option<i32>> {
     }
 }
 
+/// A price or a budget. Within these bounds no product overflows or underflows, which Postgres would refuse.
+pub(super) fn money(field: &str, value: f64) -> Result<f64> {
+    match value {
+        0.0 => Ok(0.0),
+        1e-9..=1e12 => Ok(value),
+        _ => Err(Error::invalid(
+            field,
+            "must be zero, or a number from 0.000000001 to 1000000000000",
+        )),
+    }
+}
+
 /// The fields that an update replaces. `fields` has each one's name, and whether it is set.
 pub(super) fn update_mask(
     mask: Option<FieldMask>,

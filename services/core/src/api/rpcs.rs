@@ -84,6 +84,10 @@ const POLICIES: &[(&str, Role, Class, Reads)] = &[
     ("SecretService/ListSecrets", Admin, Quick, Many),
     ("SecretService/DeleteSecret", Admin, Quick, Few),
     ("SecretService/ReencryptSecrets", Operator, Long, Few),
+    ("SessionService/CreateSignIn", Caller, Quick, Few),
+    ("SessionService/SignIn", Caller, Quick, Few),
+    ("SessionService/GetSession", Caller, Quick, Few),
+    ("SessionService/EndSession", Caller, Cleanup, Few),
     ("ShareService/CreateShare", Caller, Quick, Few),
     ("ShareService/GetShare", Caller, Quick, Few),
     ("ShareService/ListShares", Caller, Quick, Many),
@@ -96,6 +100,10 @@ const POLICIES: &[(&str, Role, Class, Reads)] = &[
     ("TemplateService/DeleteTemplate", Caller, Cleanup, Few),
     ("TenantService/ListTenants", Operator, Quick, Many),
     ("TenantService/SetTenantQuota", Operator, Quick, Few),
+    ("UsageService/GetUsage", Admin, Quick, Many),
+    ("UsageService/SetBudget", Admin, Quick, Many),
+    ("UsageService/ListBudgets", Admin, Quick, Many),
+    ("UsageService/DeleteBudget", Admin, Quick, Few),
 ];
 
 #[derive(Clone, Copy)]
@@ -142,6 +150,7 @@ impl Policy {
     pub(super) fn admits(&self, scope: &Scope) -> bool {
         let (service, method) = self.rpc.split_once('/').unwrap_or_default();
         match scope {
+            Scope::SignIn(_) => method == "SignIn",
             Scope::Share(..) if method == "OpenShare" => true,
             Scope::Preview(..) | Scope::Share(_, Grant::Ports) => method == "ConnectPort",
             Scope::Share(_, Grant::File(file)) => {

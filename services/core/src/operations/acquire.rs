@@ -10,6 +10,7 @@ use leasehold_proto::provider::v1::Capability;
 use tokio::time::Instant;
 use tracing::{Instrument, Span, field};
 
+use super::budgets::ensure_within_budget;
 use super::cleanups::Cleanups;
 use super::environments::{Environments, ensure_active};
 use super::leases::{Leases, check_ttl, ended_error, require_keep};
@@ -256,6 +257,7 @@ impl Acquires {
         environment: Arc<Environment>,
     ) -> Result<(Placement, Permits)> {
         ensure_active(&environment)?;
+        ensure_within_budget(&self.store, &environment).await?;
         let (spec, has_key) = (&environment.revision.spec, request.lease.reuse_key.is_some());
         let ttl = check_ttl(request.ttl.unwrap_or(spec.default_ttl), spec)?;
         let permits = self.permits(&request.tenant, &spec.provider)?;

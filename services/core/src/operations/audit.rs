@@ -84,6 +84,8 @@ impl Audit {
     }
 
     async fn write(self: Arc<Self>) -> Result<()> {
+        // A command's start is on its way through other tasks, and takes longer than this. They go first.
+        tokio::task::yield_now().await;
         let mut last = self.writing.lock().await;
         let events = std::mem::take(&mut *self.unwritten.lock());
         if events.is_empty() {

@@ -11,7 +11,7 @@ use crate::policy::{recipes, revisions, sleep};
 use crate::refusals::old_replicas_would;
 use crate::states::EnvironmentState;
 use crate::store::Store;
-use crate::store::environments::{Environment, Revision, Spec, Validation};
+use crate::store::environments::{Environment, Prices, Revision, Spec, Validation};
 use crate::store::placement::Choices;
 use crate::store::revisions::{Edit, Edited, OutdatedKept};
 use crate::workers::{Description, Workers};
@@ -126,7 +126,9 @@ impl Environments {
                 None,
             )?;
         }
-        let has_more = !new.env.is_empty() || !new.template_environments.is_empty();
+        let has_more = !new.env.is_empty()
+            || !new.template_environments.is_empty()
+            || new.prices != Prices::default();
         if (has_settings || has_more || new.sleep_after.is_some())
             && self.store.has_old_replicas().await?
         {

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use leasehold_transport::{PreviewUrl, SHARE_PREFIX};
+use leasehold_transport::{ConsoleUrl, PreviewUrl, SHARE_PREFIX};
 use moka::sync::Cache;
 use sha2::{Digest, Sha256};
+use time::OffsetDateTime;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::shares;
 use crate::cache::{CAPACITY, Loads};
-use crate::caller::{Caller, DEFAULT_TENANT, Scope};
+use crate::caller::{Caller, DEFAULT_TENANT, Scope, Session};
 use crate::error::{Error, Reason, Result};
 use crate::ids::{KeyId, LeaseId, PreviewId};
 use crate::keyring::Keyring;
@@ -25,6 +26,8 @@ use crate::store::previews::Preview;
 
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_LOOKUPS: u32 = 256;
+const SIGN_IN_TTL: Duration = Duration::from_mins(15);
+const SESSION_TTL: Duration = Duration::from_hours(12);
 
 pub(crate) struct Keys {
     store: Store,
@@ -88,6 +91,9 @@ impl Keys {
                 let owner = match kind_of(&token) {
                     PreviewUrl::TOKEN_PREFIX => owner_of_preview(&store, hash).await,
                     SHARE_PREFIX => owner_of_share(&store, &keyring, &token).await,
+                    ConsoleUrl::SIGN_IN_PREFIX | ConsoleUrl::SESSION_PREFIX => {
+                        owner_of_session(&store, hash).await
+                    }
                     _ => owner_of_key(&store, hash).await,
                 };
                 match &owner {
@@ -155,11 +161,60 @@ impl Keys {
         self.tokens_revoked.notify_waiters();
         Ok(())
     }
+
+    /// Returns the token of a link, and when it expires.
+    pub(crate) async fn create_sign_in(&self, caller: &Caller) -> Result<(String, OffsetDateTime)> {
+        if caller.session.is_some() {
+            let message = "a session cannot outlast itself by signing in again; use a key";
+            return Err(Error::new(Reason::PermissionDenied, message));
+        }
+        let token = new_token(ConsoleUrl::SIGN_IN_PREFIX);
+        let expires_at = self.store.insert_sign_in(hash(&token), caller.key, SIGN_IN_TTL).await?;
+        Ok((token, expires_at))
+    }
+
+    /// Returns the token of a session, and when it expires.
+    pub(crate) async fn sign_in(&self, caller: &Caller) -> Result<(String, OffsetDateTime)> {
+        let Some(Scope::SignIn(used)) = caller.scope else {
+            return Err(Error::invalid(
+                "authorization",
+                "must be the token of a link from CreateSignIn",
+            ));
+        };
+        let token = new_token(ConsoleUrl::SESSION_PREFIX);
+        let expires_at = self.store.sign_in(used, hash(&token), SESSION_TTL).await?;
+        Ok((token, expires_at.ok_or_else(no_session)?))
+    }
+
+    pub(crate) async fn end_session(&self, caller: &Caller) -> Result<()> {
+        let session = caller
+            .session
+            .ok_or_else(|| Error::invalid("authorization", "must be a session's token"))?;
+        self.store.delete_session(session.hash).await?;
+        self.callers.entries.invalidate(&session.hash);
+        Ok(())
+    }
+}
+
+fn new_token(prefix: &str) -> String {
+    format!("{prefix}{}", hex::encode(rand::random::<[u8; 32]>()))
+}
+
+fn no_session() -> Error {
+    let message =
+        "the link or the session is used up, or has ended; `leasehold console` prints a new link";
+    Error::new(Reason::Unauthenticated, message)
 }
 
 /// Its prefix, or nothing for a key.
 fn kind_of(token: &str) -> &'static str {
-    let mut prefixes = [PreviewUrl::TOKEN_PREFIX, SHARE_PREFIX].into_iter();
+    let mut prefixes = [
+        PreviewUrl::TOKEN_PREFIX,
+        SHARE_PREFIX,
+        ConsoleUrl::SIGN_IN_PREFIX,
+        ConsoleUrl::SESSION_PREFIX,
+    ]
+    .into_iter();
     prefixes.find(|it| token.starts_with(it)).unwrap_or_default()
 }
 
@@ -168,7 +223,8 @@ fn is_refusal(error: &Error) -> bool {
 }
 
 async fn owner_of_key(store: &Store, hash: TokenHash) -> Result<Caller> {
-    let caller = |Key { id, role, tenant, .. }| Caller { key: id, role, tenant, scope: None };
+    let caller =
+        |Key { id, role, tenant, .. }| Caller { key: id, role, tenant, scope: None, session: None };
     let unknown = "the key is unknown or revoked; `leasehold key create` makes a new one";
     store
         .key_with_token(hash)
@@ -183,6 +239,7 @@ async fn owner_of_preview(store: &Store, hash: TokenHash) -> Result<Caller> {
         role: Role::Caller,
         tenant: Some(tenant),
         scope: Some(Scope::Preview(lease_id, port as u16)),
+        session: None,
     };
     let unknown = "the preview is unknown, or has ended; `leasehold url` makes a new one";
     store
@@ -190,6 +247,17 @@ async fn owner_of_preview(store: &Store, hash: TokenHash) -> Result<Caller> {
         .await?
         .map(caller)
         .ok_or_else(|| Error::new(Reason::Unauthenticated, unknown))
+}
+
+async fn owner_of_session(store: &Store, hash: TokenHash) -> Result<Caller> {
+    let found = store.session_with_token(hash).await?.ok_or_else(no_session)?;
+    Ok(Caller {
+        key: found.key_id,
+        role: found.role,
+        tenant: found.tenant,
+        scope: (!found.is_signed_in).then_some(Scope::SignIn(hash)),
+        session: found.is_signed_in.then_some(Session { hash, expires_at: found.expires_at }),
+    })
 }
 
 async fn owner_of_share(store: &Store, keyring: &Keyring, token: &str) -> Result<Caller> {

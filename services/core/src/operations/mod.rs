@@ -6,6 +6,7 @@
 pub(crate) mod acquire;
 pub(crate) mod agents;
 pub(crate) mod audit;
+pub(crate) mod budgets;
 pub(crate) mod cleanups;
 pub(crate) mod deletion;
 pub(crate) mod detached;

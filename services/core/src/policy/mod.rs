@@ -6,3 +6,4 @@ pub(crate) mod recipes;
 pub(crate) mod revisions;
 pub(crate) mod sandboxes;
 pub(crate) mod sleep;
+pub(crate) mod usage;

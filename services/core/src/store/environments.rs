@@ -38,6 +38,15 @@ pub(crate) struct Spec {
     pub(crate) max_snapshots: i32,
     pub(crate) max_snapshot_ttl: Duration,
     pub(crate) sleep_after: Option<Duration>,
+    pub(crate) prices: Prices,
+}
+
+/// For an hour of a sandbox, and of each of its cores and GiB.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Prices {
+    pub(crate) sandbox: f64,
+    pub(crate) cpu: f64,
+    pub(crate) gib: f64,
 }
 
 /// What the worker said when it validated a spec.
@@ -72,6 +81,8 @@ pub(crate) struct Environment {
     pub(crate) state: EnvironmentState,
     pub(crate) pool_failures: i32,
     pub(super) tenant_has_quota: bool,
+    /// Its own or its tenant's.
+    pub(crate) is_over_budget: bool,
     pub(crate) created_at: OffsetDateTime,
     pub(crate) revision: Revision,
 }
@@ -79,7 +90,7 @@ pub(crate) struct Environment {
 impl Environment {
     /// Whether the two are alike in all that a new lease depends on.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        let key = |it: &Self| (it.revision.id, it.state, it.tenant_has_quota);
+        let key = |it: &Self| (it.revision.id, it.state, it.tenant_has_quota, it.is_over_budget);
         key(self) == key(other)
     }
 
@@ -101,6 +112,7 @@ struct Row {
     revision_id: RevisionId,
     pool_failures: i32,
     tenant_has_quota: bool,
+    is_over_budget: bool,
     created_at: OffsetDateTime,
 }
 
@@ -135,6 +147,11 @@ async fn revisions(
             max_snapshots: row.max_snapshots,
             max_snapshot_ttl: row.max_snapshot_ttl.into(),
             sleep_after: row.sleep_after.map(Into::into),
+            prices: Prices {
+                sandbox: row.price_per_hour,
+                cpu: row.price_per_cpu_hour,
+                gib: row.price_per_gib_hour,
+            },
         },
         validation: Validation {
             account: row.account,
@@ -152,9 +169,27 @@ async fn with_revisions(executor: impl PgExecutor<'_>, rows: Vec<Row>) -> Result
     }
     let mut revisions = revisions(executor, &column(&rows, |it| it.revision_id)).await?;
     let complete = |row: Row| {
-        let Row { id, name, state, revision_id, pool_failures, tenant_has_quota, created_at } = row;
+        let Row {
+            id,
+            name,
+            state,
+            revision_id,
+            pool_failures,
+            tenant_has_quota,
+            is_over_budget,
+            created_at,
+        } = row;
         let revision = revisions.remove(&revision_id)?;
-        Some(Environment { id, name, state, pool_failures, tenant_has_quota, created_at, revision })
+        Some(Environment {
+            id,
+            name,
+            state,
+            pool_failures,
+            tenant_has_quota,
+            is_over_budget,
+            created_at,
+            revision,
+        })
     };
     Ok(rows.into_iter().filter_map(complete).collect())
 }
@@ -169,7 +204,13 @@ pub(super) async fn get(tx: &mut PgConnection, id: EnvironmentId) -> Result<Opti
 /// `Stale` if the environment is not active, or no longer as it was read.
 pub(super) async fn lock_shared(tx: &mut PgConnection, it: &Environment) -> Result<Written> {
     let (revision, has_quota) = (it.revision.id.0, it.tenant_has_quota);
-    let query = query_file!("queries/environments/lock_shared.sql", it.id.0, revision, has_quota);
+    let query = query_file!(
+        "queries/environments/lock_shared.sql",
+        it.id.0,
+        revision,
+        has_quota,
+        it.is_over_budget
+    );
     Ok(query.execute(tx).await?.into())
 }
 

@@ -6,6 +6,7 @@
 //! schema write an event for each change of state.
 
 mod batch;
+pub(crate) mod budgets;
 pub(crate) mod claims;
 pub(crate) mod cleanups;
 mod columns;
@@ -36,6 +37,7 @@ pub(crate) mod resources;
 pub(crate) mod revisions;
 mod schema;
 pub(crate) mod secrets;
+pub(crate) mod sessions;
 pub(crate) mod shares;
 pub(crate) mod sleepers;
 pub(crate) mod sourcing;
@@ -44,6 +46,7 @@ pub(crate) mod templates;
 pub(crate) mod tenants;
 #[cfg(test)]
 mod tests;
+pub(crate) mod usage;
 
 use std::sync::Arc;
 
@@ -82,6 +85,7 @@ pub(crate) struct Store {
 struct Batchers {
     keys: Batcher<keys::TokenHash>,
     previews: Batcher<previews::Lookup>,
+    sessions: Batcher<sessions::Lookup>,
     shares: Batcher<shares::Lookup>,
     environments: Batcher<environments::Named>,
     placements: Batcher<placement::Placement>,
@@ -112,6 +116,7 @@ impl Store {
         let batchers = Arc::new(Batchers {
             keys: Batcher::new(&reserve),
             previews: Batcher::new(&pool),
+            sessions: Batcher::new(&pool),
             shares: Batcher::new(&pool),
             environments: Batcher::new(&pool),
             placements: Batcher::new(&pool),

@@ -18,6 +18,8 @@ impl Store {
             query_file!("queries/pruning/outages.sql", retention, BATCH),
             query_file!("queries/pruning/events.sql", retention, BATCH),
             query_file!("queries/pruning/event_marks.sql", retention, BATCH),
+            query_file!("queries/pruning/usage_spans.sql", retention, BATCH),
+            query_file!("queries/pruning/sessions.sql", BATCH),
         ];
         let mut largest = 0;
         for query in queries {

@@ -159,6 +159,9 @@ impl NewRevision {
             spec.max_snapshots,
             spec.max_snapshot_ttl,
             spec.sleep_after as _,
+            spec.prices.sandbox,
+            spec.prices.cpu,
+            spec.prices.gib,
         );
         query.execute(&mut *tx).await?;
         environments::get(tx, environment).await?.ok_or(Error::Conflict("the environment"))

@@ -8,8 +8,8 @@ use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::store::{BATCH, SYSTEM, Store};
 
-/// Batches of pruning in one go. The rest waits for the next.
-const PRUNE_BATCHES: usize = 200;
+/// In one go. The rest waits for the next.
+const MAX_BATCHES: usize = 200;
 /// For at least this long, a repeat of an acquire finds its lease.
 const REQUEST_ID_RETENTION: Duration = Duration::from_hours(7 * 24);
 
@@ -28,9 +28,18 @@ pub(super) async fn tidy(
     Ok(())
 }
 
+pub(super) async fn add_up_usage(store: &Store) -> Result<()> {
+    for _ in 0..MAX_BATCHES {
+        if !store.add_up_usage().await? {
+            break;
+        }
+    }
+    Ok(())
+}
+
 pub(super) async fn prune(settings: &Settings, store: &Store) -> Result<()> {
     store.mark_events().await?;
-    for _ in 0..PRUNE_BATCHES {
+    for _ in 0..MAX_BATCHES {
         if store.prune(settings.retention, settings.retention.max(REQUEST_ID_RETENTION)).await?
             < BATCH as u64
         {

@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::metrics::Metrics;
 use crate::operations::agents::Agents;
 use crate::operations::audit::Audit;
+use crate::operations::budgets::Budgets;
 use crate::operations::environments::Environments;
 use crate::operations::inventory::Inventory;
 use crate::operations::queue::Queue;
@@ -45,6 +46,7 @@ pub(crate) struct Tasks {
     pub(crate) environments: Arc<Environments>,
     pub(crate) queue: Arc<Queue>,
     pub(crate) audit: Arc<Audit>,
+    pub(crate) budgets: Arc<Budgets>,
     pub(crate) calls: Arc<SandboxCalls>,
     pub(crate) agents: Arc<Agents>,
     pub(crate) database_is_up: watch::Sender<bool>,
@@ -73,6 +75,12 @@ impl Tasks {
         self.every("housekeeping", poll * 2, |it| async move {
             housekeeping::tidy(&it.settings, &it.store, &it.scheduler).await
         });
+        self.every(
+            "usage",
+            poll * 4,
+            |it| async move { housekeeping::add_up_usage(&it.store).await },
+        );
+        self.every("budgets", poll * 2, |it| async move { it.budgets.count_due().await });
         self.every("pruning", poll * 20, |it| async move {
             housekeeping::prune(&it.settings, &it.store).await
         });

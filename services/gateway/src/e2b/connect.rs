@@ -15,7 +15,8 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::io::StreamReader;
 
 use super::failure::{Failure, Result};
-use super::json::{self, Response};
+use super::json;
+use crate::body::Response;
 
 pub(super) const STREAM_TYPE: &str = "application/connect+json";
 const MAX_MESSAGE_BYTES: usize = 16 << 20;

@@ -12,8 +12,9 @@ use leasehold_transport::SHARE_PREFIX;
 
 use super::connect::{self, message, only_message, unary};
 use super::failure::{Failure, Kind, Result};
-use super::json::{self, Response};
+use super::json;
 use super::{E2b, call, header, transfers};
+use crate::body::Response;
 
 /// No cookie counts here, so a page of any origin may call, as with a signed URL. The last two keep a
 /// download from running as a page.

@@ -6,7 +6,8 @@ use http::StatusCode;
 use leasehold_client::v1::ErrorReason;
 use serde_json::{Value, json};
 
-use super::json::{self, Response};
+use super::json;
+use crate::body::Response;
 
 pub(super) type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -131,7 +132,7 @@ impl From<leasehold_client::Error> for Failure {
                 WrongState | RequestIdReused | ReuseKeyBusy | MaxLifetimeReached
                 | DirectoryNotEmpty,
             ) => Kind::Conflict,
-            Some(QuotaExceeded | Overloaded) => Kind::Limit,
+            Some(QuotaExceeded | BudgetExceeded | Overloaded) => Kind::Limit,
             Some(NoSpace) => Kind::NoSpace,
             Some(CapabilityUnsupported) => Kind::NotServed,
             _ if error.is_interruption() => Kind::Unavailable,

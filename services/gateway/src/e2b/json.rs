@@ -2,16 +2,13 @@
 
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, Uri, header};
-use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::failure::{Failure, Result};
-use crate::body::Error;
-
-pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
+use crate::body::{Error, Response};
 
 /// For the control API, which reads a request before the core has seen its key.
 const MAX_BODY_BYTES: usize = 1 << 20;

@@ -9,8 +9,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::failure::{Failure, Result};
-use super::json::{self, Response};
+use super::json;
 use super::{Control, call, views};
+use crate::body::Response;
 
 /// The load is what the CPU time grows by in this long.
 const SAMPLE_TIME: Duration = Duration::from_millis(200);

@@ -33,8 +33,8 @@ use uuid::Uuid;
 
 pub(crate) use self::failure::Failure;
 use self::failure::{Kind, Result, unless};
-pub(crate) use self::json::Response;
 pub use self::keys::e2b_key;
+use crate::body::Response;
 use crate::preview::host_of;
 use crate::upstream::Target;
 

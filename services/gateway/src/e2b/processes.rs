@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::envd::Sandbox;
 use super::failure::{Failure, Kind, Result, unless};
-use super::json::Response;
 use super::{call, connect};
+use crate::body::Response;
 
 /// Only commands whose ids begin so are ever removed from here.
 const ID_PREFIX: &str = "e2b-";

@@ -10,10 +10,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::failure::{Failure, Kind, Result, unless};
-use super::json::{self, Response};
+use super::json;
 use super::options::{self, NewSandbox};
 use super::views::{self, is_paused};
 use super::{Control, call, in_own_tenant};
+use crate::body::Response;
 
 /// A list is sorted here, so it reads all of a tenant's sandboxes, a thousand at a time.
 pub(super) const MAX_PAGES: usize = 100;

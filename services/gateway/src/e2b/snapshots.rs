@@ -6,9 +6,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Kind, Result, unless};
-use super::json::{self, Response};
+use super::json;
 use super::sandboxes::MAX_PAGES;
 use super::{Control, call, in_own_tenant};
+use crate::body::Response;
 
 /// The label of a snapshot that has no name.
 const UNNAMED: &str = "unnamed";

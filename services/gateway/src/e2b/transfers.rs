@@ -29,8 +29,9 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::envd::{Sandbox, access_token};
 use super::failure::{Failure, Kind, Result};
-use super::json::{self, Response};
+use super::json;
 use super::{E2b, call, header};
+use crate::body::Response;
 
 const CHUNK_BYTES: usize = 256 << 10;
 const MAX_FILES: usize = 10_000;

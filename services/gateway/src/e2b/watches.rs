@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::envd::Sandbox;
 use super::failure::{Failure, Kind, Result};
-use super::json::Response;
 use super::{call, connect};
+use crate::body::Response;
 
 /// Enough to take all that a watch holds.
 const MAX_READS: usize = 33;

@@ -1,0 +1,104 @@
+//! `leasehold usage`: shows what sandboxes have used and cost.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use leasehold_client::v1::{GetUsageRequest, GetUsageResponse};
+use leasehold_gateway::{usage_amounts, usage_csv};
+use prost_types::Timestamp;
+
+use crate::output::{self, money, note, table};
+use crate::session::{Action, Session, call};
+use crate::{filters, flags};
+
+#[derive(clap::Args)]
+pub(crate) struct Usage {
+    /// Count from this long ago, or from a date or time such as 2030-01-31, in UTC unless it says otherwise [default: the beginning]
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    since: Option<Timestamp>,
+    /// Count until then [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    until: Option<Timestamp>,
+    /// What to group by: tenant, environment, holder, label:KEY, day, hour or minute
+    #[arg(long, value_name = "WHAT", default_value = "environment")]
+    by: String,
+    /// Only that of this environment
+    #[arg(long, value_name = "NAME")]
+    env: Option<String>,
+    /// Show at most this many groups, and the rest as one
+    #[arg(long, value_name = "N", default_value = "5000", value_parser = clap::value_parser!(i32).range(1..=5000))]
+    limit: i32,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+}
+
+fn moment(text: &str) -> Result<Timestamp, String> {
+    let neither = |_| "write it like 7d, 2030-01-31 or 2030-01-31T09:00:00+01:00".into();
+    flags::ago(text).or_else(|_| text.trim().parse().map_err(neither))
+}
+
+impl Action for Usage {
+    async fn run(self, session: &Session) -> Result<ExitCode> {
+        let request = GetUsageRequest {
+            tenant: session.tenant(),
+            environment: self.env.clone().unwrap_or_default(),
+            start_time: self.since,
+            end_time: self.until,
+            group_by: self.by.clone(),
+            limit: self.limit,
+        };
+        let report = call!(session, usage.get_usage(request));
+        if report.total.is_none_or(|it| usage_amounts(Some(it))[0][0] == 0.0) {
+            filters::check_environment(session, self.env.as_ref()).await?;
+        }
+        let [start, end] = [report.start_time, report.end_time].map(Option::unwrap_or_default);
+        if self.since.is_some_and(|it| it.seconds > start.seconds && it.seconds <= end.seconds)
+            || self.until.is_some_and(|it| it.seconds < end.seconds)
+        {
+            note(format_args!(
+                "that far back only totals are kept, so this is from {start} to {end}"
+            ));
+        }
+        if report.truncated {
+            note(
+                "there are more groups, which are in the rest; for all of them, ask for less at a time",
+            );
+        }
+        if self.csv {
+            output::print(usage_csv(&self.by, &report)?.trim_end())?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        session.report(&report, |it| show(&self.by, it))
+    }
+}
+
+fn show(by: &str, report: &GetUsageResponse) -> String {
+    let row = |first: String, usage| {
+        let [[_, cpu, gib, cost], [leased, ..], [idle, ..], [owed, .., owed_cost]] =
+            usage_amounts(usage);
+        let [leased, idle, owed, cpu, gib] =
+            [leased, idle, owed, cpu, gib].map(|it| format!("{it:.*}", usize::from(it < 100.0)));
+        [first, leased, idle, owed, cpu, gib, money(cost), money(owed_cost)]
+    };
+    let has_tenants = report.rows.iter().any(|it| it.tenant != report.rows[0].tenant);
+    let rows = report.rows.iter().map(|it| match it.start_time {
+        Some(time) => row(time.to_string(), it.usage),
+        None if by == "tenant" => row(it.tenant.clone(), it.usage),
+        None if has_tenants => row(format!("{}/{}", it.tenant, it.name), it.usage),
+        None => row(it.name.clone(), it.usage),
+    });
+    let rest = report.rest.map(|it| row("(the rest)".into(), Some(it)));
+    let first = by.to_uppercase();
+    let header = [
+        &*first,
+        "LEASED SECONDS",
+        "IDLE",
+        "OWED",
+        "CPU-SECONDS",
+        "GIB-SECONDS",
+        "COST",
+        "COST OF OWED",
+    ];
+    table(header, rows.chain(rest).chain([row("(total)".into(), report.total)]))
+}
