@@ -21,6 +21,7 @@ mod scale;
 mod swerex;
 mod sync;
 mod timing;
+mod usage;
 
 use anyhow::Result;
 use futures::FutureExt;
@@ -46,6 +47,7 @@ const GROUPS: &[(&str, Group)] = &[
     ("containers", |report| containers::measure(report).boxed_local()),
     ("kubernetes", |report| kubernetes::measure(report).boxed_local()),
     ("scale", |report| scale::measure(report).boxed_local()),
+    ("usage", |report| usage::measure(report).boxed_local()),
     ("idle", |report| idle::measure(report).boxed_local()),
 ];
 

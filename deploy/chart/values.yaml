@@ -28,6 +28,8 @@ gateway:
   enabled: false
   # Previews are at https://*.DOMAIN.
   domain: ""
+  # The console is at https://CONSOLE_HOST. Use another registrable domain than the previews'.
+  consoleHost: ""
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 128Mi}

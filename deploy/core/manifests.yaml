@@ -89,6 +89,12 @@ spec:
               key: preview-url
               name: leasehold-gateway
               optional: true
+        - name: LEASEHOLD_CONSOLE_URL
+          valueFrom:
+            secretKeyRef:
+              key: console-url
+              name: leasehold-gateway
+              optional: true
         - name: LEASEHOLD_TLS_CERT
           value: /etc/leasehold/tls/tls.crt
         - name: LEASEHOLD_TLS_KEY

@@ -103,3 +103,18 @@ tests:
             exp_annotations:
               summary: "More than 5% of calls to the API fail through no fault of the caller."
               runbook: docs/recovery.md#calls-are-refused-or-fail
+
+  - name: a budget that is near counts, and one that is within does not
+    interval: 1m
+    input_series:
+      - {series: 'leasehold_budgets{state="within"}', values: 3x10}
+      - {series: 'leasehold_budgets{state="near"}', values: 0x4 1x5}
+    alert_rule_test:
+      - {alertname: LeaseholdBudgetRunningOut, eval_time: 4m, exp_alerts: []}
+      - alertname: LeaseholdBudgetRunningOut
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: ticket, state: near}
+            exp_annotations:
+              summary: "1 budgets are near. Once one is reached, new leases are refused."
+              runbook: docs/recovery.md#a-budget-is-spent

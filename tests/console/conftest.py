@@ -96,7 +96,7 @@ def browser():
 
 @pytest.fixture
 def sign_in(browser):
-    """Opens a page for a key. A script's error, a broken policy, an alert or a foreign request fails the test."""
+    """Opens a page for a key. Any error, alert or request to elsewhere fails the test."""
     contexts, faults = [], []
 
     def note(message):

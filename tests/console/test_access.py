@@ -80,11 +80,13 @@ def test_a_preview_can_neither_call_nor_frame_the_console(page, name):
     expect(preview.get_by_role("heading")).to_contain_text("Directory listing")
     assert preview.evaluate("window.opener") is None
 
-    forge = """([url, body]) => fetch(url, {method: "POST", mode: "no-cors", credentials: "include", body})"""
+    forge = """([url, body]) =>
+        fetch(url, {method: "POST", mode: "no-cors", credentials: "include", body})"""
     release = f"{CONSOLE}/api/LeaseService/ReleaseLease"
     preview.evaluate(forge + ".then(() => 0, () => 0)", [release, f'{{"lease_id": "{lease}"}}'])
     assert shown(f"lease get {lease}")["lease"]["state"] == "LEASE_STATE_ACTIVE"
-    frame = """src => new Promise((onload) => document.body.append(Object.assign(document.createElement("iframe"), {src, onload})))"""
+    frame = """src => new Promise((onload) =>
+        document.body.append(Object.assign(document.createElement("iframe"), {src, onload})))"""
     preview.evaluate(frame + ".then(() => 0)", f"{CONSOLE}/")
     assert preview.frames[1].url != f"{CONSOLE}/"
 

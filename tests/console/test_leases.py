@@ -23,9 +23,9 @@ def test_the_list_is_live_and_searched_by_keyboard_and_its_url_keeps_the_search(
     expect(row(page, name)).to_contain_text(MARKUP)
     search.fill(other)
     search.press("Enter")
-    expect(row(page, other[-8:])).to_be_visible()
+    expect(row(page, other[:18])).to_be_visible()
     page.go_back()
-    expect(row(page, lease[-8:])).to_be_visible()
+    expect(row(page, lease[:18])).to_be_visible()
     expect(search).to_have_value(f"run={name}")
 
     cli(f"lease release {lease}")
@@ -42,7 +42,7 @@ def test_a_long_list_has_pages(page, name):
     expect(row(page, name)).to_have_count(50)
     page.get_by_role("link", name="Next page").click()
     expect(row(page, name)).to_have_count(1)
-    expect(row(page, first[-8:])).to_be_visible()
+    expect(row(page, first[:18])).to_be_visible()
 
 
 def test_renew_fork_and_release(page, name):
@@ -70,7 +70,8 @@ def test_renew_fork_and_release(page, name):
 
 def test_output_is_live_and_is_text_and_goes_on_when_the_core_returns(page, name):
     lease = cli(f"lease acquire local --holder {name}")
-    script = 'printf "\\033[31m%s\\033[0m\\n" "$0"; until [ -e go ]; do sleep 0.1; done; echo second >&2; exit 3'
+    script = r"""printf '\033[31m%s\033[0m\n' "$0"
+        until [ -e go ]; do sleep 0.1; done; echo second >&2; exit 3"""
     cli(f"exec {lease} --detach --id job -- sh -c", script, MARKUP)
     page.goto(f"{CONSOLE}/leases/{lease}/commands")
     log = page.get_by_role("log")
@@ -78,7 +79,7 @@ def test_output_is_live_and_is_text_and_goes_on_when_the_core_returns(page, name
     with fault("core-is-down"):
         expect(page.get_by_role("alert")).to_contain_text("comes back by itself")
         expect(log).to_have_text(MARKUP)
-    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_be_empty()
     cli(f"exec {lease} -- touch go")
     expect(page.get_by_text("It has ended: exit 3")).to_be_visible()
     assert log.text_content() == f"{MARKUP}\nsecond\n"
@@ -87,7 +88,8 @@ def test_output_is_live_and_is_text_and_goes_on_when_the_core_returns(page, name
 
 def test_files_are_shown_as_text(page, name):
     lease = cli(f"lease acquire local --holder {name}")
-    script = 'mkdir "a #?&%"; echo "$0" >"a #?&%/$0"; head -c 9 /dev/zero >zeros; mkdir many; cd many; seq 1500 | xargs touch'
+    script = """mkdir "a #?&%"; echo "$0" >"a #?&%/$0"; head -c 9 /dev/zero >zeros
+        mkdir many; cd many; seq 1500 | xargs touch"""
     cli(f"exec {lease} -- sh -c", script, MARKUP)
     page.goto(f"{CONSOLE}/leases/{lease}/files")
     page.get_by_role("link", name="a #?&%").click()

@@ -11,14 +11,13 @@ from conftest import CONSOLE, cli, fault, owe
 
 LOOKS = {"light": ("light", 1280), "dark": ("dark", 1280), "phone": ("light", 375)}
 UNNAMED = """[...document.querySelectorAll("a, button, input, select, textarea")]
-    .filter((it) => !(it.labels?.length || it.ariaLabel || (!it.labels?.length && it.matches("a, button") && it.textContent)))
+    .filter((it) => !it.labels?.length && !it.ariaLabel)
+    .filter((it) => !(it.matches("a, button") && it.textContent))
     .map((it) => it.outerHTML)"""
 
 
 def test_every_view_has_a_url_fits_the_screen_and_names_its_controls(page, name):
-    cli(
-        f"env create {name} --provider local --warm-pool 1 --price-per-hour 2 --price-per-cpu-hour 1.5"
-    )
+    cli(f"env create {name} --provider local --warm-pool 1 --price-per-cpu-hour 1.5")
     cli(f"budget set 50 --per month --env {name}")
     cli(f"secret set {name}", stdin="x")
     lease = cli(

@@ -1,4 +1,4 @@
-{{/* The optional objects in front of a server. Its `host` is its name outside the cluster. */}}
+{{/* The optional objects in front of a server. Its `hosts` are its names outside the cluster. */}}
 
 {{- define "leasehold.certificate" }}
 {{- $certificates := .root.Values.certificates }}
@@ -16,7 +16,7 @@ spec:
     {{- $_ := required "set certificates.issuerRef.name" $issuer.name }}
     {{- toYaml $issuer | nindent 4 }}
   dnsNames:
-    {{- with .host }}
+    {{- range .hosts }}
     - {{ quote . }}
     {{- end }}
     {{- if not $isGateway }}
@@ -29,7 +29,7 @@ spec:
 
 {{- define "leasehold.ingress" }}
 {{- if (.values.ingress).enabled }}
-{{- $host := required (printf "the Ingress of the %s needs %s.host" .component .component) .host }}
+{{- $_ := required (printf "the Ingress of the %s needs %s.host" .component .component) (first .hosts) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -44,18 +44,20 @@ spec:
   ingressClassName: {{ quote . }}
   {{- end }}
   tls:
-    - hosts: [{{ quote $host }}]
+    - hosts: {{ toJson .hosts }}
       secretName: leasehold-{{ .component }}-tls
   rules:
-    - host: {{ quote $host }}
+    {{- range .hosts }}
+    - host: {{ quote . }}
       http:
         paths:
           - path: /
             pathType: Prefix
             backend:
               service:
-                name: leasehold-{{ .component }}
+                name: leasehold-{{ $.component }}
                 port:
-                  name: {{ .port.name }}
+                  name: {{ $.port.name }}
+    {{- end }}
 {{- end }}
 {{- end }}

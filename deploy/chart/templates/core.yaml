@@ -8,9 +8,9 @@
     secretKeyRef:
       name: leasehold-core
       key: database-url
-{{ include "leasehold.previewUrl" . }}
+{{ include "leasehold.urls" . }}
 {{- end }}
 
 {{- include "leasehold.server" (dict
   "root" . "component" "core" "values" .Values.core "args" (list "serve") "env" "leasehold.core.env"
-  "port" (dict "name" "grpc" "container" 7420 "service" 7420) "host" .Values.core.host) }}
+  "port" (dict "name" "grpc" "container" 7420 "service" 7420) "hosts" (compact (list .Values.core.host))) }}

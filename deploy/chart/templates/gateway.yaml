@@ -5,7 +5,7 @@
   value: https://leasehold-core.{{ .root.Release.Namespace }}.svc:7420
 - name: LEASEHOLD_CA_CERT
   value: /etc/leasehold/secrets/ca.crt
-{{ include "leasehold.previewUrl" . }}
+{{ include "leasehold.urls" . }}
 {{- end }}
 
 {{- $gateway := .Values.gateway }}
@@ -15,5 +15,6 @@
 {{- end }}
 {{- include "leasehold.server" (dict
   "root" . "component" "gateway" "values" $gateway "args" (list "gateway") "env" "leasehold.gateway.env"
-  "port" (dict "name" "https" "container" 7421 "service" 443) "host" (printf "*.%s" $gateway.domain)) }}
+  "port" (dict "name" "https" "container" 7421 "service" 443)
+  "hosts" (compact (list (printf "*.%s" $gateway.domain) $gateway.consoleHost))) }}
 {{- end }}

@@ -122,7 +122,12 @@ function drawMenu() {
           session.tenant && ` of ${session.tenant}`,
         ),
       theme,
-      session.role && act("Sign out", () => signOut().then(() => "Signed out.")),
+      session.role &&
+        act("Sign out", () =>
+          signOut()
+            .then(() => draw())
+            .then(() => "Signed out."),
+        ),
     ),
   );
 }
@@ -241,7 +246,7 @@ document.addEventListener("keydown", (event) => {
 });
 // A form is drawn once, so that what was typed stays.
 document.addEventListener("visibilitychange", () => document.hidden || shown.isStill || draw());
-addEventListener("changed", () => draw(true));
+addEventListener("changed", () => shown.isStill || draw(true));
 addEventListener("navigated", () => draw(true));
 addEventListener("popstate", () => {
   takeLinkToken();

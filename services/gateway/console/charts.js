@@ -17,7 +17,7 @@ export const startOfLast = (count, step) =>
 
 function niceCeiling(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 4, 6, 8, 10].map((it) => it * power).find((it) => it >= value * 0.999);
+  return [1, 2, 3, 4, 6, 8, 10].map((it) => it * power).find((it) => it >= value * 0.999);
 }
 
 /** Each bar has a `label`, and a value for each of `series`. */

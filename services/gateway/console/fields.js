@@ -84,7 +84,7 @@ export class Field {
     }
     this.first = this.typed;
     this.element = h(
-      `div.field.${kind}`,
+      `div.field.is-${kind}`,
       h("label", { for: id }, label),
       this.control,
       hint && h("small", { id: `${id}-hint` }, hint),

@@ -29,6 +29,14 @@ export const money = (value) =>
       : { minimumFractionDigits: 2, maximumFractionDigits: 2 },
   );
 
+export function hours(seconds) {
+  if (seconds > 0 && seconds < 18) return "<0.01";
+  return (seconds / 3600).toLocaleString(locale, {
+    minimumFractionDigits: 2,
+    maximumFractionDigits: 2,
+  });
+}
+
 export function bytes(value) {
   const power = Math.min(Math.floor(Math.log2(value || 1) / 10), 4);
   return `${number(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
@@ -77,5 +85,5 @@ export const exactly = (time) =>
     hourCycle: "h23",
   });
 
-/** Ids begin with their time, so it is their ends that differ. */
-export const shortId = (id) => `…${id.slice(-8)}`;
+/** Enough of an id to tell it by. The search and the CLI take it too. */
+export const shortId = (id) => id.slice(0, 18);

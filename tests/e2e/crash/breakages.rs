@@ -36,6 +36,14 @@ async fn ending_leases_early_destroys_their_sandboxes() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "one more crash test: see docs/guarantees.md"]
+async fn metering_from_the_creates_answer_misses_usage() {
+    let breakage =
+        "IF NEW.state = 'leased' AND OLD.state = 'creating' THEN NEW.metered_at := now(); END IF";
+    finds(breakage, &["usage has a gap", "usage misses a time"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "one more crash test: see docs/guarantees.md"]
 async fn pooling_a_kept_sandbox_gives_it_to_a_stranger() {
     let breakage = "IF NEW.state = 'idle' AND OLD.state = 'leased' THEN
         NEW.lease_id := NULL; NEW.reuse_key := NULL; NEW.keep_mode := NULL; END IF";

@@ -66,8 +66,8 @@ const buttons = (it) => [
 ];
 
 export const waitsFor = (it) => [
-  it.waiting_detail,
-  it.next_try_time && [muted(" · next "), when(it.next_try_time)],
+  it.waiting_for === "WAITING_FOR_COOLDOWN" ? "its next attempt" : it.waiting_detail,
+  it.next_try_time && [", due ", when(it.next_try_time)],
   it.last_error && h("p.error", it.last_error),
 ];
 

@@ -5,7 +5,7 @@ import { ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { Field } from "../fields.js";
 import { duration, word } from "../format.js";
-import { can, url } from "../page.js";
+import { can, refresh, url } from "../page.js";
 import {
   actions,
   badge,
@@ -35,8 +35,11 @@ function probe(tenant, name) {
   if (can("admin") && Date.now() - last.time > PROBE_MS) {
     probes.set(key, Object.assign(last, { time: Date.now() }));
     readShared("EnvironmentService/ProbeEnvironment", { tenant, name }).then(
-      (answer) =>
-        Object.assign(last, { answer }, !answer.ok && { time: Date.now() - PROBE_MS * 0.9 }),
+      (answer) => {
+        // A failure is asked about again sooner.
+        Object.assign(last, { answer, time: Date.now() - (answer.ok ? 0 : 0.9 * PROBE_MS) });
+        refresh();
+      },
       () => probes.delete(key),
     );
   }

@@ -1,7 +1,7 @@
 // The event log.
 
 import { h } from "../dom.js";
-import { exactly, shortId } from "../format.js";
+import { exactly } from "../format.js";
 import { param } from "../page.js";
 import {
   code,
@@ -33,7 +33,7 @@ export async function events(read) {
   return [
     heading("Events"),
     filters(
-      ["type", "Type", "such as lease_ended"],
+      ["type", "Type", "lease_ended"],
       ["environment", "Environment", "all"],
       ["lease", "Lease", "its whole id"],
       ["sandbox", "Sandbox", "its whole id"],
@@ -46,10 +46,14 @@ export async function events(read) {
         Type: (it) => h("span.word", it.type),
         Environment: environmentLink,
         About: (it) => idLink("leases", it.lease_id) || idLink("cleanup", it.resource_id),
-        Detail: (it) => [it.subject && [code(it.subject), " "], it.reason],
+        // The subject of a change in the ledger is only its provider.
+        Detail: (it) => [
+          !/^(sandbox|template)_/.test(it.type) && it.subject && [code(it.subject), " "],
+          it.reason,
+        ],
         By: (it) =>
           it.actor.startsWith("key:")
-            ? h("span.word", { title: it.actor }, `key ${shortId(it.actor)}`)
+            ? h("span.word", { title: it.actor }, "key ", code(it.actor.slice(4, 17)))
             : muted(it.actor),
       },
       {

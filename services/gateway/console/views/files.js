@@ -22,8 +22,7 @@ export async function files(read, lease) {
     h(
       "nav.crumbs",
       { "aria-label": "Path" },
-      link(here({ path: "/", file: "" }), "root"),
-      "/",
+      link(here({ path: "/", file: "" }), "/"),
       names.map(crumb),
       param("file") && h("bdi", param("file")),
     ),

@@ -52,7 +52,7 @@ export async function leases(read) {
   return [
     heading("Leases"),
     filters(
-      ["search", "Search", "a holder, KEY=VALUE, or how an id begins"],
+      ["search", "Search", "holder, KEY=VALUE or id"],
       ["environment", "Environment", "all"],
       tenantFilter(),
       ["show", "Show", { "": "Open leases", all: "Ended ones too" }],

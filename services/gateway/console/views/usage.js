@@ -5,7 +5,7 @@ import { sandboxChart, spendChart, startOfLast, total } from "../charts.js";
 import { act, ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { Field } from "../fields.js";
-import { money, number, word } from "../format.js";
+import { hours, money, word } from "../format.js";
 import { can, param } from "../page.js";
 import {
   actions,
@@ -56,8 +56,6 @@ function period() {
   }
 }
 
-const hours = (seconds) => number(seconds / 3600);
-
 export async function usage(read) {
   const [times, step] = period();
   const scope = { tenant: param("tenant"), environment: param("environment"), ...times };
@@ -75,7 +73,7 @@ export async function usage(read) {
   return [
     heading("Usage", { buttons: act("Download CSV", () => download(request)) }),
     filters(
-      ["period", "Period (UTC)", PERIODS],
+      ["period", "Period", PERIODS],
       ["by", "By", GROUPS],
       isByLabel && ["key", "Label's key", "such as team"],
       ["environment", "Environment", "all"],
