@@ -7,7 +7,7 @@ DECLARE
 BEGIN
     INSERT INTO shares (name, sandbox_id, tenant, public_ports, resume_on_use, key_ids)
     VALUES (gen_random_uuid(), NEW.sandbox_id, NEW.tenant, is_public,
-        (NEW.choices->'share'->'resume_on_use')::boolean, '{}')
+        (NEW.choices->'share'->'resume_on_use')::boolean, ARRAY[(NEW.choices->'share'->>'key')::uuid])
     ON CONFLICT (sandbox_id) DO NOTHING;
     IF FOUND THEN
         INSERT INTO new_events (type, actor, reason, tenant, environment, lease_id, resource_id)

@@ -10,12 +10,12 @@ ALTER TABLE revisions
 -- Each environment's rows cover all time, without overlap. They outlive its revisions.
 CREATE TABLE prices (
     environment_id uuid,
-    since timestamptz DEFAULT '-infinity',
-    until timestamptz NOT NULL DEFAULT 'infinity',
+    since timestamptz NOT NULL DEFAULT '-infinity',
+    until timestamptz DEFAULT 'infinity',
     per_hour float8 NOT NULL DEFAULT 0,
     per_cpu_hour float8 NOT NULL DEFAULT 0,
     per_gib_hour float8 NOT NULL DEFAULT 0,
-    PRIMARY KEY (environment_id, since)
+    PRIMARY KEY (environment_id, until)
 );
 -- The nil id stands for no environment, as of an orphan.
 INSERT INTO prices (environment_id) SELECT id FROM environments UNION ALL SELECT '00000000-0000-0000-0000-000000000000';
@@ -181,7 +181,7 @@ END $$;
 CREATE TRIGGER delete_budgets AFTER UPDATE OF state ON environments FOR EACH ROW
     WHEN (NEW.state = 'deleted') EXECUTE FUNCTION delete_budgets();
 
--- Last, so that renewals wait for its locks only until the commit ---------------------------------
+-- Metering --------------------------------------------------------------------------------------
 
 -- When its open span began.
 ALTER TABLE resources ADD metered_at timestamptz NOT NULL DEFAULT now();

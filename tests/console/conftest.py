@@ -73,6 +73,10 @@ def owe(environment="cloud"):
     return lease["sandboxId"]
 
 
+def short(whole):
+    return f"{whole[:13]}…{whole[-4:]}"
+
+
 def click(page, name):
     page.get_by_role("button", name=name, exact=True).first.click()
 

@@ -25,6 +25,19 @@ def test_a_link_signs_in_once_and_leaves_no_token_behind(sign_in):
     assert page.context.cookies() == []
 
 
+def test_a_link_replaces_a_session_only_with_consent_and_ends_what_other_tabs_began(page):
+    page.goto(f"{CONSOLE}/secrets")
+    click(page, "New secret")
+    other = page.context.new_page()
+    other.goto(cli("console", key=cli("key create --role admin --tenant other")))
+    expect(other.get_by_role("dialog")).to_contain_text("You are signed in as operator")
+    expect(other.locator(".account")).to_contain_text("operator")
+    confirm(other, "Sign in")
+    for tab in (other, page):
+        expect(tab.locator(".account")).to_contain_text("admin of other")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
 def test_each_role_is_shown_only_what_it_can_do(sign_in, name):
     lease = cli(f"lease acquire local --holder {name}")
     caller = sign_in(cli("key create --role caller"))

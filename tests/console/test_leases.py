@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from conftest import CONSOLE, MARKUP, cli, click, confirm, fault, row, shown
+from conftest import CONSOLE, MARKUP, cli, click, confirm, fault, row, short, shown
 
 
 def test_the_list_is_live_and_searched_by_keyboard_and_its_url_keeps_the_search(page, name):
@@ -23,9 +23,9 @@ def test_the_list_is_live_and_searched_by_keyboard_and_its_url_keeps_the_search(
     expect(row(page, name)).to_contain_text(MARKUP)
     search.fill(other)
     search.press("Enter")
-    expect(row(page, other[:18])).to_be_visible()
+    expect(row(page, short(other))).to_be_visible()
     page.go_back()
-    expect(row(page, lease[:18])).to_be_visible()
+    expect(row(page, short(lease))).to_be_visible()
     expect(search).to_have_value(f"run={name}")
 
     cli(f"lease release {lease}")
@@ -34,15 +34,28 @@ def test_the_list_is_live_and_searched_by_keyboard_and_its_url_keeps_the_search(
     expect(row(page, name)).to_contain_text("released")
 
 
+def test_filters_keep_what_is_typed_and_a_typo_can_be_mended(page):
+    page.goto(f"{CONSOLE}/leases")
+    page.get_by_label("Search").fill("nobody")
+    page.keyboard.press("Tab")
+    page.keyboard.type("No Such")
+    expect(page.get_by_text("No lease matches")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text('not "No Such"')
+    page.get_by_label("Environment").fill("local")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_be_empty()
+
+
 def test_a_long_list_has_pages(page, name):
     first = cli(f"lease acquire cloud --holder {name}")
     for _ in range(50):
         cli(f"lease acquire cloud --holder {name}")
     page.goto(f"{CONSOLE}/leases?search={name}")
     expect(row(page, name)).to_have_count(50)
-    page.get_by_role("link", name="Next page").click()
+    page.get_by_role("link", name="Next page").press("Enter")
     expect(row(page, name)).to_have_count(1)
-    expect(row(page, first[:18])).to_be_visible()
+    expect(row(page, short(first))).to_be_visible()
 
 
 def test_renew_fork_and_release(page, name):
@@ -60,6 +73,7 @@ def test_renew_fork_and_release(page, name):
     confirm(page, "Fork", Children="2")
     children = page.get_by_role("dialog").get_by_role("link")
     expect(children).to_have_count(2)
+    assert len(set(children.all_text_contents())) == 2
     children.first.click()
     expect(page.get_by_text("Forked from")).to_be_visible()
     click(page, "Release")
@@ -80,10 +94,13 @@ def test_output_is_live_and_is_text_and_goes_on_when_the_core_returns(page, name
         expect(page.get_by_role("alert")).to_contain_text("comes back by itself")
         expect(log).to_have_text(MARKUP)
     expect(page.get_by_role("alert")).to_be_empty()
-    cli(f"exec {lease} -- touch go")
+    cli(f"exec {lease} --detach --id next -- sh -c 'touch go; echo third'")
+    expect(row(page, "next")).to_contain_text("exit 0")
     expect(page.get_by_text("It has ended: exit 3")).to_be_visible()
     assert log.text_content() == f"{MARKUP}\nsecond\n"
-    expect(row(page, "touch")).to_contain_text("it exited with 0")
+    expect(row(page, "it exited with 3")).to_be_visible()
+    page.get_by_role("link", name="Follow the latest").click()
+    expect(log).to_have_text("third")
 
 
 def test_files_are_shown_as_text(page, name):

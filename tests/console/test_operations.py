@@ -4,7 +4,7 @@ import csv
 
 from playwright.sync_api import expect
 
-from conftest import CONSOLE, cli, click, confirm, fault, owe, row, shown
+from conftest import CONSOLE, cli, click, confirm, fault, owe, row, short, shown
 
 
 def test_a_leak_shows_at_a_glance_and_is_retried_or_abandoned(page):
@@ -13,15 +13,15 @@ def test_a_leak_shows_at_a_glance_and_is_retried_or_abandoned(page):
         first, second = owe(), owe()
         expect(page.get_by_role("heading", name="may be leaking")).to_be_visible()
         page.get_by_role("link", name="2 cleanups pending").click()
-        expect(row(page, first[:18])).to_contain_text("PROVIDER_CREDENTIALS")
-        click(row(page, first[:18]), "Retry now")
+        expect(row(page, short(first))).to_contain_text("PROVIDER_CREDENTIALS")
+        click(row(page, short(first)), "Retry now")
         expect(page.get_by_text("It is still pending")).to_be_visible()
-        click(row(page, second[:18]), "Abandon")
+        click(row(page, short(second)), "Abandon")
         confirm(page, "Abandon", Reason="removed by hand")
-        expect(row(page, second[:18])).to_contain_text("removed by hand")
-    click(row(page, second[:18]), "Retry now")
-    expect(row(page, second[:18])).to_have_count(0)
-    page.get_by_role("link", name=first[:18]).click()
+        expect(row(page, short(second))).to_contain_text("removed by hand")
+    click(row(page, short(second)), "Retry now")
+    expect(row(page, short(second))).to_have_count(0)
+    page.get_by_role("link", name=short(first)).click()
     expect(row(page, "PROVIDER_CREDENTIALS")).to_have_count(2)
     click(page, "Retry now")
     expect(page.locator(".heading .badge")).to_have_text("destroyed")
@@ -57,10 +57,16 @@ def test_an_environment_is_made_from_its_providers_schema_and_edited(page, name)
 
     cli(f"env update {name} -e", "A=two\nlines")
     page.get_by_role("link", name="Edit").click()
+    page.get_by_label("Memory", exact=True).fill("1GiB")
+    cli(f"env update {name} --memory 512MiB")
+    click(page, "Save")
+    expect(page.get_by_text("has just changed its memory")).to_be_visible()
+    page.reload()
     page.get_by_label("Memory", exact=True).fill("")
     page.get_by_label("Most snapshots").fill("0")
     cli(f"env update {name} --max-sandboxes 7")
     click(page, "Save")
+    expect(page.locator("[data-key=Settings]")).to_contain_text("memory=4GiB")
     click(page, "Resize")
     confirm(page, "Resize", **{"Sandboxes to keep ready": "1"})
     expect(page.locator("[data-key=Ready] dd")).to_have_text("1")
@@ -74,6 +80,21 @@ def test_an_environment_is_made_from_its_providers_schema_and_edited(page, name)
     assert spec.items() >= {**expected, "env": {"A": "two\nlines"}, "maxSandboxes": 7}.items()
     assert "memory" not in spec
     cli(f"env delete {name}")
+
+
+def test_a_nested_schema_gives_a_field_for_each_key(page, name):
+    page.goto(f"{CONSOLE}/environments/new")
+    page.get_by_label("Provider").select_option("daytona")
+    page.get_by_label("network.block_all").select_option("true")
+    page.get_by_label("network.allow_cidrs").fill("192.0.2.0/24\n")
+    page.get_by_label("Provider").select_option("local")
+    page.get_by_label("Provider").select_option("daytona")
+    page.get_by_label("Name", exact=True).fill(name)
+    with page.expect_request("**/CreateEnvironment") as sent:
+        click(page, "Create")
+    network = {"block_all": True, "allow_cidrs": ["192.0.2.0/24"]}
+    assert sent.value.post_data_json["spec"]["config"] == {"network": network}
+    expect(page.get_by_role("main").get_by_role("alert")).not_to_be_empty()
 
 
 def test_templates_are_offered_only_where_the_provider_can_capture(page, name):
@@ -107,6 +128,13 @@ def test_a_delete_asks_for_each_consent_and_reports_each_teardown(page, name):
     cli(f"env update {name} --protected=false")
 
     page.get_by_label("End 1 lease").check()
+    page.get_by_label("Destroy 1 kept sandbox").check()
+    late = cli(f"lease acquire {name}")
+    delete.click()
+    expect(page.get_by_text("more now than you agreed to")).to_be_visible()
+    cli(f"lease release {late} --wait")
+
+    page.get_by_label("End 1 lease").check()
     delete.click()
     expect(page.get_by_label("Destroy 1 kept sandbox")).to_be_focused()
     assert shown(f"lease get {leased['id']}")["lease"]["state"] == "LEASE_STATE_ACTIVE"
@@ -119,7 +147,7 @@ def test_a_delete_asks_for_each_consent_and_reports_each_teardown(page, name):
     delete.click()
     expect(page.get_by_role("heading", name="It is deleted")).to_be_visible()
     for it in (leased, kept):
-        expect(row(page, it["sandboxId"][:18])).to_contain_text("gone")
+        expect(row(page, short(it["sandboxId"]))).to_contain_text("gone")
 
 
 def test_usage_its_csv_and_a_budget(page, name):

@@ -16,8 +16,8 @@ async fn a_running_lease_spends_it_and_then_only_new_sandboxes_are_refused() {
     let (mut deployment, _sim) = Deployment::with_sim("").await;
     let other_replica = deployment.add_core().await;
     deployment.ok("env create free --provider sim").await;
-    deployment.ok("env update sim --price-per-hour 3600").await;
-    deployment.ok("budget set 0.5 --per month --env sim").await;
+    let kept = deployment.acquire("sim --reuse-key k").await;
+    deployment.ok(&format!("lease release {} --keep=stopped --wait", kept.id)).await;
     let first = AcquireLeaseRequest { request_id: "first".into(), ..request("sim") };
     let lease = other_replica
         .leases()
@@ -27,6 +27,8 @@ async fn a_running_lease_spends_it_and_then_only_new_sandboxes_are_refused() {
         .into_inner()
         .lease
         .unwrap();
+    deployment.ok("budget set 0.5 --per month --env sim").await;
+    deployment.ok("env update sim --price-per-hour 3600").await;
     deployment.until_prints("budget list", "REACHED").await;
 
     let refusal = leasehold_client::Error::from(
@@ -37,7 +39,11 @@ async fn a_running_lease_spends_it_and_then_only_new_sandboxes_are_refused() {
         ["budget", "period"].map(|it| refusal.metadata(it).unwrap()),
         ["environment", "month"]
     );
-    for line in ["lease acquire sim --queue 1h".into(), format!("fork {}", lease.id)] {
+    for line in [
+        "lease acquire sim --queue 1h".into(),
+        format!("fork {}", lease.id),
+        format!("lease resume {}", kept.id),
+    ] {
         deployment.fails(&line, &["BUDGET_EXCEEDED", "budget set"]).await;
     }
     assert_eq!(
@@ -50,15 +56,15 @@ async fn a_running_lease_spends_it_and_then_only_new_sandboxes_are_refused() {
     deployment.ok("env update sim --warm-pool 1").await;
     deployment.ok("env update free --warm-pool 1").await;
     until("the other pool is full", async || {
-        !deployment.sandboxes(&[ResourceState::Idle]).await.is_empty()
+        deployment.sandboxes(&[ResourceState::Idle]).await.len() > 1
     })
     .await;
-    assert_eq!(deployment.sandboxes(&[]).await.len(), 2);
+    assert_eq!(deployment.sandboxes(&[]).await.len(), 3);
     assert_eq!(deployment.lease(&lease.id).await.state(), LeaseState::Active);
 
     deployment.ok("budget set 1000000 --per month --env sim").await;
     until("the pool is refilled", async || {
-        deployment.sandboxes(&[ResourceState::Idle]).await.len() == 2
+        deployment.sandboxes(&[ResourceState::Idle]).await.len() == 3
     })
     .await;
     other_replica.leases().acquire_lease(request("sim")).await.unwrap();

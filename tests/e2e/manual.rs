@@ -80,6 +80,16 @@ async fn by_e2bs_sdk_its_guide_works() {
 }
 
 #[tokio::test]
+async fn the_examples_of_usage_and_the_console_work() {
+    run_examples(&[
+        ("usage", "What did it cost?", "\nsearch "),
+        ("usage", "Budgets", "WITHIN"),
+        ("console", "# The console", "/console/#lhi-"),
+    ])
+    .await;
+}
+
+#[tokio::test]
 async fn the_examples_of_lasting_sandboxes_forks_files_and_settings_work() {
     run_examples(&[
         ("sandboxes", "Reuse", "remembered"),

@@ -5,7 +5,7 @@ use leasehold_client::{Client, command};
 use leasehold_proto::provider::v1::{ErrorReason as Refusal, SandboxState};
 
 use crate::harness::backend::State;
-use crate::harness::{Behavior, Deployment, Op, reason, until};
+use crate::harness::{Behavior, Deployment, Op, reason, request, until};
 
 pub(crate) async fn share(client: &Client, lease: &Lease, is_open: bool) -> (Share, ShareTokens) {
     let request = CreateShareRequest {
@@ -61,6 +61,37 @@ async fn a_frozen_sandbox_is_resumed_as_it_was_with_its_processes_and_its_share(
     deployment.acquire("local --reuse-key k").await;
     assert_eq!(reason(open(&one, &share, &tokens.token).await), ErrorReason::NotFound);
     assert!(!deployment.ok("events --json").await.contains(&share.name));
+}
+
+#[tokio::test]
+async fn a_lease_from_the_pool_and_a_forks_child_can_be_shared_from_the_start() {
+    let (deployment, _local) = Deployment::with_local("").await;
+    deployment.ok("env update local --warm-pool 1").await;
+    until("the pool is full", async || {
+        !deployment.sandboxes(&[ResourceState::Idle]).await.is_empty()
+    })
+    .await;
+    let (client, share) =
+        (&deployment.client, Some(ShareOptions { public_ports: true, resume_on_use: false }));
+    let acquired =
+        client.leases().acquire_lease(AcquireLeaseRequest { share, ..request("local") }).await;
+    let source = acquired.unwrap().into_inner().lease.unwrap();
+    for share in [share, None] {
+        let fork = ForkLeaseRequest { lease_id: source.id.clone(), share, ..Default::default() };
+        client.leases().fork_lease(fork).await.unwrap();
+    }
+    let list = async || {
+        client.shares().list_shares(ListSharesRequest::default()).await.unwrap().into_inner().shares
+    };
+    assert_eq!(list().await.len(), 2);
+    for it in list().await {
+        assert_eq!(
+            open(client, &it, &format!("lhs-{}", it.name)).await.unwrap(),
+            it.lease.unwrap().id
+        );
+    }
+    deployment.release(&source).await;
+    assert_eq!(list().await.len(), 1);
 }
 
 #[tokio::test]

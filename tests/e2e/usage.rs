@@ -119,6 +119,8 @@ async fn a_sandbox_counts_from_its_create_to_its_confirmed_end_and_its_totals_ou
         since.stderr.contains("only totals are kept") && since.stdout.contains("\nh "),
         "{since:?}"
     );
+    let by_minute = deployment.cli("usage --by minute --since 1h").await;
+    assert!(by_minute.stderr.contains("only totals are kept"), "{by_minute:?}");
 }
 
 #[tokio::test]
@@ -341,6 +343,9 @@ async fn the_table_and_the_csv_keep_users_text_as_text_and_add_up_to_the_total()
         cut.stderr.contains("more groups") && cut.stdout.contains("\"truncated\": true"),
         "{cut:?}"
     );
+    let labels = String::from_iter((0..64).map(|it| format!(" --label {it}=a")));
+    let full = deployment.acquire(&format!("sim{labels}")).await;
+    deployment.fails(&format!("fork {} --label more=a", full.id), &["more than 64"]).await;
     for (flags, problem) in [
         ("--by label:", "label:KEY"),
         ("--by minute", "at most a day"),

@@ -3,6 +3,8 @@
 const PROOF = "leasehold-proof";
 /** A read that takes longer has lost its connection. */
 const READ_TIMEOUT_MS = 45_000;
+/** For this long after a change of its own, a page takes no shared answer. */
+const FRESH_MS = 1500;
 
 export class Failure extends Error {
   constructor({ status, reason = "", message }) {
@@ -28,13 +30,19 @@ async function post(path, request, { signal, isFresh } = {}) {
   throw new Failure({ reason: said.reason, message: said.message, status: response.status });
 }
 
-export async function call(name, request = {}, options = {}) {
+async function json(name, request, options) {
   return (await post(name, request, options)).json().catch(() => Promise.reject(unreachable()));
 }
 
+let lastChange = -Infinity;
+
+/** A call that changes something. */
+export const call = (name, request = {}) =>
+  json(name, request).finally(() => (lastChange = Date.now()));
+
 /** Unless `isFresh`, the answer may be one that another page got a moment ago. */
-export const read = (name, request, isFresh) =>
-  call(name, request, { isFresh, signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
+export const read = (name, request, isFresh = Date.now() - lastChange < FRESH_MS) =>
+  json(name, request, { isFresh, signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
 
 /** The messages of a streaming call. Leaving the loop cancels it. */
 export async function* stream(name, request, signal = AbortSignal.timeout(READ_TIMEOUT_MS)) {
@@ -70,3 +78,6 @@ export async function signOut() {
   await call("sign-out");
   localStorage.removeItem(PROOF);
 }
+
+// Another tab has signed in or out. What was begun here must not be sent under another key.
+addEventListener("storage", (event) => event.key === PROOF && location.reload());

@@ -36,7 +36,7 @@ export function form(content, { action, tone = "primary", cancel, submit }) {
     }
     send.ariaBusy = null;
   };
-  return h("form", { onsubmit }, content, failure, actions(cancel, send));
+  return h("form", { onsubmit, "data-still": true }, content, failure, actions(cancel, send));
 }
 
 function open(title, draw) {

@@ -85,5 +85,5 @@ export const exactly = (time) =>
     hourCycle: "h23",
   });
 
-/** Enough of an id to tell it by. The search and the CLI take it too. */
-export const shortId = (id) => id.slice(0, 18);
+/** Its start, which is its time, and its end, which tells it from others of that millisecond. */
+export const shortId = (id) => `${id.slice(0, 13)}…${id.slice(-4)}`;

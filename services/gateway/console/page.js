@@ -33,18 +33,22 @@ export function here(params) {
   });
 }
 
-export function go(href) {
+export const address = () => location.pathname + location.search;
+
+export function go(href, { isByFilter = false } = {}) {
   history.pushState(null, "", href);
-  dispatchEvent(new Event("navigated"));
+  dispatchEvent(new CustomEvent("navigated", { detail: { isByFilter } }));
 }
 
-/** Draws the view again, with what has just changed. */
+/** Draws the view again now. */
 export const refresh = () => dispatchEvent(new Event("changed"));
 
-/** For a part of a view that may fail alone: `null` then has the failure beside it. */
+/** For a part of a view that may fail alone: its value and its failure, of which one is null. */
 export const attempt = (promise) =>
   promise.then(
     (value) => [value, null],
     (error) =>
-      error instanceof Failure && !error.isSignedOut ? [null, error] : Promise.reject(error),
+      error instanceof Failure && !error.isSignedOut && !error.isOutage
+        ? [null, error]
+        : Promise.reject(error),
   );

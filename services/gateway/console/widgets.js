@@ -2,7 +2,7 @@
 
 import { h, nodes } from "./dom.js";
 import { exactly, fromNow, sentence, shortId, word } from "./format.js";
-import { can, go, here, param, url } from "./page.js";
+import { address, can, go, here, param, url } from "./page.js";
 
 const TONES = {
   good: ["active", "ready", "leased", "running", "within", "gone", "current"],
@@ -42,7 +42,8 @@ export const tags = (pairs) =>
 export const button = (text, onclick, tone = "plain") =>
   h(`button.${tone}`, { type: "button", "data-key": text, onclick }, text);
 
-export const linkButton = (text, href, tone = "plain") => h(`a.button.${tone}`, { href }, text);
+export const linkButton = (text, href, tone = "plain") =>
+  h(`a.button.${tone}`, { href, "data-key": text }, text);
 
 export const actions = (...buttons) => h("div.actions", buttons);
 
@@ -148,7 +149,7 @@ export function filters(...controls) {
       value.trim(),
     ]);
     const href = here(Object.fromEntries(typed));
-    if (href !== location.pathname + location.search) go(href);
+    if (href !== address()) go(href, { isByFilter: true });
   };
   const control = ([name, label, more]) =>
     h(

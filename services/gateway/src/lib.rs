@@ -40,7 +40,7 @@ use crate::e2b::{E2b, Failure, Route};
 use crate::pages::Refusal;
 use crate::preview::{Previews, host_of};
 use crate::upstream::Target;
-pub use crate::usage_csv::{usage_amounts, usage_csv};
+pub use crate::usage_csv::{usage_amounts, usage_csv, usage_name};
 
 /// How long a call of E2B's waits for a core that is restarting.
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -1,6 +1,6 @@
 //! A report of usage as CSV, for `leasehold usage --csv` and the console.
 
-use leasehold_client::v1::{GetUsageResponse, Usage, UsageAmounts};
+use leasehold_client::v1::{GetUsageResponse, Usage, UsageAmounts, UsageRow};
 
 const AMOUNTS: [&str; 4] = ["sandbox_seconds", "cpu_seconds", "gib_seconds", "cost"];
 
@@ -15,6 +15,15 @@ pub fn usage_amounts(usage: Option<Usage>) -> [[f64; 4]; 4] {
     [std::array::from_fn(|it| leased[it] + idle[it] + owed[it]), leased, idle, owed]
 }
 
+/// What to call a row, beside its tenant.
+pub fn usage_name(row: &UsageRow) -> String {
+    match row.start_time {
+        Some(time) => time.to_string(),
+        None if row.tenant.is_empty() => "(orphans)".into(),
+        None => row.name.clone(),
+    }
+}
+
 /// A line for each row, and one with no tenant and no name for the rest, so that they add up to the total.
 pub fn usage_csv(group_by: &str, report: &GetUsageResponse) -> csv::Result<String> {
     let mut csv = csv::Writer::from_writer(Vec::new());
@@ -23,13 +32,7 @@ pub fn usage_csv(group_by: &str, report: &GetUsageResponse) -> csv::Result<Strin
         ["", "leased_", "idle_", "owed_"].map(|phase| AMOUNTS.map(|it| format!("{phase}{it}")));
     csv.write_record(["tenant".into(), as_text(by)].iter().chain(amounts.as_flattened()))?;
 
-    let rows = report.rows.iter().map(|it| {
-        (
-            &*it.tenant,
-            it.start_time.map_or_else(|| as_text(&it.name), |time| time.to_string()),
-            it.usage,
-        )
-    });
+    let rows = report.rows.iter().map(|it| (&*it.tenant, as_text(&usage_name(it)), it.usage));
     let rest = if group_by.is_empty() { report.total } else { report.rest };
     for (tenant, name, usage) in rows.chain(rest.map(|it| ("", String::new(), Some(it)))) {
         let number =

@@ -11,21 +11,23 @@ use super::rig::Rig;
 use crate::harness::Op;
 use crate::usage::report;
 
-/// For each sandbox up to $1: when its spans begin and end, their sum, and its life by the event log.
+/// For each sandbox up to $1: when its spans begin and end, their sum, and whether those ends are the event log's.
 const SANDBOXES: &str = "WITH spans AS (
         SELECT sandbox_id AS id, during FROM usage_spans
         UNION ALL SELECT sandbox_id, tstzrange(began_at, ended_at) FROM new_usage
         UNION ALL SELECT id, tstzrange(metered_at, NULL) FROM resources WHERE kind = 'sandbox' AND state <= 'pending_cleanup'
     ), logged AS (
         SELECT resource_id AS id, min(created_at) FILTER (WHERE type = 'sandbox_creating') AS born,
-            max(created_at) FILTER (WHERE type = 'sandbox_pending_cleanup') AS owed
-        FROM (SELECT type, resource_id, created_at FROM events UNION ALL SELECT type, resource_id, created_at FROM new_events) log
-        GROUP BY 1
+            max(created_at) FILTER (WHERE reason <> 'no late create landed') AS last_change,
+            bool_or(type IN ('sandbox_destroyed', 'sandbox_unconfirmed')) AS is_gone
+        FROM (SELECT type, reason, resource_id, created_at FROM events
+            UNION ALL SELECT type, reason, resource_id, created_at FROM new_events) log
+        WHERE starts_with(type, 'sandbox_') GROUP BY 1
     )
     SELECT id::text, min(lower(part)), max(upper(part)), sum(extract(epoch FROM upper(part) - lower(part)))::float8,
-        coalesce(bool_and(born <= lower(part)) AND born = min(lower(part)) AND (owed IS NULL OR owed > $1 OR owed <= max(upper(part))), false)
+        coalesce((min(lower(part)), max(upper(part))) = (born, CASE WHEN is_gone THEN least(last_change, $1) ELSE $1 END), false)
     FROM spans JOIN logged USING (id), LATERAL (SELECT during * tstzrange(NULL, $1) AS part) cut
-    WHERE NOT isempty(part) GROUP BY id, born, owed";
+    WHERE NOT isempty(part) GROUP BY id, born, last_change, is_gone";
 
 /// Call it once nothing is left but the pools.
 pub(super) async fn violations(rig: &Rig) -> Vec<String> {

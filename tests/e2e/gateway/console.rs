@@ -229,6 +229,17 @@ async fn in_a_browser() {
     let cloud =
         deployment.simulated_with("cloud", |world| world.disable(Capability::Templates)).await;
     let (_gateway, address) = gateway(&deployment, urls).await;
+    // Only for its schema. It has no key, and its API is a socket of this test that nobody answers.
+    let (api, socket) =
+        (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), deployment.path("daytona"));
+    let worker = format!(
+        "worker daytona --listen unix://{} --allow-http --api-url http://{}",
+        socket.display(),
+        api.local_addr().unwrap()
+    );
+    let mut daytona = Process::spawn(deployment.command(&worker), deployment.path("daytona.log"));
+    daytona.word_after("listens on").await;
+    deployment.ok(&format!("provider add daytona --endpoint unix://{}", socket.display())).await;
     let model = deployment.acquire("cloud").await;
     let orphan = cloud.resource(&model.sandbox_id).unwrap();
     deployment.release(&model).await;

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use leasehold_client::v1::{GetUsageRequest, GetUsageResponse};
-use leasehold_gateway::{usage_amounts, usage_csv};
+use leasehold_gateway::{usage_amounts, usage_csv, usage_name};
 use prost_types::Timestamp;
 
 use crate::output::{self, money, note, table};
@@ -53,7 +53,7 @@ impl Action for Usage {
             filters::check_environment(session, self.env.as_ref()).await?;
         }
         let [start, end] = [report.start_time, report.end_time].map(Option::unwrap_or_default);
-        if self.since.is_some_and(|it| it.seconds > start.seconds && it.seconds <= end.seconds)
+        if self.since.is_some_and(|it| it.seconds != start.seconds && it.seconds <= end.seconds)
             || self.until.is_some_and(|it| it.seconds < end.seconds)
         {
             note(format_args!(
@@ -82,11 +82,11 @@ fn show(by: &str, report: &GetUsageResponse) -> String {
         [first, leased, idle, owed, cpu, gib, money(cost), money(owed_cost)]
     };
     let has_tenants = report.rows.iter().any(|it| it.tenant != report.rows[0].tenant);
-    let rows = report.rows.iter().map(|it| match it.start_time {
-        Some(time) => row(time.to_string(), it.usage),
-        None if by == "tenant" => row(it.tenant.clone(), it.usage),
-        None if has_tenants => row(format!("{}/{}", it.tenant, it.name), it.usage),
-        None => row(it.name.clone(), it.usage),
+    let rows = report.rows.iter().map(|it| match usage_name(it) {
+        name if it.tenant.is_empty() => row(name, it.usage),
+        _ if by == "tenant" => row(it.tenant.clone(), it.usage),
+        name if has_tenants => row(format!("{}/{name}", it.tenant), it.usage),
+        name => row(name, it.usage),
     });
     let rest = report.rest.map(|it| row("(the rest)".into(), Some(it)));
     let first = by.to_uppercase();

@@ -15,7 +15,8 @@ WITH oldest AS (
     INSERT INTO usage_spans (sandbox_id, tenant, environment, holder, labels, phase, cpu, gib, cost_per_hour, during)
     SELECT sandbox_id, tenant, environment, holder, labels, phase, cpu, gib,
         per_hour + cpu * per_cpu_hour + gib * per_gib_hour, tstzrange(greatest(began_at, since), least(ended_at, until))
-    FROM moved JOIN prices USING (environment_id) WHERE since < ended_at AND until > began_at
+    FROM moved m, LATERAL (SELECT * FROM prices WHERE environment_id = m.environment_id AND until > began_at OFFSET 0) price
+    WHERE since < ended_at
     RETURNING *
 ), added AS (
     INSERT INTO usage_totals AS total

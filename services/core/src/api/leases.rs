@@ -32,7 +32,7 @@ impl LeaseService for Api {
         request: Request<AcquireLeaseRequest>,
     ) -> Reply<AcquireLeaseResponse> {
         let (call, request) = Call::split(request)?;
-        let share = self.share_options(request.share)?;
+        let share = self.share_options(&call, request.share)?;
         let lease =
             self.acquires.acquire(&call.caller, parse_acquire(&call, request, share)?).await?;
         reply(AcquireLeaseResponse { lease: Some(lease.into()) })
@@ -40,7 +40,7 @@ impl LeaseService for Api {
 
     async fn fork_lease(&self, request: Request<ForkLeaseRequest>) -> Reply<ForkLeaseResponse> {
         let (call, request) = Call::split(request)?;
-        let share = self.share_options(request.share)?;
+        let share = self.share_options(&call, request.share)?;
         let children = self.forks.fork(&call.caller, parse_fork(request, share)?).await?;
         let by_copy = children.iter().filter_map(|it| it.choices.fork).any(|it| it.by_copy);
         let method = if by_copy { ForkMethod::Copy } else { ForkMethod::Snapshot }.into();

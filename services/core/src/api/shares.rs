@@ -22,8 +22,10 @@ impl ShareService for Api {
     ) -> Reply<CreateShareResponse> {
         let (call, CreateShareRequest { lease_id, public_ports, resume_on_use }) =
             Call::split(request)?;
-        let (lease, options) =
-            (parse::id("lease_id", &lease_id)?, ShareOptions { public_ports, resume_on_use });
+        let (lease, options) = (
+            parse::id("lease_id", &lease_id)?,
+            ShareOptions { public_ports, resume_on_use, key: call.caller.key },
+        );
         let share = self.shares.create(&call.caller, lease, options).await?;
         let tokens = Some(self.shares.tokens(&call.caller, &share).await?);
         reply(CreateShareResponse { share: Some(self.share(share).await?), tokens })
@@ -71,11 +73,12 @@ impl Api {
     /// For a lease that is yet to be made. It is refused now if no tokens could be derived later.
     pub(super) fn share_options(
         &self,
+        call: &Call,
         asked: Option<v1::ShareOptions>,
     ) -> Result<Option<ShareOptions>> {
         let Some(v1::ShareOptions { public_ports, resume_on_use }) = asked else { return Ok(None) };
         self.keyring.first()?;
-        Ok(Some(ShareOptions { public_ports, resume_on_use }))
+        Ok(Some(ShareOptions { public_ports, resume_on_use, key: call.caller.key }))
     }
 
     async fn share(&self, share: Share) -> Result<v1::Share> {

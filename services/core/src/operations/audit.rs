@@ -84,13 +84,11 @@ impl Audit {
     }
 
     async fn write(self: Arc<Self>) -> Result<()> {
-        // A command's start is on its way through other tasks, and takes longer than this. They go first.
-        tokio::task::yield_now().await;
         let mut last = self.writing.lock().await;
         let events = std::mem::take(&mut *self.unwritten.lock());
         if events.is_empty() {
-            // The timer comes here, and so an idle replica holds no connection.
-            *last = LastUsed::default();
+            // The timer comes here too, and so an idle replica holds no connection.
+            last.give_back_if_idle();
             return Ok(());
         }
         let written = self.store.record_command_events(&mut last, &events).await;

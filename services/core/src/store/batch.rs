@@ -14,13 +14,16 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use sqlx::{PgConnection, PgPool};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::connections::{LastUsed, with_timeout};
 use super::error::{Error, Result};
 
 const MAX_BATCH: usize = 256;
 const MAX_LINGER: Duration = Duration::from_millis(5);
+/// How long the connection is kept for one more job. Giving it back takes two round trips, which would
+/// otherwise compete with the call that has just been answered.
+const HOLD: Duration = Duration::from_millis(3);
 
 /// One call's share of a statement.
 pub(super) trait Job: Sized + Send + Sync + 'static {
@@ -57,9 +60,13 @@ pub(super) type Outcomes<J> = HashMap<<J as Job>::Id, <J as Job>::Outcome>;
 
 /// The job comes back too, in case it must be run again.
 type Answer<J> = (J, Result<Option<<J as Job>::Outcome>>);
-/// A kind has an entry for as long as a statement of it is in flight. The limits on calls and steps
-/// bound the queues.
-type Queues<J> = Mutex<HashMap<<J as Job>::Kind, Vec<(J, oneshot::Sender<Answer<J>>)>>>;
+/// A kind has an entry for as long as a task drains it. The limits on calls and steps bound the queues.
+type Queues<J> = Mutex<HashMap<<J as Job>::Kind, Queue<J>>>;
+
+struct Queue<J: Job> {
+    jobs: Vec<(J, oneshot::Sender<Answer<J>>)>,
+    arrival: Arc<Notify>,
+}
 
 pub(super) struct Batcher<J: Job> {
     pool: PgPool,
@@ -98,10 +105,13 @@ impl<J: Job> Batcher<J> {
     async fn together(&self, job: J) -> Result<Answer<J>> {
         let (answer, answered) = oneshot::channel();
         match self.queues.lock().entry(job.kind()) {
-            Entry::Occupied(mut queue) => queue.get_mut().push((job, answer)),
+            Entry::Occupied(mut queue) => {
+                queue.get_mut().jobs.push((job, answer));
+                queue.get().arrival.notify_waiters();
+            }
             Entry::Vacant(queue) => {
                 tokio::spawn(drain(self.pool.clone(), self.queues.clone(), queue.key().clone()));
-                queue.insert(vec![(job, answer)]);
+                queue.insert(Queue { jobs: vec![(job, answer)], arrival: Arc::default() });
             }
         }
         answered.await.map_err(|cause| Error::Internal(cause.to_string()))
@@ -121,9 +131,16 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
                 outcomes.as_ref().map(|it| it.get(&job.id()).cloned()).map_err(Error::clone);
             answer.send((job, outcome)).ok();
         }
-        let is_short = |queue: &Vec<_>| queue.len() < MAX_BATCH;
+        let is_short = |queue: &Queue<J>| queue.jobs.len() < MAX_BATCH;
         if was_shared && J::LINGERS && queues.lock().get(&kind).is_some_and(is_short) {
             tokio::time::sleep(began.elapsed().min(MAX_LINGER)).await;
+        }
+        let arrival = |queue: &Queue<J>| {
+            queue.jobs.is_empty().then(|| queue.arrival.clone().notified_owned())
+        };
+        let arrival = queues.lock().get(&kind).and_then(arrival);
+        if let Some(arrival) = arrival {
+            _ = tokio::time::timeout(HOLD, arrival).await;
         }
     }
 }
@@ -139,7 +156,7 @@ type Batch<J> = (Vec<J>, Vec<oneshot::Sender<Answer<J>>>);
 
 fn take<J: Job>(queues: &Queues<J>, kind: &J::Kind) -> Option<Batch<J>> {
     let mut queues = queues.lock();
-    let queue = queues.get_mut(kind)?;
+    let queue = &mut queues.get_mut(kind)?.jobs;
     // Jobs whose callers gave up are dropped, or in an outage the queue would only grow.
     queue.retain(|(_, answer)| !answer.is_closed());
     if queue.is_empty() {

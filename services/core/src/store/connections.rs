@@ -68,10 +68,15 @@ pub(crate) struct LastUsed(Option<(PoolConnection<Postgres>, Instant)>);
 impl LastUsed {
     /// That connection, unless it has been idle long enough to need the pool's check.
     pub(super) async fn take(&mut self, pool: &PgPool) -> sqlx::Result<PoolConnection<Postgres>> {
-        match self.0.take().filter(|(_, since)| since.elapsed() < CHECK_AFTER) {
+        self.give_back_if_idle();
+        match self.0.take() {
             Some((connection, _)) => Ok(connection),
             None => pool.acquire().await,
         }
+    }
+
+    pub(crate) fn give_back_if_idle(&mut self) {
+        self.0.take_if(|(_, since)| since.elapsed() >= CHECK_AFTER);
     }
 
     /// Keeps a connection, if the pool can spare it.

@@ -32,6 +32,8 @@ pub(crate) struct Share {
 pub(crate) struct ShareOptions {
     pub(crate) public_ports: bool,
     pub(crate) resume_on_use: bool,
+    /// Who asks for it. Even public ports are open only for as long as one of its keys is valid.
+    pub(crate) key: KeyId,
 }
 
 /// Batched, since anyone can make a gateway ask for made-up names.
@@ -77,6 +79,7 @@ impl Store {
             new.public_ports,
             new.resume_on_use,
             actor,
+            new.key.0,
         );
         let name = query.fetch_one(&mut *tx).await?;
         tx.commit().await?;

@@ -127,6 +127,8 @@ impl Store {
         };
         tx.commit().await?;
         groups.truncate(if query.grouping == Grouping::None { 0 } else { query.limit });
+        // The latest were read first, so that those are kept.
+        groups.sort_by_key(|it| it.start);
         Ok(Report { period, groups, total, is_truncated })
     }
 }

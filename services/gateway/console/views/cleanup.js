@@ -1,6 +1,6 @@
 // What is owed: cleanups, their attempts, and orphans.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { act, ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { Field } from "../fields.js";
@@ -71,7 +71,7 @@ export const waitsFor = (it) => [
   it.last_error && h("p.error", it.last_error),
 ];
 
-export async function cleanups(read) {
+export async function cleanups() {
   const scope = {
     tenant: param("tenant"),
     provider: param("provider"),
@@ -176,7 +176,7 @@ function orphanTable({ orphans }) {
   );
 }
 
-export async function cleanup(read, id) {
+export async function cleanup(id) {
   const { cleanup: it, attempts } = await read("SandboxService/GetCleanup", { resource_id: id });
   return [
     heading(`${it.kind === "RESOURCE_KIND_TEMPLATE" ? "Template" : "Sandbox"} ${shortId(id)}`, {

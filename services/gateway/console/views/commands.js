@@ -1,12 +1,15 @@
 // A lease's commands, and the output of one.
 
+import { read } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, roughly } from "../format.js";
 import { describeResult } from "../output.js";
 import { here, param } from "../page.js";
-import { badge, code, link, section, table, when } from "../widgets.js";
+import { badge, code, empty, link, linkButton, section, table, when } from "../widgets.js";
 
 const MAX_ROWS = 200;
+/** No command has this id. */
+const LATEST = "*";
 
 function state({ state, result }) {
   if (state !== "EXEC_STATE_FINISHED")
@@ -14,9 +17,15 @@ function state({ state, result }) {
   return badge(describeResult(result), result.exit_code === 0 ? "plain" : "bad");
 }
 
-export async function commands(read, lease) {
+export async function commands(lease) {
   const execs = (await read("ExecService/ListExecs", { lease_id: lease.id })).execs.reverse();
-  const chosen = execs.find((it) => it.id === param("command")) ?? execs[0];
+  // So that the next command does not take the place of one that is being read.
+  if (!param("command") && execs[0] && location.pathname.endsWith(`${lease.id}/commands`)) {
+    history.replaceState(null, "", here({ command: execs[0].id }));
+  }
+  const isFollowing = param("command") === LATEST;
+  const chosen = isFollowing ? execs[0] : execs.find((it) => it.id === param("command"));
+  const follow = !isFollowing && linkButton("Follow the latest", here({ command: LATEST }));
   const output = ({ id, start_time, stdout_size, stderr_size }) =>
     h("command-output", {
       "data-key": `${id} ${start_time}`,
@@ -26,7 +35,13 @@ export async function commands(read, lease) {
       stderr: stderr_size,
     });
   return [
-    chosen && section("Output", output(chosen), code(chosen.id)),
+    (chosen || execs.length > 0) &&
+      section(
+        "Output",
+        chosen ? output(chosen) : empty("That command has been removed. Choose another below."),
+        code(chosen?.id),
+        follow,
+      ),
     section(
       "Detached commands",
       table(
@@ -52,7 +67,7 @@ export async function commands(read, lease) {
 }
 
 /** From the event log, so it has attached commands too, and outlasts the lease. */
-export async function commandHistory(read, lease) {
+export async function commandHistory(lease) {
   const filter = { lease_id: lease.id, types: ["command_started", "command_ended"] };
   const { events } = await read("EventService/ListEvents", { filter, page_size: 100 });
   const split = ({ reason }) => reason.split(/: (.*)/s);

@@ -1,6 +1,6 @@
 // Deleting an environment: its impact, consent to each blocker, and then each teardown.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { h } from "../dom.js";
 import { count, number, sentence, word } from "../format.js";
 import { attempt, refresh, url } from "../page.js";
@@ -35,7 +35,7 @@ let begun;
 
 const consentTo = (blocker) => CONSENTS[blocker.kind.replace("BLOCKER_KIND_", "")];
 
-async function contents(read, tenant, environment) {
+async function contents(tenant, environment) {
   const request = { tenant, environment, page_size: MAX_ROWS };
   const [{ sandboxes }, { templates }, { cleanups }] = await Promise.all([
     read("SandboxService/ListSandboxes", request),
@@ -50,10 +50,10 @@ async function contents(read, tenant, environment) {
   return new Map(all.map((it) => [it.id, { ...it, owed: owed.get(it.id) }]));
 }
 
-export async function deletion(read, tenant, name) {
+export async function deletion(tenant, name) {
   const [[impact, failure], left] = await Promise.all([
     attempt(read("EnvironmentService/GetDeleteImpact", { tenant, name })),
-    contents(read, tenant, name),
+    contents(tenant, name),
   ]);
   if (failure && failure.reason !== "NOT_FOUND") throw failure;
   // If it exists after it was deleted, it is a new one of the same name.
@@ -70,27 +70,40 @@ export async function deletion(read, tenant, name) {
       ),
     impact && begun?.isRunning && notice("warn", "Deleting… This goes on if you leave the page."),
     impact && begun?.failure && notice("bad", sentence(begun.failure.message)),
-    impact && !begun?.isRunning && consentForm(read, { tenant, name }, impact),
-    (begun || isLeaving) &&
+    impact && !begun?.isRunning && consentForm({ tenant, name }, impact),
+    (begun?.contents.size > 0 || isLeaving) &&
       section("Teardowns", teardowns(new Map([...(begun?.contents ?? []), ...left]), left)),
   ];
 }
 
-function consentForm(read, { tenant, name }, { blockers, warm_pool_sandboxes }) {
+/** How many of each kind of blocker there were when its box was ticked. */
+const agreed = new Map();
+
+async function remove(tenant, name, consent) {
+  const { blockers } = await read("EnvironmentService/GetDeleteImpact", { tenant, name }, true);
+  if (blockers.some((it) => !(it.count <= agreed.get(it.kind)))) {
+    throw new Error("it holds more now than you agreed to, so nothing was touched; look again");
+  }
+  begun.contents = new Map([...begun.contents, ...(await contents(tenant, name))]);
+  refresh();
+  await call("EnvironmentService/DeleteEnvironment", { tenant, name, ...consent });
+}
+
+function consentForm({ tenant, name }, { blockers, warm_pool_sandboxes }) {
   const onsubmit = async (event) => {
     event.preventDefault();
     const consent = Object.fromEntries(
       [...new FormData(event.target).keys()].map((it) => [it, true]),
     );
-    const mine = (begun = { path: location.pathname, isRunning: true, contents: begun?.contents });
-    try {
-      mine.contents = new Map([...(mine.contents ?? []), ...(await contents(read, tenant, name))]);
-      refresh();
-      await call("EnvironmentService/DeleteEnvironment", { tenant, name, ...consent });
-    } catch (error) {
-      mine.failure = error;
-    }
+    const mine = (begun = {
+      path: location.pathname,
+      isRunning: true,
+      contents: begun?.contents ?? new Map(),
+    });
+    event.target.reset();
+    mine.failure = await remove(tenant, name, consent).catch((error) => error);
     mine.isRunning = false;
+    agreed.clear();
     refresh();
   };
   const row = (blocker) => {
@@ -107,7 +120,12 @@ function consentForm(read, { tenant, name }, { blockers, warm_pool_sandboxes }) 
       field
         ? h(
             "label.check",
-            h("input", { type: "checkbox", name: field, required: true }),
+            h("input", {
+              type: "checkbox",
+              name: field,
+              required: true,
+              onchange: () => agreed.set(blocker.kind, blocker.count),
+            }),
             words(blocker.count),
           )
         : [badge(word(blocker.kind, "BLOCKER_KIND"), "bad"), ` ${sentence(blocker.remedy)}`],
@@ -146,5 +164,4 @@ const teardowns = (all, left) =>
       State: (it) => (left.has(it.id) ? stateOf(it.owed ?? it) : badge("gone")),
       "Waits for": (it) => left.has(it.id) && it.owed && waitsFor(it.owed),
     },
-    { ifEmpty: "It held nothing." },
   );

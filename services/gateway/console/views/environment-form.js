@@ -1,12 +1,15 @@
 // Creating or editing an environment. The fields of its config come from its provider's schema.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { form, toast } from "../dialogs.js";
-import { h } from "../dom.js";
-import { Field, fieldsOfSchema, valuesOf } from "../fields.js";
+import { h, nodes } from "../dom.js";
+import { Field, valuesOf } from "../fields.js";
 import { can, go, url } from "../page.js";
+import { configForm } from "../schema.js";
 import { code, empty, heading, linkButton, notice } from "../widgets.js";
 import { edit } from "./environment.js";
+
+const RETRY_MS = 2000;
 
 /** Each field of the spec: its name, label, kind and hint, and the capability that it needs. */
 const GROUPS = {
@@ -67,32 +70,41 @@ const fieldset = (legend, fields) =>
     ),
   );
 
-/** The config's fields, and how to read it from them. Keys that the schema lacks are left as they are. */
-function configOf(provider, old) {
-  if (!provider.config_schema?.properties) {
-    const whole = new Field("config", "Config", {
-      kind: "json",
-      value: Object.keys(old).length > 0 ? old : undefined,
-    });
-    return {
-      fields:
-        provider.ready && !whole.first && provider.config_schema?.additionalProperties === false
-          ? []
-          : [whole],
-      read: () => whole.value,
-    };
-  }
-  const fields = fieldsOfSchema(provider.config_schema, old);
-  return { fields, read: () => ({ ...old, ...valuesOf(fields.filter((it) => it.isChanged)) }) };
+function specFields(old) {
+  const make = ([name, label, kind, hint, needs]) => {
+    // Zero is how the API says that most numbers are unset.
+    const value = name === "max_snapshots" ? old[name] : old[name] || undefined;
+    const example = kind === "duration" ? "" : undefined;
+    return Object.assign(new Field(name, label, { kind, hint, value, example }), { needs });
+  };
+  return Object.entries(GROUPS).map(([legend, rows]) => [legend, rows.map(make)]);
 }
 
-export async function environmentForm(read, tenant, name) {
-  const [{ providers }, found] = await Promise.all([
-    read("ProviderService/ListProviders", { page_size: 1000 }),
-    name && read("EnvironmentService/GetEnvironment", { tenant, name }),
-  ]);
+const allProviders = async () =>
+  (await read("ProviderService/ListProviders", { page_size: 1000 })).providers;
+
+const latestSpec = async (tenant, name) =>
+  (await read("EnvironmentService/GetEnvironment", { tenant, name }, true)).environment.spec;
+
+/** An edit replaces a field whole, and so would undo what another has changed in it since the form was drawn. */
+async function save(tenant, name, old, spec) {
+  if (Object.keys(spec).length === 0) throw new Error("nothing was changed");
+  const latest = await latestSpec(tenant, name);
+  const sorted = (_, it) => (it?.constructor === Object ? Object.entries(it).sort() : it);
+  const moved = Object.keys(spec).find(
+    (it) => JSON.stringify(old[it], sorted) !== JSON.stringify(latest[it], sorted),
+  );
+  if (moved)
+    throw new Error(
+      `someone else has just changed its ${moved}; reload the page, and edit it again`,
+    );
+  return edit({ tenant, name }, spec);
+}
+
+export async function environmentForm(tenant, name) {
+  const [old, atFirst] = await Promise.all([name ? latestSpec(tenant, name) : {}, allProviders()]);
   const title = heading(name ? `Edit ${name}` : "New environment");
-  if (providers.length === 0)
+  if (atFirst.length === 0) {
     return [
       title,
       empty(
@@ -101,69 +113,70 @@ export async function environmentForm(read, tenant, name) {
         ".",
       ),
     ];
-  const old = found?.environment.spec ?? {};
-
-  // Zero is how the API says that most numbers are unset.
-  const valueOf = (field) => (field === "max_snapshots" ? old[field] : old[field] || undefined);
-  const groups = Object.entries(GROUPS).map(([legend, rows]) => [
-    legend,
-    rows.map(([field, label, kind, hint, needs]) =>
-      Object.assign(
-        new Field(field, label, {
-          kind,
-          hint,
-          value: valueOf(field),
-          example: kind === "duration" ? "" : undefined,
-        }),
-        { needs },
-      ),
-    ),
-  ]);
-  const choices = providers.map((it) => [it.name, it.ready ? it.name : `${it.name} (down)`]);
+  }
+  const providers = new Map(atFirst.map((it) => [it.name, it]));
+  const choices = atFirst.map((it) => [it.name, it.name]);
   const chooser = new Field("provider", "Provider", {
     kind: "choice",
     choices,
     value: old.provider,
-    onchange: () => choose(),
+    onchange: choose,
   });
-  const identity = name
-    ? []
-    : [
-        new Field("name", "Name", { required: true }),
-        can("operator") && new Field("tenant", "Tenant", { example: "default" }),
-      ].filter(Boolean);
-  const body = h("div");
-  let config, offered;
+  const own = [
+    new Field("name", "Name", { required: true }),
+    can("operator") && new Field("tenant", "Tenant", { example: "default" }),
+  ];
+  const identity = name ? [] : own.filter(Boolean);
+  const [groups, configs, body] = [specFields(old), new Map(), h("div")];
+  let offered, timer;
 
   function choose() {
-    const provider = providers.find((it) => it.name === chooser.value);
-    const fits = (it) =>
-      !it.needs ||
+    const provider = providers.get(chooser.value);
+    // A setting that it cannot take stays in sight while it has a value, so that it can be cleared.
+    const fits = ({ needs, typed }) =>
+      !needs ||
       !provider.ready ||
-      provider.capabilities.includes(it.needs) ||
-      (it.needs !== "TEMPLATES" && it.typed);
-    config = configOf(provider, provider.name === old.provider ? (old.config ?? {}) : {});
-    offered = groups.flatMap(([, fields]) => fields.filter(fits));
-    const parts = [
-      !provider.ready &&
-        notice(
-          "warn",
-          `Its worker is down, so its config cannot be checked or changed now: ${provider.problem}`,
+      provider.capabilities.includes(needs) ||
+      (needs !== "TEMPLATES" && typed);
+    if (provider.ready && !configs.has(provider.name)) {
+      configs.set(
+        provider.name,
+        configForm(
+          provider.config_schema,
+          provider.name === old.provider ? (old.config ?? {}) : {},
         ),
-      fieldset(`Config of ${provider.name}`, config.fields),
-      ...groups.map(([legend, fields]) => fieldset(legend, fields.filter(fits))),
-    ];
-    body.replaceChildren(...parts.filter(Boolean));
+      );
+    }
+    offered = groups.flatMap(([, fields]) => fields.filter(fits));
+    const focused = document.activeElement;
+    body.replaceChildren(
+      ...nodes(
+        !provider.ready &&
+          notice("warn", `Its config shows here once its worker is back: ${provider.problem}`),
+        fieldset(`Config of ${provider.name}`, configs.get(provider.name)?.fields ?? []),
+        groups.map(([legend, fields]) => fieldset(legend, fields.filter(fits))),
+      ),
+    );
+    focused.focus();
+    clearTimeout(timer);
+    if (!provider.ready) timer = setTimeout(awaitWorker, RETRY_MS);
+  }
+
+  async function awaitWorker() {
+    for (const it of await allProviders().catch(() => [])) providers.set(it.name, it);
+    if (providers.get(chooser.value).ready) choose();
+    else if (body.isConnected) timer = setTimeout(awaitWorker, RETRY_MS);
   }
 
   async function submit() {
-    // Only what was changed here is sent, so that another's edit of the rest stands.
-    const spec = valuesOf(offered.filter((it) => it.isChanged));
+    const [spec, config] = [
+      valuesOf(offered.filter((it) => it.isChanged)),
+      configs.get(chooser.value),
+    ];
     if (!name || chooser.isChanged) spec.provider = chooser.value;
-    if (spec.provider || config.fields.some((it) => it.isChanged)) spec.config = config.read();
-    if (name && Object.keys(spec).length === 0) throw new Error("nothing was changed");
+    if (spec.provider || config?.fields.some((it) => it.isChanged)) spec.config = config?.value();
     const saved = await (name
-      ? edit({ tenant, name }, spec)
+      ? save(tenant, name, old, spec)
       : call("EnvironmentService/CreateEnvironment", { ...valuesOf(identity), spec }));
     toast(
       name ? "Saved." : "Created.",
@@ -186,5 +199,3 @@ export async function environmentForm(read, tenant, name) {
     }),
   ];
 }
-
-environmentForm.isStill = true;

@@ -1,6 +1,6 @@
 // One environment, with its warm pool and its templates.
 
-import { call, read as readShared } from "../api.js";
+import { call, read } from "../api.js";
 import { ask } from "../dialogs.js";
 import { h } from "../dom.js";
 import { Field } from "../fields.js";
@@ -29,12 +29,14 @@ const PROBE_MS = 60_000;
 const probes = new Map();
 
 /** The worker's last answer about an environment. That can be slow, so no view waits for it. */
-function probe(tenant, name) {
-  const key = `${tenant}/${name}`;
+function probe(tenant, name, revision = "any") {
+  const key = `${tenant}/${name}/${revision}`;
   const last = probes.get(key) ?? { time: 0 };
   if (can("admin") && Date.now() - last.time > PROBE_MS) {
+    // A shared answer may be about the revision before.
+    const isFresh = last.time === 0;
     probes.set(key, Object.assign(last, { time: Date.now() }));
-    readShared("EnvironmentService/ProbeEnvironment", { tenant, name }).then(
+    read("EnvironmentService/ProbeEnvironment", { tenant, name }, isFresh).then(
       (answer) => {
         // A failure is asked about again sooner.
         Object.assign(last, { answer, time: Date.now() - (answer.ok ? 0 : 0.9 * PROBE_MS) });
@@ -58,7 +60,7 @@ export function edit({ tenant, name }, spec) {
   return call("EnvironmentService/UpdateEnvironment", { tenant, name, spec, update_mask });
 }
 
-export async function environment(read, tenant, name) {
+export async function environment(tenant, name) {
   const scope = { tenant, environment: name };
   const [{ environment: it }, unleased, { templates }] = await Promise.all([
     read("EnvironmentService/GetEnvironment", { tenant, name }),
@@ -67,9 +69,9 @@ export async function environment(read, tenant, name) {
       states: ["RESOURCE_STATE_CREATING", "RESOURCE_STATE_IDLE"],
       page_size: 1000,
     }),
-    read("TemplateService/ListTemplates", scope),
+    read("TemplateService/ListTemplates", { ...scope, page_size: 1000 }),
   ]);
-  const answer = probe(tenant, name);
+  const answer = probe(tenant, name, it.revision);
   const path = ["environments", tenant, name];
   return [
     heading(name, {
@@ -89,7 +91,7 @@ export async function environment(read, tenant, name) {
       section("Recipe", recipe(it, answer)),
       section("Warm pool", pool(it, unleased), can("admin") && button("Resize", () => resize(it))),
     ),
-    (canCapture(scope) || templates.length > 0) &&
+    (answer?.capabilities.includes("TEMPLATES") || templates.length > 0) &&
       section("Templates", templateTable(it, templates)),
   ];
 }

@@ -1,5 +1,6 @@
 // The list of environments.
 
+import { read } from "../api.js";
 import { money, word } from "../format.js";
 import { can, param, url } from "../page.js";
 import {
@@ -27,7 +28,7 @@ export function prices(spec) {
     .join(" + ");
 }
 
-export async function environments(read) {
+export async function environments() {
   const page = await read("EnvironmentService/ListEnvironments", {
     tenant: param("tenant"),
     ...paging(100),

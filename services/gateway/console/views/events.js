@@ -1,7 +1,8 @@
 // The event log.
 
+import { read } from "../api.js";
 import { h } from "../dom.js";
-import { exactly } from "../format.js";
+import { exactly, shortId } from "../format.js";
 import { param } from "../page.js";
 import {
   code,
@@ -16,7 +17,7 @@ import {
   tenantFilter,
 } from "../widgets.js";
 
-export async function events(read) {
+export async function events() {
   const types = param("type")
     .toLowerCase()
     .split(",")
@@ -53,7 +54,7 @@ export async function events(read) {
         ],
         By: (it) =>
           it.actor.startsWith("key:")
-            ? h("span.word", { title: it.actor }, "key ", code(it.actor.slice(4, 17)))
+            ? h("span.word", { title: it.actor }, "key ", code(shortId(it.actor.slice(4))))
             : muted(it.actor),
       },
       {

@@ -1,23 +1,26 @@
 // A directory in a lease's sandbox, and the text of one file.
 
-import { decode, stream } from "../api.js";
+import { decode, read, stream } from "../api.js";
 import { h } from "../dom.js";
 import { bytes } from "../format.js";
-import { here, param } from "../page.js";
-import { empty, filters, link, muted, notice, table, when } from "../widgets.js";
+import { attempt, here, param } from "../page.js";
+import { empty, filters, link, muted, notice, problem, table, when } from "../widgets.js";
 
 const MAX_ENTRIES = 1000;
 const MAX_BYTES = 128 << 10;
 
 const join = (dir, name) => `${dir.replace(/\/$/, "")}/${name}`;
 
-export async function files(read, lease) {
+export async function files(lease) {
   const dir = param("path").startsWith("/") ? param("path") : join(lease.work_dir, param("path"));
   const names = dir.split("/").filter(Boolean);
   const crumb = (name, index) => [
     link(here({ path: `/${names.slice(0, index + 1).join("/")}`, file: "" }), h("bdi", name)),
     "/",
   ];
+  const [found, failure] = await attempt(
+    param("file") ? content(lease, join(dir, param("file"))) : listing(lease, dir),
+  );
   return [
     h(
       "nav.crumbs",
@@ -26,7 +29,8 @@ export async function files(read, lease) {
       names.map(crumb),
       param("file") && h("bdi", param("file")),
     ),
-    await (param("file") ? content(read, lease, join(dir, param("file"))) : listing(lease, dir)),
+    !param("file") && filters(["path", "Go to", "a directory"]),
+    found ?? problem(failure),
   ];
 }
 
@@ -47,7 +51,6 @@ async function listing(lease, dir) {
     return [h("bdi", it.path), muted(it.target && ` → ${it.target}`)];
   };
   return [
-    filters(["path", "Go to", "a directory"]),
     entries.length > MAX_ENTRIES &&
       notice("warn", "These are only 1,000 of its entries. `leasehold exec` can list them all."),
     table(
@@ -63,7 +66,7 @@ async function listing(lease, dir) {
   ];
 }
 
-async function content(read, lease, path) {
+async function content(lease, path) {
   const file = await read("FileService/ReadFile", { lease_id: lease.id, path, length: MAX_BYTES });
   const start = decode(file.content);
   if (start.length === 0) return empty("This file is empty.");

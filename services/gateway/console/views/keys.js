@@ -1,6 +1,6 @@
 // API keys.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { ask, tell } from "../dialogs.js";
 import { h } from "../dom.js";
 import { Field } from "../fields.js";
@@ -47,14 +47,14 @@ const create = () =>
   });
 
 const revoke = (key) =>
-  ask("Revoke the key", {
-    text: `Its calls, previews and sessions end within seconds. This cannot be undone.${key.id === session.key_id ? " You are signed in with it." : ""}`,
+  ask(`Revoke ${key.description || shortId(key.id)}`, {
+    text: `It is the ${word(key.role, "ROLE")} key ${key.id}${key.tenant && ` of ${key.tenant}`}. Its calls, previews and sessions end within seconds. This cannot be undone.${key.id === session.key_id ? " You are signed in with it." : ""}`,
     action: "Revoke",
     tone: "danger",
     run: () => call("KeyService/RevokeKey", { key_id: key.id }).then(() => "Revoked."),
   });
 
-export async function keys(read) {
+export async function keys() {
   const page = await read("KeyService/ListKeys", { tenant: param("tenant"), ...paging(100) });
   return [
     heading("Keys", { buttons: button("New key", create, "primary") }),

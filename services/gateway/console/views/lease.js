@@ -1,6 +1,6 @@
 // One lease: what it is, what has happened to it, and what its sandbox uses.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { ask, tell } from "../dialogs.js";
 import { h } from "../dom.js";
 import { Field } from "../fields.js";
@@ -44,7 +44,7 @@ import { ports } from "./ports.js";
 
 const INSIDE = { commands, files, ports };
 
-export async function lease(read, id, tab = "") {
+export async function lease(id, tab = "") {
   const { lease } = await read("LeaseService/GetLease", { lease_id: id });
   const isActive = lease.state === "LEASE_STATE_ACTIVE";
   const names = { "": "Summary", commands: "Commands", files: "Files", ports: "Ports" };
@@ -68,13 +68,13 @@ export async function lease(read, id, tab = "") {
       ),
       names[hasTab ? tab : ""],
     ),
-    await (hasTab ? inside(read, lease, tab) : summary(read, lease)),
-    tab === "commands" && can("admin") && (await commandHistory(read, lease)),
+    await (hasTab ? inside(lease, tab) : summary(lease)),
+    tab === "commands" && can("admin") && (await commandHistory(lease)),
   ];
 }
 
 /** Every call into a sandbox wakes it, and keeps it awake. */
-async function inside(read, lease, tab) {
+async function inside(lease, tab) {
   if (lease.end_time)
     return empty("The lease has ended, so its sandbox can no longer be looked into.");
   if (lease.state !== "LEASE_STATE_ACTIVE")
@@ -85,11 +85,11 @@ async function inside(read, lease, tab) {
       linkButton("Look anyway", here({ wake: "yes" })),
     );
   }
-  const [content, failure] = await attempt(INSIDE[tab](read, lease));
+  const [content, failure] = await attempt(INSIDE[tab](lease));
   return content ?? problem(failure);
 }
 
-async function summary(read, lease) {
+async function summary(lease) {
   const [[found], history] = await Promise.all([
     attempt(
       read("SandboxService/GetSandbox", {
@@ -205,16 +205,17 @@ const renew = (lease) =>
 
 function fork(lease) {
   // So that trying again after a lost answer makes no more children.
-  const attemptId = crypto.getRandomValues(new Uint32Array(3)).join("-");
+  let attemptId;
   ask("Fork the lease", {
     text: "Each child is a new lease with a copy of this one's files, and lasts for one TTL unless it is renewed.",
     fields: [new Field("count", "Children", { kind: "number", value: 1, required: true })],
     action: "Fork",
     async run({ count }) {
-      const { leases } = await call("LeaseService/ForkLease", {
-        lease_id: lease.id,
-        count,
-        request_id: `console-${attemptId}-${count}`,
+      attemptId ??= crypto.getRandomValues(new Uint32Array(3)).join("-");
+      const request = { lease_id: lease.id, count, request_id: `console-${attemptId}-${count}` };
+      const { leases } = await call("LeaseService/ForkLease", request).catch((error) => {
+        if (!error.isOutage) attemptId = null;
+        throw error;
       });
       tell(
         "Its children",
@@ -237,15 +238,18 @@ const capture = (lease) =>
   });
 
 const release = (lease) =>
-  ask("Release the lease", {
+  ask(`Release ${shortId(lease.id)}`, {
     text: "Its commands end, and unless its sandbox is kept, all its files are destroyed.",
     fields: [
       lease.reuse_key &&
         new Field("keep", "Its sandbox", {
           kind: "choice",
+          value:
+            lease.on_expiry === "KEEP_MODE_UNSPECIFIED" ? "KEEP_MODE_STOPPED" : lease.on_expiry,
           choices: [
             ["KEEP_MODE_STOPPED", "Keep it stopped"],
             ["KEEP_MODE_RUNNING", "Keep it running"],
+            ["KEEP_MODE_FROZEN", "Keep it frozen"],
             [undefined, "Destroy it"],
           ],
         }),

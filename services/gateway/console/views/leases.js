@@ -1,5 +1,6 @@
 // The list of leases.
 
+import { read } from "../api.js";
 import { h } from "../dom.js";
 import { word } from "../format.js";
 import { param } from "../page.js";
@@ -29,14 +30,12 @@ export function leaseBadge(lease) {
 function readings(text) {
   const at = text.indexOf("=");
   const label = at > 0 && { labels: { [text.slice(0, at)]: text.slice(at + 1) } };
-  const id = ID_PREFIX.test(text.toLowerCase()) && {
-    id_prefix: text.toLowerCase(),
-    include_ended: true,
-  };
+  const [id_prefix] = text.toLowerCase().split("…");
+  const id = ID_PREFIX.test(id_prefix) && { id_prefix, include_ended: true };
   return [label, id, { holder: text }].filter(Boolean);
 }
 
-export async function leases(read) {
+export async function leases() {
   const request = {
     tenant: param("tenant"),
     environment: param("environment"),

@@ -1,5 +1,6 @@
 // Is anything leaking? And how many sandboxes there are, how quickly they come, and what they cost.
 
+import { read } from "../api.js";
 import { chart, sandboxChart, spendChart, startOfLast, total } from "../charts.js";
 import { h } from "../dom.js";
 import {
@@ -33,7 +34,7 @@ const PERIODS = {
 };
 const MAX_ACQUIRES = 60;
 
-export async function overview(read) {
+export async function overview() {
   const [name, steps, step] = Object.hasOwn(PERIODS, param("last"))
     ? PERIODS[param("last")]
     : PERIODS.hour;

@@ -1,6 +1,6 @@
 // What listens in a lease's sandbox, and its previews.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { act, tell } from "../dialogs.js";
 import { h } from "../dom.js";
 import { code, section, table, when } from "../widgets.js";
@@ -18,7 +18,7 @@ async function preview(lease_id, port) {
   return "The preview is made.";
 }
 
-export async function ports(read, { id: lease_id }) {
+export async function ports({ id: lease_id }) {
   const [{ ports }, { previews }] = await Promise.all([
     read("PortService/ListPorts", { lease_id }),
     read("PortService/ListPreviews", { lease_id }),

@@ -1,6 +1,6 @@
 // Secrets. No call reads a value back.
 
-import { call } from "../api.js";
+import { call, read } from "../api.js";
 import { act, ask } from "../dialogs.js";
 import { Field } from "../fields.js";
 import { can, param } from "../page.js";
@@ -21,7 +21,10 @@ const keyOf = ({ tenant, name }) => ({ tenant, name });
 
 function set(old) {
   const which = [
-    new Field("name", "Name", { required: true }),
+    new Field("name", "Name", {
+      required: true,
+      hint: "A secret that has this name gets a new value.",
+    }),
     can("operator") &&
       new Field("tenant", "Tenant", { value: param("tenant"), example: "default" }),
   ];
@@ -56,7 +59,7 @@ function toggle(secret) {
   );
 }
 
-export async function secrets(read) {
+export async function secrets() {
   const page = await read("SecretService/ListSecrets", { tenant: param("tenant"), ...paging(100) });
   const access = (it) =>
     it.provider_credential

@@ -1,6 +1,6 @@
 // What was used and what it cost, and the budgets.
 
-import { call, usageCsv } from "../api.js";
+import { call, read, usageCsv } from "../api.js";
 import { sandboxChart, spendChart, startOfLast, total } from "../charts.js";
 import { act, ask } from "../dialogs.js";
 import { h } from "../dom.js";
@@ -56,7 +56,7 @@ function period() {
   }
 }
 
-export async function usage(read) {
+export async function usage() {
   const [times, step] = period();
   const scope = { tenant: param("tenant"), environment: param("environment"), ...times };
   const isByLabel = param("by") === "label";
@@ -151,7 +151,7 @@ function setBudget(old) {
       ],
     }),
   ];
-  ask(old ? "Change the budget" : "Set a budget", {
+  ask(old ? `Change ${nameOf(old)}` : "Set a budget", {
     text: "Once it is spent, new leases are refused until its period ends. Running ones go on.",
     fields: [
       ...(old ? [] : which),
@@ -170,11 +170,14 @@ function setBudget(old) {
   });
 }
 
+const nameOf = (it) =>
+  `the budget of ${it.environment || `all of ${it.tenant}`} for a ${word(it.period, "BUDGET_PERIOD")}`;
+
 const keyOf = ({ tenant, environment, period }) => ({ tenant, environment, period });
 
 function budgetTable(budgets) {
   const remove = (it) =>
-    ask("Remove the budget", {
+    ask(`Remove ${nameOf(it)}`, {
       text: "Nothing then limits what this costs, unless another budget does.",
       action: "Remove",
       tone: "danger",

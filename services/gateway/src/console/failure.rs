@@ -11,6 +11,7 @@ use crate::body::Response;
 
 pub(super) type Result<T> = std::result::Result<T, Failure>;
 
+#[derive(Clone)]
 pub(super) struct Failure {
     status: StatusCode,
     reason: ErrorReason,
@@ -30,6 +31,10 @@ impl Failure {
 
     pub(super) fn invalid(message: impl Display) -> Self {
         Self::new(ErrorReason::InvalidArgument, message)
+    }
+
+    pub(super) fn is_about_the_session(&self) -> bool {
+        self.reason == ErrorReason::Unauthenticated
     }
 
     pub(super) fn to_json(&self) -> Value {

@@ -100,10 +100,10 @@ fn no_path() -> Failure {
 /// A file's name in a form. The SDKs write a quote or a control character as `%XX`, and leave a `%` as it is,
 /// so such a name could be either.
 fn unquote(name: &str) -> Result<String> {
-    let code = |rest: &str| u8::from_str_radix(rest.get(..2)?, 16).ok();
+    let code = |rest: &str| hex::decode(rest.get(..2)?).ok()?.pop();
     if name.split('%').skip(1).filter_map(code).any(|it| it == b'"' || it < b' ') {
         return Err(Failure::invalid(format!(
-            "among several files, {name:?} could stand for a name with a quote or a control character; write it alone"
+            "in a form, {name:?} could stand for a name with a quote or a control character; write it alone, with its path in the URL"
         )));
     }
     Ok(name.replace(r"\\", r"\"))

@@ -31,6 +31,9 @@ use crate::store::shares::ShareOptions;
 use crate::store::templates::{NewTemplate, Purpose};
 use crate::store::{self, SYSTEM, Store};
 
+/// As for an acquire.
+const MAX_LABELS: usize = 64;
+
 pub(crate) struct Forks {
     pub(crate) settings: Arc<Settings>,
     pub(crate) store: Store,
@@ -118,7 +121,14 @@ impl Forks {
         }
         let source = self.calls.enter(caller, fork.source).await?;
         // Before the source is disturbed.
-        self.check(caller, fork, &fork.child(&source, None)).await?;
+        let child = fork.child(&source, None);
+        if child.lease.labels.len() > MAX_LABELS {
+            return Err(Error::invalid(
+                "labels",
+                format!("and those of the source are more than {MAX_LABELS}"),
+            ));
+        }
+        self.check(caller, fork, &child).await?;
         match Box::pin(self.by_snapshot(caller, &source, fork)).await {
             Err(error) if error.reason == Reason::CapabilityUnsupported => {
                 Box::pin(self.agents.connect(&source)).await??;
