@@ -233,7 +233,7 @@ async fn in_a_browser() {
     let (api, socket) =
         (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), deployment.path("daytona"));
     let worker = format!(
-        "worker daytona --listen unix://{} --allow-http --api-url http://{}",
+        "worker daytona --listen unix://{} --allow-http --api-url http://{}/api",
         socket.display(),
         api.local_addr().unwrap()
     );
