@@ -1,2 +1,2 @@
--- Makes replicas take turns at adding up, and keeps changes of price out meanwhile.
-SELECT pg_try_advisory_xact_lock(hashtextextended('usage', 0)) AS "is_locked!";
+-- If there is anything to add up: makes replicas take turns at it, and keeps changes of price out meanwhile.
+SELECT pg_try_advisory_xact_lock(hashtextextended('usage', 0)) AS "is_locked!" WHERE (SELECT max(id) FROM new_usage) IS NOT NULL;

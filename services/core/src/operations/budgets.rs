@@ -73,7 +73,7 @@ impl Budgets {
             period((Some(start_of(key.period, clock.now)), None), grouping, clock)
         };
         let report = self.store.usage(&query, so_far).await?;
-        let due_in = whole_millis((self.settings.poll_interval * 4).max(began.elapsed() * REST));
+        let due_in = whole_millis((self.settings.poll_interval * 2).max(began.elapsed() * REST));
         Ok(self.store.record_spent(key, (report.total.cost(), report.period.end), due_in).await?)
     }
 }

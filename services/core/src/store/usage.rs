@@ -97,7 +97,9 @@ impl Store {
     /// Moves one batch of new spans to the totals. Says whether more may wait.
     pub(crate) async fn add_up_usage(&self) -> Result<bool> {
         let mut tx = self.pool.begin_with(BEGIN_BRIEF).await?;
-        if !query_file_scalar!("queries/usage/lock.sql").fetch_one(&mut *tx).await? {
+        if query_file_scalar!("queries/usage/lock.sql").fetch_optional(&mut *tx).await?
+            != Some(true)
+        {
             return Ok(false);
         }
         let query = query_file_scalar!("queries/usage/add_up.sql", MAX_SPANS, MAX_BUCKETS);

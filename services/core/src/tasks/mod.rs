@@ -80,7 +80,7 @@ impl Tasks {
             poll * 4,
             |it| async move { housekeeping::add_up_usage(&it.store).await },
         );
-        self.every("budgets", poll * 2, |it| async move { it.budgets.count_due().await });
+        self.every("budgets", poll * 4, |it| async move { it.budgets.count_due().await });
         self.every("pruning", poll * 20, |it| async move {
             housekeeping::prune(&it.settings, &it.store).await
         });
