@@ -95,7 +95,7 @@ def test_output_is_live_and_is_text_and_goes_on_when_the_core_returns(page, name
         expect(log).to_have_text(MARKUP)
     expect(page.get_by_role("alert")).to_be_empty()
     cli(f"exec {lease} --detach --id next -- sh -c 'touch go; echo third'")
-    expect(row(page, "next")).to_contain_text("exit 0")
+    expect(row(page, "next").first).to_contain_text("exit 0")
     expect(page.get_by_text("It has ended: exit 3")).to_be_visible()
     assert log.text_content() == f"{MARKUP}\nsecond\n"
     expect(row(page, "it exited with 3")).to_be_visible()
@@ -103,10 +103,22 @@ def test_output_is_live_and_is_text_and_goes_on_when_the_core_returns(page, name
     expect(log).to_have_text("third")
 
 
+def test_a_flood_of_output_leaves_its_end_and_a_progress_bar_its_last_state(page, name):
+    lease = cli(f"lease acquire local --holder {name}")
+    script = r"until [ -e go ]; do sleep 0.1; done; seq 3000000; printf '1\r50\r100\r\n'"
+    cli(f"exec {lease} --detach -- sh -c", script)
+    page.goto(f"{CONSOLE}/leases/{lease}/commands")
+    expect(page.get_by_text("Following…")).to_be_visible()
+    cli(f"exec {lease} -- touch go")
+    expect(page.get_by_text("It has ended: exit 0")).to_be_visible()
+    lines = page.get_by_role("log").text_content().splitlines()
+    assert (lines[-2:], len(lines) < 5000) == (["3000000", "100"], True)
+
+
 def test_files_are_shown_as_text(page, name):
     lease = cli(f"lease acquire local --holder {name}")
     script = """mkdir "a #?&%"; echo "$0" >"a #?&%/$0"; head -c 9 /dev/zero >zeros
-        mkdir many; cd many; seq 1500 | xargs touch"""
+        mkdir many; ln -s many link; cd many; seq 1500 | xargs touch"""
     cli(f"exec {lease} -- sh -c", script, MARKUP)
     page.goto(f"{CONSOLE}/leases/{lease}/files")
     page.get_by_role("link", name="a #?&%").click()
@@ -115,7 +127,7 @@ def test_files_are_shown_as_text(page, name):
     expect(page.locator("pre")).to_have_text(MARKUP)
     for query, words in [
         ("file=zeros", "are not text"),
-        ("path=many", "only 1,000 of its entries"),
+        ("file=link", "only 1,000 of its entries"),
         ("path=/missing", "/missing"),
     ]:
         page.goto(f"{CONSOLE}/leases/{lease}/files?{query}")

@@ -155,7 +155,7 @@ def test_usage_its_csv_and_a_budget(page, name):
     cli(f"lease acquire {name} --holder {name} --label team==1+1")
     page.goto(f"{CONSOLE}/usage?environment={name}&period=hour")
     expect(page.get_by_role("img", name="Spend")).to_be_visible()
-    page.get_by_label("By").select_option("label")
+    page.get_by_role("combobox", name="By").select_option("label")
     page.get_by_label("Label's key").fill("team")
     page.keyboard.press("Enter")
     expect(row(page, "=1+1")).to_be_visible()

@@ -356,6 +356,7 @@ async fn the_table_and_the_csv_keep_users_text_as_text_and_add_up_to_the_total()
         deployment.fails(&format!("usage {flags}"), &[problem]).await;
     }
     deployment.ok("usage --since 2020-01-31 --until 2020-02-01T09:00:00+01:00").await;
+    deployment.ok("usage --by env --since 2020-01 --until 2020-02-01T09:00").await;
     for price in ["-1", "NaN", "inf", "1e-300"] {
         deployment
             .fails(&format!("env update sim --price-per-hour={price}"), &["price_per_hour must be"])

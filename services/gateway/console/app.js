@@ -2,7 +2,7 @@
 
 import { Failure } from "./api.js";
 import { nodes, update } from "./dom.js";
-import { sentence } from "./format.js";
+import { exactly, sentence } from "./format.js";
 import { menu } from "./menu.js";
 import { ROOT, address, go, param, url } from "./page.js";
 import { currentView } from "./routes.js";
@@ -37,6 +37,7 @@ async function draw({ resetsFilters = false } = {}) {
   clearTimeout(loading);
   if (mine !== turn) return;
   main.ariaBusy = null;
+  main.classList.remove("stale");
   update(header, menu());
   update(trouble, error ? fail(error) : show(children, resetsFilters));
   if (error || !shown.isStill) timer = setTimeout(() => document.hidden || draw(), REFRESH_MS);
@@ -55,7 +56,13 @@ function show(children, resetsFilters) {
   }
   if (!isSameView || param("page") !== shown.page) scrollTo(0, 0);
   document.title = `${main.querySelector("h1").textContent} · Leasehold`;
-  shown = { path: location.pathname, address: address(), page: param("page"), isStill };
+  shown = {
+    path: location.pathname,
+    address: address(),
+    page: param("page"),
+    isStill,
+    time: Date.now(),
+  };
 }
 
 /** What is shown stays through an outage, and through a typo in a filter. Returns what to say above it. */
@@ -64,9 +71,11 @@ function fail(error) {
   const isSameView = location.pathname === shown.path;
   if (error.isOutage) {
     if (!isSameView) show(heading("Waiting for Leasehold"));
+    // So that an old "Nothing is leaking" cannot pass for news.
+    main.classList.add("stale");
     return notice(
       "warn",
-      `${sentence(error.message)} What is shown may be out of date, and comes back by itself. If it does not, run `,
+      `${sentence(error.message)} What is shown is from ${exactly(shown.time)}, and comes back by itself. If it does not, run `,
       code("leasehold status"),
       ".",
     );

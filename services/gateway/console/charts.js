@@ -27,14 +27,20 @@ export function chart(title, { bars, series, show, summary, ifEmpty }) {
   const caption = h("figcaption", h("h2", title), h("span.muted", summary));
   if (highest === 0) return h("figure", caption, empty(ifEmpty));
   const top = niceCeiling(highest);
-  const width = Math.max(bars.length, 24);
-  const draw = (bar, index) => {
+  const width = bars.length;
+  const thickness = 0.76 * Math.min(1, width / 12);
+  const draw = (bar, x) => {
     let y = 100;
-    const x = width - bars.length + index;
     const parts = bar.values.map((value, at) => {
       const height = (100 * value) / top;
       return (
-        value > 0 && h(`rect.${series[at]}`, { x: x + 0.12, width: 0.76, y: (y -= height), height })
+        value > 0 &&
+        h(`rect.${series[at]}`, {
+          x: x + (1 - thickness) / 2,
+          width: thickness,
+          y: (y -= height),
+          height,
+        })
       );
     });
     const values = bar.values.map((it, at) =>

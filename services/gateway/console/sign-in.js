@@ -4,7 +4,7 @@ import { read, signIn } from "./api.js";
 import { ask } from "./dialogs.js";
 import { whoIsSignedIn } from "./menu.js";
 import { session } from "./page.js";
-import { code, empty, heading, problem } from "./widgets.js";
+import { code, empty, heading, notice } from "./widgets.js";
 
 /** The token of a link, until it has been used. */
 let token;
@@ -47,7 +47,7 @@ const offerToSwitch = (token) =>
 
 export const signedOut = () => [
   heading("Sign in"),
-  failure && problem(failure),
+  failure && notice("bad", "That link is used up, too old, or cut short."),
   empty(
     "Run ",
     code("leasehold console"),

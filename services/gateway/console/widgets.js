@@ -36,7 +36,9 @@ export const environmentLink = ({ tenant, environment }) =>
   );
 
 export const tags = (pairs) =>
-  Object.entries(pairs).map(([key, value]) => h("span.tag", h("bdi", key), "=", h("bdi", value)));
+  Object.entries(pairs)
+    .sort()
+    .map(([key, value]) => h("span.tag", h("bdi", key), "=", h("bdi", value)));
 
 /** `tone` is `primary` or `danger`. */
 export const button = (text, onclick, tone = "plain") =>

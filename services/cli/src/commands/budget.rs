@@ -95,7 +95,7 @@ async fn note_if_free(session: &Session, budget: &Budget) -> Result<()> {
         });
         if is_free && ["", &it.name].contains(&&*budget.environment) {
             note(format_args!(
-                "{0} has no price, so it spends nothing; see `leasehold env update {0} --price-per-hour`",
+                "note that the environment {} has no price, so it adds nothing to this budget",
                 it.name
             ));
         }

@@ -1,5 +1,6 @@
 //! `leasehold usage`: shows what sandboxes have used and cost.
 
+use std::convert::Infallible;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -16,11 +17,11 @@ pub(crate) struct Usage {
     /// Count from this long ago, or from a date or time such as 2030-01-31, in UTC unless it says otherwise [default: the beginning]
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     since: Option<Timestamp>,
-    /// Count until then [default: now]
+    /// Count until then; a date means its start [default: now]
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     until: Option<Timestamp>,
-    /// What to group by: tenant, environment, holder, label:KEY, day, hour or minute
-    #[arg(long, value_name = "WHAT", default_value = "environment")]
+    /// What to group by: tenant, environment, holder, label:KEY, day, hour, or for up to a day, minute
+    #[arg(long, value_name = "WHAT", default_value = "environment", value_parser = group)]
     by: String,
     /// Only that of this environment
     #[arg(long, value_name = "NAME")]
@@ -34,8 +35,15 @@ pub(crate) struct Usage {
 }
 
 fn moment(text: &str) -> Result<Timestamp, String> {
-    let neither = |_| "write it like 7d, 2030-01-31 or 2030-01-31T09:00:00+01:00".into();
-    flags::ago(text).or_else(|_| text.trim().parse().map_err(neither))
+    let neither = || "write it like 7d, 2030-01-31 or 2030-01-31T09:00:00+01:00".into();
+    let mut completed = ["", "-01", ":00", ":00Z"]
+        .into_iter()
+        .filter_map(|rest| format!("{}{rest}", text.trim()).parse().ok());
+    flags::ago(text).or_else(|_| completed.next().ok_or_else(neither))
+}
+
+fn group(text: &str) -> Result<String, Infallible> {
+    Ok(if text == "env" { "environment" } else { text }.into())
 }
 
 impl Action for Usage {
@@ -83,6 +91,7 @@ fn show(by: &str, report: &GetUsageResponse) -> String {
     };
     let has_tenants = report.rows.iter().any(|it| it.tenant != report.rows[0].tenant);
     let rows = report.rows.iter().map(|it| match usage_name(it) {
+        name if by == "day" => row(name.replace("T00:00:00Z", ""), it.usage),
         name if it.tenant.is_empty() => row(name, it.usage),
         _ if by == "tenant" => row(it.tenant.clone(), it.usage),
         name if has_tenants => row(format!("{}/{name}", it.tenant), it.usage),

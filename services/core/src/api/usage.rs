@@ -115,7 +115,7 @@ fn grouping(text: &str, length: Option<Duration>) -> Result<Grouping> {
         "minute" => {
             return Err(Error::invalid(
                 "group_by",
-                "can be minute only for a period of at most a day",
+                "can be minute only for a period of at most a day; give a start, as with --since 1h",
             ));
         }
         "holder" => Grouping::Dimension(text.into()),

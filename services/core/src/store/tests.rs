@@ -7,7 +7,7 @@ use leasehold_postgres::Postgres;
 use sqlx::{Connection, Executor, PgConnection};
 
 use super::claims::{Claimed, Created, Queue, RecordedCall};
-use super::environments::{Environment, Spec, Validation};
+use super::environments::{Environment, Prices, Spec, Validation};
 use super::lease_ends::{Disposition, LeaseEnd, Selection};
 use super::leases::{EndingLease, Lease};
 use super::paging::Page;
@@ -145,6 +145,7 @@ async fn every_field_of_a_revision_comes_back_as_it_was_written() {
         max_snapshots: 7,
         max_snapshot_ttl: 8 * HOUR,
         sleep_after: Some(9 * HOUR),
+        prices: Prices { sandbox: 0.1, cpu: 0.2, gib: 0.3 },
     };
     let validation = Validation {
         account: Some("account".into()),

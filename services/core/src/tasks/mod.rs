@@ -77,7 +77,7 @@ impl Tasks {
         });
         self.every(
             "usage",
-            poll * 4,
+            poll * 10,
             |it| async move { housekeeping::add_up_usage(&it.store).await },
         );
         self.every("budgets", poll * 4, |it| async move { it.budgets.count_due().await });

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { bytes, roughly } from "../format.js";
 import { describeResult } from "../output.js";
 import { here, param } from "../page.js";
-import { badge, code, empty, link, linkButton, section, table, when } from "../widgets.js";
+import { badge, code, empty, link, linkButton, muted, section, table, when } from "../widgets.js";
 
 const MAX_ROWS = 200;
 /** No command has this id. */
@@ -42,6 +42,8 @@ export async function commands(lease) {
         code(chosen?.id),
         follow,
       ),
+    chosen?.state === "EXEC_STATE_RUNNING" &&
+      h("p.muted", "To stop it: ", code(`leasehold signal ${lease.id} ${chosen.id}`)),
     section(
       "Detached commands",
       table(
@@ -75,14 +77,15 @@ export async function commandHistory(lease) {
     events.filter((it) => it.type === "command_ended").map((it) => split(it).slice(0, 2)),
   );
   return section(
-    "Latest on record",
+    "All commands, from the event log",
     table(
       events.filter((it) => it.type === "command_started"),
       {
+        Command: (it) => split(it)[0],
         Program: (it) => code(it.subject),
         Started: (it) => when(it.create_time),
         Secrets: (it) => split(it)[1].replace(/^with (no secrets|the secrets )/, ""),
-        End: (it) => ends.get(split(it)[0]),
+        End: (it) => ends.get(split(it)[0]) ?? muted("none on record"),
       },
       { key: (it) => it.cursor, ifEmpty: "No command has run in this lease." },
     ),

@@ -15,8 +15,14 @@ const RETRY_MS = 2000;
 const GROUPS = {
   Sandboxes: [
     ["image", "Image", "text", "Empty means the provider's own.", "IMAGE"],
-    ["cpu", "CPU", "number", "The most cores.", "CPU_LIMIT"],
-    ["memory", "Memory", "text", "Such as 2GiB.", "MEMORY_LIMIT"],
+    ["cpu", "CPU", "number", "Cores. Empty means the provider's default.", "CPU_LIMIT"],
+    [
+      "memory",
+      "Memory",
+      "text",
+      "Such as 2GiB. Empty means the provider's default.",
+      "MEMORY_LIMIT",
+    ],
     ["disk", "Disk", "text", "Such as 10GiB.", "DISK_LIMIT"],
     ["egress", "Egress", "lines", "none, public, or hosts such as *.example.com:443.", "EGRESS"],
     [
@@ -28,7 +34,7 @@ const GROUPS = {
     ],
   ],
   Leases: [
-    ["default_ttl", "TTL", "duration", "For a lease that names none."],
+    ["default_ttl", "TTL", "duration", "For a lease that names none. Empty means 15m."],
     ["max_ttl", "Longest TTL", "duration", "Empty means 24h."],
     ["keep_duration", "Kept for", "duration", "Under a reuse key. Empty means 24h."],
     ["sleep_after", "Sleep after", "duration", "Idle this long. Empty means never."],
@@ -74,7 +80,7 @@ function specFields(old) {
   const make = ([name, label, kind, hint, needs]) => {
     // Zero is how the API says that most numbers are unset.
     const value = name === "max_snapshots" ? old[name] : old[name] || undefined;
-    const example = kind === "duration" ? "" : undefined;
+    const example = name.startsWith("secret") ? "NAME=NAME_OF_A_SECRET" : { duration: "" }[kind];
     return Object.assign(new Field(name, label, { kind, hint, value, example }), { needs });
   };
   return Object.entries(GROUPS).map(([legend, rows]) => [legend, rows.map(make)]);

@@ -24,6 +24,7 @@ import {
   when,
 } from "../widgets.js";
 import { prices } from "./environments.js";
+import { budgetNotice } from "./overview.js";
 
 const PROBE_MS = 60_000;
 const probes = new Map();
@@ -62,7 +63,7 @@ export function edit({ tenant, name }, spec) {
 
 export async function environment(tenant, name) {
   const scope = { tenant, environment: name };
-  const [{ environment: it }, unleased, { templates }] = await Promise.all([
+  const [{ environment: it }, unleased, { templates }, { budgets = [] }] = await Promise.all([
     read("EnvironmentService/GetEnvironment", { tenant, name }),
     read("SandboxService/ListSandboxes", {
       ...scope,
@@ -70,7 +71,10 @@ export async function environment(tenant, name) {
       page_size: 1000,
     }),
     read("TemplateService/ListTemplates", { ...scope, page_size: 1000 }),
+    can("admin") && read("UsageService/ListBudgets", { tenant, page_size: 1000 }),
   ]);
+  const isPressing = (budget) =>
+    ["", name].includes(budget.environment) && budget.state !== "BUDGET_STATE_WITHIN";
   const answer = probe(tenant, name, it.revision);
   const path = ["environments", tenant, name];
   return [
@@ -85,6 +89,7 @@ export async function environment(tenant, name) {
         ],
       ],
     }),
+    budgets.filter(isPressing).map(budgetNotice),
     answer?.problem && notice("bad", `It does not work now. ${answer.problem}`),
     h(
       "div.columns",

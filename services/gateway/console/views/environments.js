@@ -1,7 +1,7 @@
 // The list of environments.
 
 import { read } from "../api.js";
-import { money, word } from "../format.js";
+import { word } from "../format.js";
 import { can, param, url } from "../page.js";
 import {
   badge,
@@ -24,7 +24,10 @@ export function prices(spec) {
   ];
   return all
     .filter(([price]) => price)
-    .map(([price, what]) => `${Number(money(price)) === price ? money(price) : price} a ${what}`)
+    .map(
+      ([price, what]) =>
+        `${price.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 9 })} a ${what}`,
+    )
     .join(" + ");
 }
 

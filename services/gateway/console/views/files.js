@@ -46,9 +46,12 @@ async function listing(lease, dir) {
   const isDirectory = (it) => it.kind === "FILE_KIND_DIRECTORY";
   entries.sort((a, b) => isDirectory(b) - isDirectory(a) || a.path.localeCompare(b.path));
   const name = (it) => {
-    if (isDirectory(it)) return link(here({ path: join(dir, it.path) }), h("bdi", it.path), "/");
-    if (it.kind === "FILE_KIND_FILE") return link(here({ file: it.path }), h("bdi", it.path));
-    return [h("bdi", it.path), muted(it.target && ` → ${it.target}`)];
+    if (isDirectory(it))
+      return link(here({ path: join(dir, it.path), file: "" }), h("bdi", it.path), "/");
+    if (it.kind === "FILE_KIND_FILE")
+      return link(here({ path: dir, file: it.path }), h("bdi", it.path));
+    if (!it.target) return h("bdi", it.path);
+    return [link(here({ path: dir, file: it.path }), h("bdi", it.path)), muted(` → ${it.target}`)];
   };
   return [
     entries.length > MAX_ENTRIES &&
@@ -67,7 +70,11 @@ async function listing(lease, dir) {
 }
 
 async function content(lease, path) {
-  const file = await read("FileService/ReadFile", { lease_id: lease.id, path, length: MAX_BYTES });
+  const [file, failure] = await attempt(
+    read("FileService/ReadFile", { lease_id: lease.id, path, length: MAX_BYTES }),
+  );
+  // As for a symlink to one.
+  if (failure) return failure.reason === "IS_A_DIRECTORY" ? listing(lease, path) : problem(failure);
   const start = decode(file.content);
   if (start.length === 0) return empty("This file is empty.");
   if (start.includes(0))

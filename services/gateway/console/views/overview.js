@@ -121,13 +121,13 @@ function verdict({ providers, database_unconfirmed }) {
   );
 }
 
-function budgetNotice(it) {
+export function budgetNotice(it) {
   const isReached = it.state === "BUDGET_STATE_REACHED";
   return notice(
     isReached ? "bad" : "warn",
     `${it.environment ? `The environment ${it.environment}` : `The tenant ${it.tenant}`} has spent ${money(it.spent)} of `,
     link(url(["usage"]), `its budget of ${money(it.amount)}`),
-    ` for this ${word(it.period, "BUDGET_PERIOD")}${isReached ? ", so it gets no new leases." : "."}`,
+    ` for this ${word(it.period, "BUDGET_PERIOD")}${isReached ? ", so new leases are refused, and pools are not refilled." : "."}`,
   );
 }
 
@@ -151,7 +151,7 @@ function acquireChart(events) {
     show: roughly,
     summary:
       bars.length > 0 &&
-      `median ${roughly(sorted[sorted.length >> 1])}, of the last ${bars.length}`,
+      `median ${roughly(sorted[sorted.length >> 1])}, of ${count(bars.length, "acquire")}`,
     ifEmpty: "No lease has lately had to wait for its sandbox.",
   });
 }

@@ -88,7 +88,10 @@ export async function usage() {
       "GiB-hours": hours(total(all, "gib_seconds")),
     }),
     h("div.charts", spendChart(overTime, step), sandboxChart(overTime, step)),
-    groups(grouped, request.group_by),
+    section(
+      `By ${(GROUPS[param("by")] ?? "name").toLowerCase()}`,
+      groups(grouped, request.group_by),
+    ),
     section(
       "Budgets",
       budgetTable(budgets),
@@ -121,7 +124,7 @@ function groups({ rows, rest }, by) {
     {
       key: (it) => `${it.tenant}/${it.name}`,
       ifEmpty: by
-        ? "Nothing was used in this period. Try a longer one."
+        ? "Nothing was used. Try a longer period, and check that the names above are whole."
         : "Type a label's key above, and press Enter.",
     },
   );
@@ -129,9 +132,12 @@ function groups({ rows, rest }, by) {
 
 async function download(request) {
   const href = URL.createObjectURL(await usageCsv({ ...request, limit: MAX_CSV_ROWS }));
-  h("a", { href, download: "usage.csv" }).click();
+  const [from, to] = [request.start_time, request.end_time ?? new Date().toISOString()].map((it) =>
+    it.slice(0, 16).replace(":", ""),
+  );
+  h("a", { href, download: `usage-${from}-to-${to}.csv` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  return "Downloaded usage.csv.";
+  return "Downloaded.";
 }
 
 function setBudget(old) {

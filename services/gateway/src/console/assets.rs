@@ -26,6 +26,7 @@ pub(super) const FILES: &[(&str, &str)] = files![
     "routes.js",
     "schema.js",
     "sign-in.js",
+    "transcript.js",
     "widgets.js",
     "views/cleanup.js",
     "views/commands.js",
