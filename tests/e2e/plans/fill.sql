@@ -28,6 +28,10 @@ $$;
 CREATE FUNCTION pg_temp.add_finished(count int) RETURNS void LANGUAGE sql AS $$
     SELECT pg_temp.add(3000, 'destroyed', '{"state_changed_at": "2001-01-01"}', '{"ended_at": "2001-01-01"}');
     SELECT pg_temp.add(count - 3000, 'destroyed', '{}', '{}');
+    INSERT INTO usage_spans (sandbox_id, tenant, environment, phase, cpu, gib, cost_per_hour, during)
+    SELECT id, tenant, environment, 'leased', 0, 0, 0, tstzrange(ended_at - interval '1 minute', ended_at)
+    FROM model_sandbox, generate_series(1, count) n,
+        LATERAL (SELECT CASE WHEN n <= 3000 THEN '2001-01-01' ELSE now() - interval '3 hours' END AS ended_at) span;
 $$;
 
 CREATE FUNCTION pg_temp.add_live(count int) RETURNS void LANGUAGE sql AS $$

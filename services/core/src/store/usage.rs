@@ -5,11 +5,14 @@ use std::ops::Range;
 use sqlx::{PgConnection, query_file, query_file_as, query_file_scalar};
 use time::{Duration, OffsetDateTime};
 
-use super::connections::BEGIN_BRIEF;
 use super::{Result, Store};
 
 const MAX_SPANS: i64 = 1000;
 const MAX_BUCKETS: i64 = 50_000;
+/// A replica that freezes must soon lose its lock. A burst fills `new_usage` before anything can analyze it,
+/// so the plan must not be the one for an empty table.
+const BEGIN_ADD_UP: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '2s'; SET LOCAL enable_seqscan = off";
 /// A report and its total see the same moment. One by holder can have a group for every lease.
 const BEGIN_REPORT: &str =
     "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL work_mem = '64MB'";
@@ -96,7 +99,7 @@ impl Report {
 impl Store {
     /// Moves one batch of new spans to the totals. Says whether more may wait.
     pub(crate) async fn add_up_usage(&self) -> Result<bool> {
-        let mut tx = self.pool.begin_with(BEGIN_BRIEF).await?;
+        let mut tx = self.pool.begin_with(BEGIN_ADD_UP).await?;
         if query_file_scalar!("queries/usage/lock.sql").fetch_optional(&mut *tx).await?
             != Some(true)
         {
