@@ -28,7 +28,7 @@ BEGIN
         AND (per_hour, per_cpu_hour, per_gib_hour) = (NEW.price_per_hour, NEW.price_per_cpu_hour, NEW.price_per_gib_hour))
     THEN
         RETURN NULL;
-    ELSIF NEW.number > 1 THEN
+    ELSIF EXISTS (SELECT FROM prices WHERE environment_id = NEW.environment_id) THEN
         -- So that no time after the change is added up at the old price.
         PERFORM pg_advisory_xact_lock(hashtextextended('usage', 0));
         UPDATE prices SET until = greatest(clock_timestamp(), since + interval '1 microsecond')
