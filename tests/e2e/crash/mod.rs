@@ -117,7 +117,7 @@ async fn violations(plan: Plan) -> Vec<String> {
     }
     if let Some(breakage) = plan.breakage {
         let breakage = sqlx::raw_sql(sqlx::AssertSqlSafe(breakage));
-        breakage.execute(&mut rig.deployment.database().await).await.unwrap();
+        breakage.execute(&mut rig.database().await).await.unwrap();
     }
 
     let load = Arc::new(Load::new(&rig, plan.is_local).await);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use leasehold_proto::provider::v1::Capability;
 use leasehold_transport::Address;
+use sqlx::{Connection, PgConnection};
 
 use super::failover;
 use crate::harness::{Backend, Deployment, Link, Process, Worker, socket_of};
@@ -104,5 +105,12 @@ impl Rig {
         let promoted = failover::fail_over(&self.deployment.postgres, &self.database_url).await;
         self.links[..CORES].iter().for_each(|link| link.redirect(socket_of(&promoted)));
         self.deployment.postgres = promoted;
+    }
+
+    /// A connection to whichever server is the primary now.
+    pub(super) async fn database(&self) -> PgConnection {
+        let socket = socket_of(&self.deployment.postgres);
+        let url = format!("{}&host={}", self.database_url, socket.parent().unwrap().display());
+        PgConnection::connect(&url).await.unwrap()
     }
 }

@@ -32,11 +32,8 @@ const SANDBOXES: &str = "WITH spans AS (
 /// Call it once nothing is left but the pools.
 pub(super) async fn violations(rig: &Rig) -> Vec<String> {
     let end = OffsetDateTime::now_utc().truncate_to_millisecond();
-    let rows: Vec<(String, OffsetDateTime, OffsetDateTime, f64, bool)> = sqlx::query_as(SANDBOXES)
-        .bind(end)
-        .fetch_all(&mut rig.deployment.database().await)
-        .await
-        .unwrap();
+    let rows: Vec<(String, OffsetDateTime, OffsetDateTime, f64, bool)> =
+        sqlx::query_as(SANDBOXES).bind(end).fetch_all(&mut rig.database().await).await.unwrap();
     let (mut found, mut counted, mut sum) = (Vec::new(), HashMap::new(), 0.0);
     for (id, from, to, seconds, agrees_with_log) in rows {
         if !agrees_with_log || (seconds - (to - from).as_seconds_f64()).abs() > 1e-7 {
