@@ -7,6 +7,8 @@
 #
 # The first line of output names the system. The exit code 66 means that the agent is missing.
 set -e
+# Commands feel free to empty /tmp. A provider that names a TMPDIR may have no /var/tmp of its own.
+if [ -z "$LEASEHOLD_AGENT_HOME$TMPDIR" ] && [ -w /var/tmp ]; then export LEASEHOLD_AGENT_HOME=/var/tmp; fi
 dir=${LEASEHOLD_AGENT_HOME:-${TMPDIR:-/tmp}}/.leasehold-$2
 agent=$dir/$3
 

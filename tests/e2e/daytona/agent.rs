@@ -63,3 +63,13 @@ async fn if_its_upload_does_not_arrive_the_core_sends_it_in_through_a_session() 
     let id = deployment.ok(&format!("exec {lease} --detach -- echo there")).await;
     assert_eq!(deployment.ok(&format!("attach {lease} {id}")).await, "there");
 }
+
+#[tokio::test]
+async fn a_command_outlasts_an_emptying_of_tmp() {
+    let (_rig, deployment) = deployed("").await;
+    let lease = deployment.acquire("daytona").await.id;
+    let script = "sh -c 'echo a; find /tmp -mindepth 1 -delete; echo b'";
+    assert_eq!(deployment.ok(&format!("exec {lease} -- {script}")).await, "a\nb");
+    let id = deployment.ok(&format!("exec {lease} --detach -- {script}")).await;
+    assert_eq!(deployment.ok(&format!("attach {lease} {id}")).await, "a\nb");
+}

@@ -45,12 +45,7 @@ async fn it_passes_conformance() {
 #[ignore = "needs busybox"]
 async fn commands_work_with_busybox() {
     let rig = Rig::start().await;
-    let tools = rig.fake.dir.path().join("busybox");
-    std::fs::create_dir(&tools).unwrap();
-    assert!(
-        Command::new("busybox").args(["--install", "-s"]).arg(&tools).status().unwrap().success()
-    );
-    rig.fake.world().tools = Some(tools);
+    rig.fake.world().is_busybox = true;
     let sandbox = rig.create().await;
     assert!(sandbox.shell.ends_with("busybox/sh"), "{}", sandbox.shell);
     rig.destroy(&sandbox).await;

@@ -269,6 +269,28 @@ async fn where_nothing_freezes_memory_is_refused_if_it_is_asked_for() {
 }
 
 #[tokio::test]
+async fn of_several_kills_or_pauses_at_once_exactly_one_succeeds() {
+    let (deployment, _sim) = Deployment::with_sim("").await;
+    let (_gateway, address) = gateway(&deployment, "").await;
+    let headers = [("x-api-key", &*deployment.token)];
+    let race = async |line: String, loser: u16| {
+        let calls = (0..8).map(|_| call(&address, &line, &headers, json!({})));
+        let mut statuses =
+            Vec::from_iter(futures::future::join_all(calls).await.iter().map(|it| it.0));
+        statuses.sort();
+        assert_eq!(statuses, [&[204][..], &[loser; 7]].concat(), "{line}");
+    };
+    for is_paused in [false, true] {
+        let Sandbox { id, .. } =
+            Sandbox::create(&address, &deployment.token, json!({"templateID": "sim"})).await;
+        if is_paused {
+            race(format!("POST /sandboxes/{id}/pause"), 409).await;
+        }
+        race(format!("DELETE /sandboxes/{id}"), 404).await;
+    }
+}
+
+#[tokio::test]
 async fn a_gateway_that_dies_in_a_create_leaves_a_sandbox_that_can_be_listed_and_killed() {
     let (deployment, sim) = Deployment::with_sim("").await;
     let (mut first, address) = gateway(&deployment, "").await;

@@ -15,6 +15,7 @@ use super::{Api, Reply, or_empty, paging, parse, reply};
 use crate::error::{Error, Result};
 use crate::operations::acquire::Acquire;
 use crate::operations::forks::Fork;
+use crate::store::Written;
 use crate::store::leases::{Lease, LeaseFilter};
 use crate::store::placement::{Choices, NewLease};
 use crate::store::shares::ShareOptions;
@@ -125,8 +126,12 @@ impl LeaseService for Api {
             .into());
         }
         let deadline = request.wait.then_some(call.deadline);
-        let lease = self.leases.release(&call.caller, id, keep, key.as_deref(), deadline).await?;
-        reply(ReleaseLeaseResponse { lease: Some(lease.into()) })
+        let (lease, written) =
+            self.leases.release(&call.caller, id, keep, key.as_deref(), deadline).await?;
+        reply(ReleaseLeaseResponse {
+            lease: Some(lease.into()),
+            had_ended: written == Written::Stale,
+        })
     }
 
     async fn release_holder_leases(

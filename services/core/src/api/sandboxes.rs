@@ -12,6 +12,7 @@ use crate::ids::ResourceId;
 use crate::operations::cleanups::{Outcome, WaitMode};
 use crate::operations::inventory::Report;
 use crate::states::{ResourceKind, ResourceState};
+use crate::store::Written;
 use crate::store::cleanups::{Attempt, RetryScope};
 use crate::store::inventory::Orphan;
 use crate::store::resources::{Resource, ResourceFilter};
@@ -74,12 +75,13 @@ impl SandboxService for Api {
                 );
             }
         };
-        self.resources.destroy(&call.caller, id, request.revoke_lease).await?;
+        let had_ended =
+            self.resources.destroy(&call.caller, id, request.revoke_lease).await? == Written::Stale;
         if request.wait {
             self.cleanups.wait_until_done(id, call.deadline).await?;
         }
         let row = self.resources.get(&call.caller, None, id).await?;
-        reply(DestroySandboxResponse { cleanup: Some(self.cleanup(row).await) })
+        reply(DestroySandboxResponse { cleanup: Some(self.cleanup(row).await), had_ended })
     }
 
     async fn list_cleanups(

@@ -132,7 +132,8 @@ impl Leases {
         Err(Error::new(Reason::MaxLifetimeReached, message).with("lease_id", id))
     }
 
-    /// With a `deadline`, also waits for the sandbox to be gone, or kept.
+    /// With a `deadline`, also waits for the sandbox to be gone, or kept. It is `Stale` if the
+    /// lease had ended before.
     pub(crate) async fn release(
         &self,
         caller: &Caller,
@@ -140,7 +141,7 @@ impl Leases {
         keep: Option<KeepMode>,
         new_key: Option<&str>,
         deadline: Option<Instant>,
-    ) -> Result<Lease> {
+    ) -> Result<(Lease, Written)> {
         if keep.is_some() {
             self.prepare_to_keep(&self.get(caller, id).await?, keep, new_key).await?;
         }
@@ -148,13 +149,13 @@ impl Leases {
         if keep.is_some() {
             self.scheduler.wake(Queue::Provision, lease.account_id, &lease.provider);
         }
-        let Some(deadline) = deadline else { return Ok(lease) };
+        let Some(deadline) = deadline else { return Ok((lease, written)) };
         let is_newly_pending = keep.is_none() && written == Written::Applied;
         if !(is_newly_pending && self.cleanups.is_gone_soon(lease.sandbox(), deadline).await) {
             let done = self.cleanups.wait_until_done(lease.sandbox_id, deadline);
             done.await.map_err(|error| with_ids(error, &lease))?;
         }
-        Ok(lease)
+        Ok((lease, written))
     }
 
     /// It is `Stale` if the lease had ended before.

@@ -10,8 +10,8 @@ use crate::policy::lease_end::Cause;
 use crate::scheduler::Scheduler;
 use crate::states::ResourceState::*;
 use crate::states::{ResourceKind, Role};
-use crate::store::Store;
 use crate::store::resources::Resource;
+use crate::store::{Store, Written};
 
 pub(crate) struct Resources {
     pub(crate) store: Store,
@@ -45,21 +45,25 @@ impl Resources {
         self.store.sandbox_under_key(tenant, environment, key).await?.map(|it| it.id).ok_or(missing)
     }
 
-    /// Sends a sandbox, or an orphan of either kind, to cleanup.
+    /// Sends a sandbox, or an orphan of either kind, to cleanup. It is `Stale` if that had been done.
     pub(crate) async fn destroy(
         &self,
         caller: &Caller,
         id: ResourceId,
         revoke_lease: bool,
-    ) -> Result<()> {
-        let actor = caller.actor();
+    ) -> Result<Written> {
+        let (actor, mut written) = (caller.actor(), Written::Stale);
         if caller.is_operator() {
-            self.scheduler.wake_cleanups(&self.store.adopt_orphans(&actor, Some(id), None).await?);
+            let adopted = self.store.adopt_orphans(&actor, Some(id), None).await?;
+            self.scheduler.wake_cleanups(&adopted);
+            if !adopted.is_empty() {
+                return Ok(Written::Applied);
+            }
         }
         for _ in 0..10 {
             let row = self.get(caller, None, id).await?;
             match (row.state, row.lease_id) {
-                (PendingCleanup | Unconfirmed | Destroyed | Abandoned, _) => return Ok(()),
+                (PendingCleanup | Unconfirmed | Destroyed | Abandoned, _) => return Ok(written),
                 (state, _)
                     if caller.role == Role::Caller
                         && !(matches!(state, Parking | Idle) && row.reuse_key.is_some()) =>
@@ -73,9 +77,8 @@ impl Resources {
                     return Err(Error::invalid("sandbox_id", problem));
                 }
                 (Creating | Leased, Some(lease)) if revoke_lease => {
-                    self.leases
-                        .end(caller, lease, Cause::Revoked("its sandbox was destroyed"))
-                        .await?;
+                    let cause = Cause::Revoked("its sandbox was destroyed");
+                    written = self.leases.end(caller, lease, cause).await?.1;
                 }
                 (Creating | Leased, Some(lease)) => {
                     let message = format!(
@@ -85,7 +88,7 @@ impl Resources {
                 }
                 _ => {
                     let reason = "it was destroyed on request";
-                    self.store.send_to_cleanup(&actor, reason, &row, None).await?;
+                    written = self.store.send_to_cleanup(&actor, reason, &row, None).await?;
                     self.scheduler.wake_cleanup(row.locator());
                 }
             }

@@ -127,11 +127,12 @@ impl Control {
         }
     }
 
-    async fn release(&self, lease: &Lease, keep: KeepMode) -> leasehold_client::Result<()> {
+    /// Says whether it was this call that ended the lease.
+    async fn release(&self, lease: &Lease, keep: KeepMode) -> leasehold_client::Result<bool> {
         let (lease_id, wait) = (lease.id.clone(), keep != KeepMode::Unspecified);
         let request =
             ReleaseLeaseRequest { lease_id, keep: keep.into(), wait, ..Default::default() };
-        call!(self.client, leases.release_lease(request)).map(drop)
+        call!(self.client, leases.release_lease(request)).map(|it| !it.had_ended)
     }
 
     /// The sandbox's share, and its current or last lease.
@@ -187,29 +188,28 @@ impl Control {
         ))
     }
 
+    /// Of several kills at once, one succeeds, and the others find the sandbox gone.
     pub(super) async fn kill(&self, id: &str) -> Result<Response> {
-        let mut sandbox = self.get(id).await?;
         for _ in 0..MAX_ROUNDS {
-            let (share, lease) = sandbox;
-            if is_paused(&share) {
-                let request =
-                    DestroySandboxRequest { sandbox_id: lease.sandbox_id, ..Default::default() };
-                match call!(self.client, sandboxes.destroy_sandbox(request)).map_err(Failure::from)
-                {
-                    Err(failure) if !matches!(failure.kind, Kind::Denied | Kind::Conflict) => {
-                        return Err(failure);
-                    }
-                    _ => {}
-                }
-            } else {
-                self.release(&lease, KeepMode::Unspecified).await?;
-            }
-            let Some(left) = unless(Kind::Gone, self.get(id).await)? else {
-                return Ok(json::empty(StatusCode::NO_CONTENT));
+            let (share, lease) = self.get(id).await?;
+            let was_first = match is_paused(&share) {
+                true => self.destroy_paused(lease).await?,
+                false => self.release(&lease, KeepMode::Unspecified).await?,
             };
-            sandbox = left;
+            if was_first {
+                return Ok(json::empty(StatusCode::NO_CONTENT));
+            }
         }
         Err(Failure::restless())
+    }
+
+    /// Says whether it was this call that ended the sandbox. It may have been resumed meanwhile.
+    async fn destroy_paused(&self, Lease { sandbox_id, .. }: Lease) -> Result<bool> {
+        let request = DestroySandboxRequest { sandbox_id, ..Default::default() };
+        match call!(self.client, sandboxes.destroy_sandbox(request)).map_err(Failure::from) {
+            Err(failure) if matches!(failure.kind, Kind::Denied | Kind::Conflict) => Ok(false),
+            destroyed => Ok(!destroyed?.had_ended),
+        }
     }
 
     pub(super) async fn connect(
@@ -286,14 +286,15 @@ impl Control {
         Pause { memory, others }: Pause,
     ) -> Result<Response> {
         options::refuse(&others)?;
+        let paused = || Failure::new(Kind::Conflict, "the sandbox is paused already");
         let (share, lease) = self.get(id).await?;
         if is_paused(&share) {
-            return Err(Failure::new(Kind::Conflict, "the sandbox is paused already"));
+            return Err(paused());
         }
-        self.keeping(memory, |keep| self.release(&lease, keep)).await?;
+        let was_first = self.keeping(memory, |keep| self.release(&lease, keep)).await?;
         // It may have timed out just before.
         self.get(id).await?;
-        Ok(json::empty(StatusCode::NO_CONTENT))
+        if was_first { Ok(json::empty(StatusCode::NO_CONTENT)) } else { Err(paused()) }
     }
 
     /// Like `get`, for a call that a paused sandbox cannot serve.

@@ -1,4 +1,4 @@
-//! A running sandbox: namespaces with a `/home` and a `/tmp` of their own, no network and no powers.
+//! A running sandbox: namespaces with a `/home`, a `/tmp` and a `/var/tmp` of their own, and no network or powers.
 //!
 //! Its first process reads a pipe from the test. However that ends, all its processes end too.
 
@@ -12,24 +12,36 @@ use rustix::process::Pid;
 use tokio_util::sync::CancellationToken;
 
 pub(super) const HOME: &str = "/home/daytona";
+const BUSYBOX: &str = "/home/busybox";
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// Only the tests of ports need the loopback, and they need Python or busybox anyway.
 const INIT: &str = r#"{ ip link set lo up || busybox ip link set lo up ||
     python3 -c 'import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b"lo".ljust(16, b"\0") + b"A".ljust(24, b"\0"))'
     } 2>/dev/null
-    mount --bind home /home && mount --bind tmp /tmp && echo up && cat; exit"#;
+    mount --bind home /home && mount --bind tmp /tmp && mount --bind var/tmp /var/tmp && echo up && cat; exit"#;
 
 pub(super) struct Machine {
     root: PathBuf,
-    tools: Option<PathBuf>,
+    is_busybox: bool,
     unshare: Mutex<Child>,
     pub(super) halted: CancellationToken,
 }
 
 impl Machine {
-    pub(super) fn boot(root: &Path, tools: Option<PathBuf>) -> Self {
-        for dir in [HOME, "/tmp"] {
+    pub(super) fn boot(root: &Path, is_busybox: bool) -> Self {
+        for dir in [HOME, BUSYBOX, "/tmp", "/var/tmp"] {
             fs::create_dir_all(root.join(&dir[1..])).unwrap();
+        }
+        if is_busybox {
+            let mut install = Command::new("busybox");
+            assert!(
+                install
+                    .args(["--install", "-s"])
+                    .arg(root.join(&BUSYBOX[1..]))
+                    .status()
+                    .unwrap()
+                    .success()
+            );
         }
         let mut unshare = Command::new("unshare");
         unshare.args(["--user", "--map-user=1000", "--map-group=1000", "--keep-caps"]);
@@ -38,7 +50,7 @@ impl Machine {
         let mut unshare = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let said = BufReader::new(unshare.stdout.take().unwrap()).lines().next();
         assert!(said.is_some(), "the fake needs user namespaces, and util-linux 2.35 or later");
-        Self { root: root.into(), tools, unshare: unshare.into(), halted: Default::default() }
+        Self { root: root.into(), is_busybox, unshare: unshare.into(), halted: Default::default() }
     }
 
     pub(super) fn halt(&self) {
@@ -58,9 +70,9 @@ impl Machine {
         }
         shell.args(["--preserve-credentials", "setsid"]).args(setsid);
         shell.args(["env", "--default-signal", "--chdir", cwd]);
-        match &self.tools {
-            Some(tools) => shell.arg(format!("PATH={}", tools.display())).arg("sh"),
-            None => shell.arg("bash"),
+        match self.is_busybox {
+            true => shell.arg(format!("PATH={BUSYBOX}")).arg("sh"),
+            false => shell.arg("bash"),
         };
         shell.env_clear().envs([("PATH", SYSTEM_PATH), ("HOME", HOME)]).kill_on_drop(true);
         shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());

@@ -44,13 +44,14 @@ pub(super) async fn route(
 
 fn enter(world: &Shared, key: &Key, id: &str) -> Result<Arc<Daemon>, Refusal> {
     let mut world = world.lock();
-    let (now, tools) = (world.now(), world.tools.clone());
+    let (now, is_busybox) = (world.now(), world.is_busybox);
     match world.sandboxes.iter_mut().find(|it| it.id == id && it.organization == key.organization) {
         Some(sandbox) if ["started", "snapshotting"].contains(&sandbox.state) => {
             sandbox.active_at = now;
             let boot = || {
                 let (sessions, terminals) = Default::default();
-                Daemon { machine: Machine::boot(&sandbox.root, tools), sessions, terminals }.into()
+                Daemon { machine: Machine::boot(&sandbox.root, is_busybox), sessions, terminals }
+                    .into()
             };
             Ok(sandbox.daemon.get_or_insert_with(boot).clone())
         }

@@ -63,8 +63,8 @@ pub(in crate::daytona) struct World {
     pub(in crate::daytona) toolbox_url: String,
     /// The image's.
     pub(in crate::daytona) work_dir: Option<&'static str>,
-    /// The image's PATH, if not this machine's. It then has no bash.
-    pub(in crate::daytona) tools: Option<PathBuf>,
+    /// The image has busybox in place of this machine's tools, and so no bash.
+    pub(in crate::daytona) is_busybox: bool,
     /// The most bytes in a frame of a log, if not 1024.
     pub(in crate::daytona) frame_size: Option<usize>,
     /// A log's connection breaks once it has got this much further than the last.
