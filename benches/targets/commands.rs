@@ -91,7 +91,7 @@ pub(crate) async fn exec(report: &mut Report) -> Result<()> {
     for (work, ours) in [("`Run` of `true`; p50", unary), ("`Exec` of `true`; p50", streamed)] {
         match peer {
             Some(_) => {
-                report.compare(work, Seconds(ours), ("SWE-ReX", Seconds(theirs)), AtMost(1.0))
+                report.compare(work, Seconds(ours), ("SWE-ReX", Seconds(theirs)), AtMost(0.7))
             }
             None => report.unjudged(work, Seconds(ours), swerex::MISSING),
         }
@@ -124,7 +124,7 @@ pub(crate) async fn output(report: &mut Report) -> Result<()> {
     })
     .await?;
     let rate = |seconds| Figure::MibPerSecond((OUTPUT_BYTES >> 20) as f64 / seconds);
-    report.compare("1 GiB of exec output", rate(ours), ("a pipe", rate(pipe)), AtLeast(0.4));
+    report.compare("1 GiB of exec output", rate(ours), ("a pipe", rate(pipe)), AtLeast(0.5));
     report.note_memory("output", &rig)
 }
 

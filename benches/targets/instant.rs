@@ -19,7 +19,10 @@ pub(crate) const INSTANT: &str = "instant";
 const ARGUMENT: &str = "--serve-instant-provider";
 
 #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
-struct Config {}
+struct Config {
+    #[serde(default)]
+    account: usize,
+}
 
 struct Instant {
     destroy_takes: Duration,
@@ -38,8 +41,8 @@ impl Provider for Instant {
         Ok(Validation::default())
     }
 
-    async fn account(&self, _: &Config, _: &Secrets) -> sdk::Result<Option<String>> {
-        Ok(Some(INSTANT.into()))
+    async fn account(&self, config: &Config, _: &Secrets) -> sdk::Result<Option<String>> {
+        Ok(Some(config.account.to_string()))
     }
 
     async fn create(&self, _: Scope<Config>, Create { id, .. }: Create) -> sdk::Result<Sandbox> {

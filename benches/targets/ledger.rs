@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use leasehold_client::Client;
@@ -13,37 +12,59 @@ use crate::instant::INSTANT;
 use crate::report::Figure::{PerSecond, Seconds};
 use crate::report::Report;
 use crate::report::Target::{AtLeast, AtMost};
-use crate::rig::{Rig, acquire, release};
+use crate::rig::{Rig, acquire, acquire_request};
 use crate::timing::{p50, rounds, timed, until};
 
 const CALLERS: usize = 64;
 const CYCLES: usize = 10_000;
-const PENDING: usize = 20_000;
-const SLOW_DESTROY: Duration = Duration::from_millis(100);
-/// The default of `--account-concurrency`.
-const CONCURRENCY: f64 = 64.0;
+const RENEWALS: usize = 30_000;
 const POOL: usize = 200;
 
-/// Has the callers share `times` runs of `work`.
-pub(crate) async fn in_parallel<F>(
+/// Has the callers share `times` runs of `work`, each of which is given its number. The results are in no order.
+pub(crate) async fn in_parallel<T: Send + 'static, F>(
     client: &Client,
     times: usize,
-    work: fn(Client) -> F,
-) -> Result<()>
+    work: impl Fn(Client, usize) -> F + Clone + Send + 'static,
+) -> Result<Vec<T>>
 where
-    F: Future<Output = Result<()>> + Send + 'static,
+    F: Future<Output = Result<T>> + Send,
 {
     let (begun, mut callers) = (Arc::new(AtomicUsize::new(0)), JoinSet::new());
     for _ in 0..CALLERS {
-        let (client, begun) = (client.clone(), begun.clone());
+        let (client, begun, work) = (client.clone(), begun.clone(), work.clone());
         callers.spawn(async move {
-            while begun.fetch_add(1, Ordering::Relaxed) < times {
-                work(client.clone()).await?;
+            let mut results = Vec::new();
+            loop {
+                match begun.fetch_add(1, Ordering::Relaxed) {
+                    n if n < times => results.push(work(client.clone(), n).await?),
+                    _ => return anyhow::Ok(results),
+                }
             }
-            Ok(())
         });
     }
-    callers.join_all().await.into_iter().collect()
+    let shares: Result<Vec<_>> = callers.join_all().await.into_iter().collect();
+    Ok(shares?.into_iter().flatten().collect())
+}
+
+/// Acquires leases, and returns their ids.
+pub(crate) async fn hold(rig: &Rig, count: usize) -> Result<Arc<[String]>> {
+    let acquire = |client, _| async move { Ok(acquire(&client, INSTANT).await?.id) };
+    Ok(in_parallel(&rig.caller, count, acquire).await?.into())
+}
+
+pub(crate) async fn renew_any(client: &Client, leases: &[String]) -> Result<()> {
+    let lease_id = leases[rand::random_range(0..leases.len())].clone();
+    client.leases().renew_lease(RenewLeaseRequest { lease_id, ttl: None }).await?;
+    Ok(())
+}
+
+/// Renewals a second, of leases that are picked at random.
+pub(crate) async fn renewal_rate(rig: &Rig, leases: Arc<[String]>) -> Result<f64> {
+    let renew = move |client, _| {
+        let leases = leases.clone();
+        async move { renew_any(&client, &leases).await }
+    };
+    Ok(RENEWALS as f64 / timed(in_parallel(&rig.caller, RENEWALS, renew)).await?.1)
 }
 
 /// Makes the event log catch up, which a read does, so that this work is included in the time.
@@ -65,8 +86,13 @@ pub(crate) async fn cycle(report: &mut Report) -> Result<()> {
     let [ours, p] = rounds(async || {
         let p = rig.pgbench(8).await?;
         let cycles = async {
-            let cycle = |client| async move {
-                release(&client, acquire(&client, INSTANT).await?, true).await
+            let cycle = |client: Client, _| async move {
+                Ok(client
+                    .acquire(acquire_request(INSTANT))
+                    .await?
+                    .release_and_wait()
+                    .await
+                    .map(drop)?)
             };
             in_parallel(&rig.caller, CYCLES, cycle).await?;
             flush_events(&rig).await
@@ -75,65 +101,23 @@ pub(crate) async fn cycle(report: &mut Report) -> Result<()> {
     })
     .await?;
     let work = "Acquire, release and confirmed cleanup, 64 callers";
-    report.compare(work, PerSecond(ours), ("P", PerSecond(p)), AtLeast(0.3));
+    report.compare(work, PerSecond(ours), ("P", PerSecond(p)), AtLeast(0.5));
     report.note_memory("cycle", &rig)
 }
 
-/// Cleanups a second, from the first claim until the last is committed and logged.
-async fn drain_once(rig: &Rig, destroy_takes: Duration) -> Result<f64> {
-    let worker = rig.start_instant(Duration::ZERO)?;
-    until("the worker is ready", async || Ok(acquire(&rig.caller, INSTANT).await.is_ok())).await?;
-    in_parallel(&rig.caller, PENDING - 1, |client| async move {
-        acquire(&client, INSTANT).await.map(drop)
-    })
-    .await?;
-    drop(worker);
-    let request = ReleaseHolderLeasesRequest { holder: "bench".into(), ..Default::default() };
-    ensure!(
-        rig.caller.leases().release_holder_leases(request).await?.get_ref().lease_ids.len()
-            == PENDING
-    );
-    flush_events(rig).await?;
-
-    let mut database = rig.database().await?;
-    let before: String = sqlx::query_scalar("SELECT now()::text").fetch_one(&mut database).await?;
-    let _worker = rig.start_instant(destroy_takes)?;
-    let is_done = "SELECT NOT EXISTS (SELECT FROM resources WHERE state = 'pending_cleanup')";
-    until("no cleanup is pending", async || {
-        Ok(sqlx::query_scalar(is_done).fetch_one(&mut database).await?)
-    })
-    .await?;
-    let ((), logging) = timed(flush_events(rig)).await?;
-    let span = "SELECT count(*), extract(epoch FROM max(ended_at) - min(started_at))::float8
-                FROM cleanup_attempts WHERE started_at > $1::timestamptz AND error IS NULL";
-    let (count, seconds): (i64, f64) =
-        sqlx::query_as(span).bind(before).fetch_one(&mut database).await?;
-    ensure!(count == PENDING as i64, "{count} cleanups were confirmed");
-    Ok(PENDING as f64 / (seconds + logging))
-}
-
-pub(crate) async fn drain(report: &mut Report) -> Result<()> {
+pub(crate) async fn renew(report: &mut Report) -> Result<()> {
     let rig = Rig::start().await?;
-    drop(rig.instant().await?);
-    let [p, ours] =
-        rounds(async || Ok([rig.pgbench(8).await?, drain_once(&rig, Duration::ZERO).await?]))
-            .await?;
+    let _worker = rig.instant().await?;
+    let leases = hold(&rig, CYCLES).await?;
+    let round = async || Ok([rig.pgbench(8).await?, renewal_rate(&rig, leases.clone()).await?]);
+    let [p, ours] = rounds(round).await?;
     report.compare(
-        "Draining 20,000 pending cleanups",
+        "Renewals of 10,000 leases, 64 callers",
         PerSecond(ours),
         ("P", PerSecond(p)),
-        AtLeast(1.5),
+        AtLeast(2.0),
     );
-    report.note_memory("drain", &rig)
-}
-
-pub(crate) async fn slow_drain(report: &mut Report) -> Result<()> {
-    let rig = Rig::start().await?;
-    drop(rig.instant().await?);
-    let [ours] = rounds(async || Ok([drain_once(&rig, SLOW_DESTROY).await?])).await?;
-    let limit = ("64 at once", PerSecond(CONCURRENCY / SLOW_DESTROY.as_secs_f64()));
-    report.compare("The same, when a destroy takes 100 ms", PerSecond(ours), limit, AtLeast(0.9));
-    report.note_memory("slow-drain", &rig)
+    report.note_memory("renew", &rig)
 }
 
 /// The pool is refilled meanwhile, as it would be in use.
@@ -160,6 +144,6 @@ pub(crate) async fn pool(report: &mut Report) -> Result<()> {
     })
     .await?;
     let theirs = ("one pgbench cycle", Seconds(theirs));
-    report.compare("Acquire from a warm pool, p50", Seconds(ours), theirs, AtMost(4.0));
+    report.compare("Acquire from a warm pool, p50", Seconds(ours), theirs, AtMost(3.0));
     report.note_memory("pool", &rig)
 }

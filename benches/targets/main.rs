@@ -6,11 +6,13 @@
 mod agent;
 mod commands;
 mod containers;
+mod drain;
 mod forks;
 mod idle;
 mod instant;
 mod kubernetes;
 mod ledger;
+mod link;
 mod pgbench;
 mod ports;
 mod python;
@@ -18,6 +20,7 @@ mod report;
 mod rig;
 mod rsync;
 mod scale;
+mod startup;
 mod swerex;
 mod sync;
 mod timing;
@@ -33,14 +36,18 @@ type Group = fn(&mut Report) -> LocalBoxFuture<'_, Result<()>>;
 
 const GROUPS: &[(&str, Group)] = &[
     ("cycle", |report| ledger::cycle(report).boxed_local()),
-    ("drain", |report| ledger::drain(report).boxed_local()),
-    ("slow-drain", |report| ledger::slow_drain(report).boxed_local()),
+    ("drain", |report| drain::instant(report).boxed_local()),
+    ("slow-drain", |report| drain::slow(report).boxed_local()),
+    ("renew", |report| ledger::renew(report).boxed_local()),
     ("pool", |report| ledger::pool(report).boxed_local()),
     ("local", |report| commands::lifecycle(report).boxed_local()),
+    ("startup", |report| startup::measure(report).boxed_local()),
     ("exec", |report| commands::exec(report).boxed_local()),
     ("python", |report| python::measure(report).boxed_local()),
     ("output", |report| commands::output(report).boxed_local()),
-    ("sync", |report| sync::measure(report).boxed_local()),
+    ("sync", |report| sync::on_loopback(report).boxed_local()),
+    ("large-sync", |report| sync::large(report).boxed_local()),
+    ("far-sync", |report| sync::over_a_link(report).boxed_local()),
     ("agent", |report| agent::measure(report).boxed_local()),
     ("ports", |report| ports::measure(report).boxed_local()),
     ("fork", |report| forks::measure(report).boxed_local()),

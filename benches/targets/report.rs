@@ -47,6 +47,12 @@ impl Report {
         ));
     }
 
+    /// For a comparison that has no target.
+    pub(crate) fn beside(&mut self, work: &str, ours: Figure, (peer, theirs): (&str, Figure)) {
+        let ratio = ours.value() / theirs.value();
+        self.add(format!("| {work} | {ours} | {peer}: {theirs} | {ratio:.2} | | |"));
+    }
+
     pub(crate) fn state(&mut self, work: &str, ours: Figure, target: Target) {
         self.add(format!("| {work} | {ours} | | | {target} | {} |", target.verdict(ours.value())));
     }

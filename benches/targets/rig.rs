@@ -71,7 +71,7 @@ pub(crate) struct Rig {
     pub(crate) core: Process,
     pub(crate) postgres: Postgres,
     dir: TempDir,
-    address: String,
+    pub(crate) address: String,
     caller_key: String,
 }
 
@@ -179,16 +179,18 @@ pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
 }
 
-/// Acquires as a production caller would: with a request id and a holder.
-pub(crate) async fn acquire(client: &Client, environment: &str) -> Result<Lease> {
-    let request = AcquireLeaseRequest {
+/// As a production caller would send it: with a request id and a holder.
+pub(crate) fn acquire_request(environment: &str) -> AcquireLeaseRequest {
+    AcquireLeaseRequest {
         environment: environment.into(),
         request_id: uuid::Uuid::new_v4().to_string(),
         holder: "bench".into(),
         ..Default::default()
-    };
-    let lease = client.leases().acquire_lease(request).await?.into_inner().lease;
-    lease.filter(|it| it.state() == LeaseState::Active).context("the lease is not active")
+    }
+}
+
+pub(crate) async fn acquire(client: &Client, environment: &str) -> Result<Lease> {
+    Ok(client.acquire(acquire_request(environment)).await?.detach())
 }
 
 /// With `wait`, it returns once the cleanup is confirmed and committed.

@@ -12,7 +12,7 @@ use crate::timing::timed;
 pub(crate) const MISSING: &str = "rsync is missing: install it";
 
 pub(crate) struct Rsync {
-    url: String,
+    pub(crate) port: u16,
     /// The directory that the daemon serves.
     pub(crate) served: PathBuf,
     _daemon: Process,
@@ -37,22 +37,21 @@ impl Rsync {
         let daemon =
             Process::spawn(command.args(["--daemon", "--no-detach", "--config"]).arg(config))?;
         until_listening("rsync", port).await?;
-        Ok(Some(Self { url: format!("rsync://127.0.0.1:{port}/tree"), served, _daemon: daemon }))
-    }
-
-    /// The seconds that it takes to make the served directory `name` the same as `dir`.
-    pub(crate) async fn push(&self, dir: &Path, name: &str) -> Result<f64> {
-        copy(dir, "./", &format!("{}/{name}/", self.url)).await
-    }
-
-    /// The same the other way round.
-    pub(crate) async fn pull(&self, dir: &Path, name: &str) -> Result<f64> {
-        copy(dir, &format!("{}/{name}/", self.url), "./").await
+        Ok(Some(Self { port, served, _daemon: daemon }))
     }
 }
 
-async fn copy(dir: &Path, from: &str, to: &str) -> Result<f64> {
+/// The seconds that it takes to make the served directory `name` the same as `dir`, or the reverse.
+pub(crate) async fn copy(
+    port: u16,
+    flag: &str,
+    dir: &Path,
+    name: &str,
+    is_pull: bool,
+) -> Result<f64> {
+    let url = format!("rsync://127.0.0.1:{port}/tree/{name}/");
     let mut command = tokio::process::Command::new("rsync");
-    command.args(["--archive", "--delete", "--whole-file", "--sockopts=TCP_NODELAY", from, to]);
+    command.args(["--archive", "--delete", flag, "--sockopts=TCP_NODELAY"]);
+    command.args(if is_pull { [&url, "./"] } else { ["./", &url] });
     Ok(timed(output(command.current_dir(dir).env_remove("LD_LIBRARY_PATH"))).await?.1)
 }

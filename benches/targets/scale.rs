@@ -1,21 +1,29 @@
 //! Whether a full database slows the common calls down.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use leasehold_client::v1::*;
 
 use crate::instant::INSTANT;
-use crate::ledger::in_parallel;
-use crate::report::Figure::Seconds;
+use crate::ledger::{flush_events, hold, renew_any, renewal_rate};
+use crate::report::Figure::{PerSecond, Seconds};
 use crate::report::Report;
 use crate::report::Target::AtMost;
 use crate::rig::{Rig, acquire, release};
-use crate::timing::{p50, rounds};
+use crate::timing::{p50, rounds, timed};
 
-const ACTIVE: usize = 100_000;
+const ACTIVE: usize = 1_000_000;
 const FINISHED: i32 = 1_000_000;
 const CALLS: usize = 300;
-/// So that the empty database has a whole page to list too.
 const PAGE: usize = 100;
+const WORK: [&str; 5] = [
+    "Acquire",
+    "Acquire under a quota",
+    "Renew",
+    "List a page by environment and holder",
+    "`status`",
+];
 
 /// Copies the one finished lease and its sandbox `$1` times, under ids that sort before the live ones.
 /// The triggers give each copy its event.
@@ -31,68 +39,80 @@ const COPY_FINISHED: &str = "
     SELECT copy.* FROM copies, leases l, jsonb_populate_record(l, jsonb_build_object(
         'id', copies.id, 'sandbox_id', copies.id, 'request_id', md5(copies.id::text))) copy";
 
-async fn fill(rig: &Rig) -> Result<()> {
+/// Acquires that many leases, which last for longer than the benchmark, and returns their ids.
+async fn fill(rig: &Rig, finished: i32, active: usize) -> Result<Arc<[String]>> {
     release(&rig.caller, acquire(&rig.caller, INSTANT).await?, true).await?;
     let mut database = rig.database().await?;
-    sqlx::query(COPY_FINISHED).bind(FINISHED).execute(&mut database).await?;
-    let fresh = EnvironmentSpec {
-        default_ttl: Some(prost_types::Duration { seconds: 7200, nanos: 0 }),
-        ..Default::default()
-    };
-    let update =
-        UpdateEnvironmentRequest { name: INSTANT.into(), spec: Some(fresh), ..Default::default() };
+    sqlx::query(COPY_FINISHED).bind(finished).execute(&mut database).await?;
+    let default_ttl = Some(prost_types::Duration { seconds: 7200, nanos: 0 });
+    let spec = Some(EnvironmentSpec { default_ttl, ..Default::default() });
+    let update = UpdateEnvironmentRequest { name: INSTANT.into(), spec, ..Default::default() };
     rig.operator.environments().update_environment(update).await?;
-    in_parallel(
-        &rig.caller,
-        ACTIVE,
-        |client| async move { acquire(&client, INSTANT).await.map(drop) },
-    )
-    .await?;
+    let (leases, seconds) = timed(hold(rig, active)).await?;
+    eprintln!("  {active} acquires took {seconds:.0} s");
     // In real use, autovacuum and checkpoints would have run while this history grew.
-    crate::ledger::flush_events(rig).await?;
+    flush_events(rig).await?;
     for statement in ["VACUUM ANALYZE", "CHECKPOINT"] {
         sqlx::raw_sql(statement).execute(&mut database).await?;
     }
-    Ok(())
+    Ok(leases)
 }
 
-/// The p50s of an acquire, a renewal and a page of the list. It leaves no lease behind.
-async fn calls(rig: &Rig) -> Result<[f64; 3]> {
+/// The p50 of an acquire, with this as the tenant's quota. It leaves no lease behind.
+async fn acquires(rig: &Rig, max_sandboxes: i32) -> Result<f64> {
+    let quota = SetTenantQuotaRequest { name: "default".into(), max_sandboxes };
+    rig.operator.tenants().set_tenant_quota(quota).await?;
     let (client, mut leases) = (&rig.caller, Vec::new());
-    let acquire =
+    let seconds =
         p50(CALLS, async || acquire(client, INSTANT).await.map(|it| leases.push(it))).await?;
-    let mut ids = leases.iter().map(|it| it.id.clone());
-    let renew = p50(CALLS, async || {
-        let request = RenewLeaseRequest { lease_id: ids.next().unwrap_or_default(), ttl: None };
-        Ok(client.leases().renew_lease(request).await.map(drop)?)
-    });
-    let renew = renew.await?;
-    let list = p50(CALLS, async || {
-        ensure!(
-            client.leases().list_leases(ListLeasesRequest::default()).await?.get_ref().leases.len()
-                == PAGE
-        );
-        Ok(())
-    });
-    let list = list.await?;
     for lease in leases {
         release(client, lease, true).await?;
     }
-    Ok([acquire, renew, list])
+    Ok(seconds)
+}
+
+/// The p50 of each kind of work.
+async fn calls(rig: &Rig, leases: &[String]) -> Result<[f64; WORK.len()]> {
+    let list = async || {
+        let (environment, holder) = (INSTANT.into(), "bench".into());
+        let request = ListLeasesRequest { environment, holder, ..Default::default() };
+        ensure!(rig.caller.leases().list_leases(request).await?.get_ref().leases.len() == PAGE);
+        Ok(())
+    };
+    let status = async || {
+        let status = rig.operator.status().get_status(GetStatusRequest::default()).await?;
+        ensure!(status.get_ref().providers[0].leased == leases.len() as i64);
+        Ok(())
+    };
+    Ok([
+        acquires(rig, 0).await?,
+        acquires(rig, 2 * ACTIVE as i32).await?,
+        p50(CALLS, async || renew_any(&rig.caller, leases).await).await?,
+        p50(CALLS, list).await?,
+        p50(CALLS, status).await?,
+    ])
 }
 
 pub(crate) async fn measure(report: &mut Report) -> Result<()> {
     let (empty, full) = (Rig::start().await?, Rig::start().await?);
     let _workers = (empty.instant().await?, full.instant().await?);
-    fill(&full).await?;
-    let figures = rounds(async || {
-        let ([a, b, c], [d, e, f]) = (calls(&empty).await?, calls(&full).await?);
-        Ok([a, b, c, d, e, f])
-    });
-    let figures = figures.await?;
-    for (n, call) in ["Acquire", "Renew", "List"].iter().enumerate() {
-        let work = format!("{call} with 100,000 active leases and 1,000,000 finished, p50");
-        report.compare(&work, Seconds(figures[n + 3]), ("empty", Seconds(figures[n])), AtMost(1.5));
+    // The empty one has a whole page to list.
+    let (few, many) = (fill(&empty, 0, PAGE).await?, fill(&full, FINISHED, ACTIVE).await?);
+    let figures: [f64; 2 * WORK.len()] = rounds(async || {
+        let both = [calls(&empty, &few).await?, calls(&full, &many).await?];
+        Ok(both.as_flattened().try_into()?)
+    })
+    .await?;
+    for (n, call) in WORK.iter().enumerate() {
+        let work = format!("{call}, with 1,000,000 active leases and as many finished, p50");
+        report.compare(
+            &work,
+            Seconds(figures[n + WORK.len()]),
+            ("empty", Seconds(figures[n])),
+            AtMost(1.5),
+        );
     }
+    let [rate] = rounds(async || Ok([renewal_rate(&full, many.clone()).await?])).await?;
+    report.without_target("Renewals of those leases, 64 callers", PerSecond(rate));
     report.note_memory("scale", &full)
 }

@@ -29,7 +29,8 @@ pub(crate) async fn measure(report: &mut Report) -> Result<()> {
     let rig = Rig::start().await?;
     let _worker = rig.instant().await?;
     let mut database = rig.database().await?;
-    let lease = |client| async move { acquire(&client, crate::instant::INSTANT).await.map(drop) };
+    let lease =
+        |client, _| async move { acquire(&client, crate::instant::INSTANT).await.map(drop) };
     crate::ledger::in_parallel(&rig.caller, RUNNING, lease).await?;
     sqlx::query(SPANS).bind(LEASES).execute(&mut database).await?;
     let add_up = async {

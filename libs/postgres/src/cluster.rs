@@ -20,6 +20,8 @@ use crate::error::{Context, ErrorKind, Result};
 use crate::process::{INHERITED_DIR, POLL_INTERVAL, Process};
 use crate::user::{User, chown_to};
 
+pub(crate) const DATA: &str = "cluster/data";
+pub(crate) const PASSWORD: &str = "password";
 const SOCKET: &str = ".s.PGSQL.5432";
 /// The limit on macOS. Linux allows 107.
 const MAX_SOCKET_PATH: usize = 103;
@@ -70,7 +72,7 @@ impl Cluster {
     }
 
     pub(crate) fn data_dir(&self) -> PathBuf {
-        self.dir.join("cluster/data")
+        self.dir.join(DATA)
     }
 
     /// The path by which Postgres's programs reach [`home`](Self::home).
@@ -88,7 +90,7 @@ impl Cluster {
 
     /// Runs initdb unless that has been done, and returns the password.
     pub(crate) async fn initialize(&self) -> Result<String> {
-        let password_file = self.dir.join("password");
+        let password_file = self.dir.join(PASSWORD);
         if self.data_dir().exists() {
             return fs::read_to_string(&password_file).context("read", &password_file);
         }
@@ -187,7 +189,7 @@ impl Cluster {
         Process::spawn(&program, args, self.user, locked, log).context("run", &program)
     }
 
-    pub(crate) fn write_private(&self, path: &Path, text: &str) -> Result<()> {
+    fn write_private(&self, path: &Path, text: &str) -> Result<()> {
         let _ = fs::remove_file(path);
         let file = File::options().write(true).create_new(true).mode(0o600).open(path);
         let mut file = file.context("create", path)?;

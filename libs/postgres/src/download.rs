@@ -33,8 +33,7 @@ impl Download {
     pub(crate) fn from_env() -> Option<Self> {
         let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let url = set("LEASEHOLD_POSTGRES_URL").or_else(default_url).filter(|url| url != "off")?;
-        let cache = set("LEASEHOLD_CACHE_DIR").map(PathBuf::from).or_else(default_cache)?;
-        Some(Self { url, sha256: set("LEASEHOLD_POSTGRES_SHA256"), cache })
+        Some(Self { url, sha256: set("LEASEHOLD_POSTGRES_SHA256"), cache: cache_dir()? })
     }
 
     pub(crate) fn is_default(&self) -> bool {
@@ -138,6 +137,13 @@ fn default_url() -> Option<String> {
     let arch = env::consts::ARCH;
     matches!(arch, "x86_64" | "aarch64")
         .then(|| format!("{RELEASES}/{VERSION}/postgresql-{VERSION}-{arch}-{system}.tar.gz"))
+}
+
+pub(crate) fn cache_dir() -> Option<PathBuf> {
+    env::var_os("LEASEHOLD_CACHE_DIR")
+        .filter(|it| !it.is_empty())
+        .map(PathBuf::from)
+        .or_else(default_cache)
 }
 
 fn default_cache() -> Option<PathBuf> {

@@ -1,17 +1,17 @@
 //! Temporary clusters: skips initdb where it can, and removes what killed processes left behind.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufReader, BufWriter};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use tempfile::TempDir;
-use tokio::sync::OnceCell;
+use sha2::{Digest, Sha256};
+use tempfile::{NamedTempFile, TempDir};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, DATA, PASSWORD};
+use crate::download::cache_dir;
 use crate::error::{Context, Result};
-use crate::user::{User, chown_to};
+use crate::user::chown_to;
 
 const PREFIX: &str = "leasehold-postgres-";
 
@@ -34,55 +34,58 @@ fn is_stale(entry: &fs::DirEntry) -> bool {
         && File::open(entry.path()).is_ok_and(|dir| dir.try_lock().is_ok())
 }
 
-/// As [`Cluster::initialize`]. A process that wants more than one cluster, as a test binary does,
-/// keeps a fresh one in memory and copies that.
+/// As [`Cluster::initialize`]. It keeps a fresh cluster in the cache, since a copy is several times
+/// quicker than initdb. A cache that cannot be used costs only time.
 pub(crate) async fn initialize(cluster: &Cluster) -> Result<String> {
-    static USED_BEFORE: AtomicBool = AtomicBool::new(false);
-    static FRESH: OnceCell<Snapshot> = OnceCell::const_new();
-
-    if !USED_BEFORE.swap(true, Ordering::Relaxed) {
-        return cluster.initialize().await;
+    let Some(cached) = cached_cluster(cluster) else { return cluster.initialize().await };
+    if let Err(error) = unpack(&cached, cluster) {
+        tracing::debug!(%error, "no cluster is cached");
+        let _ = fs::remove_dir_all(cluster.data_dir());
+        cluster.initialize().await?;
+        if let Err(error) = pack(cluster, &cached) {
+            tracing::debug!(%error, "cannot cache the cluster");
+        }
     }
-    let data = cluster.data_dir();
-    let capture = || async {
-        let mut snapshot = Snapshot { password: cluster.initialize().await?, entries: Vec::new() };
-        snapshot.read(&data, Path::new("")).context("read", &data)?;
-        Result::Ok(snapshot)
-    };
-    let snapshot = FRESH.get_or_try_init(capture).await?;
-    if !data.exists() {
-        snapshot.write(&data, cluster.user).context("write", &data)?;
-        cluster.write_private(&cluster.dir.join("password"), &snapshot.password)?;
-    }
-    Ok(snapshot.password.clone())
+    cluster.initialize().await
 }
 
-struct Snapshot {
-    password: String,
-    /// Parents come first. A directory has no content.
-    entries: Vec<(PathBuf, Option<Vec<u8>>)>,
+/// Its name changes with the build of Postgres, and with its user, since it holds the password.
+fn cached_cluster(cluster: &Cluster) -> Option<PathBuf> {
+    let program = fs::metadata(cluster.bin_dir.join("postgres")).ok()?;
+    let (version, me) = (env!("CARGO_PKG_VERSION"), rustix::process::geteuid().as_raw());
+    let key = format!("{version} {me} {:?} {} {}", cluster.bin_dir, program.len(), program.mtime());
+    Some(cache_dir()?.join(format!("cluster-{}.tar", hex::encode(&Sha256::digest(key)[..8]))))
 }
 
-impl Snapshot {
-    fn read(&mut self, root: &Path, path: &Path) -> io::Result<()> {
-        let full = root.join(path);
-        if !full.is_dir() {
-            self.entries.push((path.to_owned(), Some(fs::read(full)?)));
+/// The password goes last, so an archive that was cut short lacks it.
+fn pack(cluster: &Cluster, to: &Path) -> io::Result<()> {
+    let cache = to.parent().unwrap_or(to);
+    fs::DirBuilder::new().recursive(true).mode(0o755).create(cache)?;
+    let mut archive = tar::Builder::new(BufWriter::new(NamedTempFile::new_in(cache)?));
+    archive.append_dir_all(DATA, cluster.data_dir())?;
+    archive.append_path_with_name(cluster.dir.join(PASSWORD), PASSWORD)?;
+    let file = archive.into_inner()?.into_inner()?;
+    file.as_file().sync_all()?;
+    file.persist(to)?;
+    Ok(())
+}
+
+fn unpack(from: &Path, cluster: &Cluster) -> io::Result<()> {
+    let file = File::open(from)?;
+    // The cache may be shared, and Postgres runs what its settings name.
+    if file.metadata()?.uid() != rustix::process::geteuid().as_raw() {
+        return Err(io::Error::other("it is another user's"));
+    }
+    let mut archive = tar::Archive::new(BufReader::with_capacity(1 << 20, file));
+    archive.set_preserve_mtime(false);
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let path = cluster.dir.join(entry.path()?);
+        entry.unpack(&path)?;
+        if path.ends_with(PASSWORD) {
             return Ok(());
         }
-        self.entries.push((path.to_owned(), None));
-        fs::read_dir(full)?.try_for_each(|entry| self.read(root, &path.join(entry?.file_name())))
+        chown_to(&path, cluster.user)?;
     }
-
-    fn write(&self, root: &Path, user: Option<User>) -> io::Result<()> {
-        for (path, content) in &self.entries {
-            let path = root.join(path);
-            match content {
-                Some(content) => fs::write(&path, content)?,
-                None => fs::DirBuilder::new().mode(0o700).create(&path)?,
-            }
-            chown_to(&path, user)?;
-        }
-        Ok(())
-    }
+    Err(io::ErrorKind::UnexpectedEof.into())
 }

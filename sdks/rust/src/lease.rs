@@ -1,6 +1,7 @@
 //! Acquires leases, renews them in the background, and releases them on drop.
 
 use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use leasehold_proto::v1::{
@@ -83,13 +84,17 @@ impl Client {
         if request.request_id.is_empty() {
             request.request_id = uuid::Uuid::new_v4().to_string();
         }
-        // Get the lease's id first, so that a cut wait can be taken up again.
         request.no_wait = true;
         let queue = request.queue.and_then(|it| Duration::try_from(it).ok()).unwrap_or_default();
         let timeout = CALL_TIMEOUT + queue.min(LONGEST_QUEUE);
         let mut unclaimed = Unclaimed(self.clone(), Some(request.clone()));
-        let acquire =
-            || async { self.leases().acquire_lease(with_timeout(timeout, request.clone())).await };
+        // Most acquires are one call. If that is cut or slow, a repeat gets the lease's id, to wait by.
+        let is_repeat = AtomicBool::new(false);
+        let acquire = || async {
+            let no_wait = is_repeat.swap(true, Ordering::Relaxed);
+            let request = AcquireLeaseRequest { no_wait, ..request.clone() };
+            self.leases().acquire_lease(with_timeout(timeout, request)).await
+        };
         let recorded = self.retry(acquire).await.inspect_err(|_| unclaimed.1 = None)?;
         let mut lease = required(recorded.lease)?;
         check_settings(&request, &lease)?;

@@ -78,7 +78,7 @@ pub struct Settings {
     #[arg(long, env = "LEASEHOLD_ATTEMPT_TIMEOUT", default_value = "10m", value_name = "DURATION", value_parser = positive)]
     pub(crate) attempt_timeout: Duration,
     /// The most destroys that a replica runs at once at one provider; likewise background creates and stops, and keep-alives
-    #[arg(long, env = "LEASEHOLD_PROVIDER_CONCURRENCY", default_value = "256", value_name = "N", value_parser = count())]
+    #[arg(long, env = "LEASEHOLD_PROVIDER_CONCURRENCY", default_value = "512", value_name = "N", value_parser = count())]
     pub(crate) provider_concurrency: u32,
     /// The same in one account
     #[arg(long, env = "LEASEHOLD_ACCOUNT_CONCURRENCY", default_value = "64", value_name = "N", value_parser = count())]

@@ -58,7 +58,7 @@ async fn check(analyzed: Analyzed, plans: &str, finished: u64, live: u64) {
         Analyzed::AllLive => [&add_live, "VACUUM ANALYZE", &add_finished],
         Analyzed::AsTheyAre => [&add_finished, &add_live, "VACUUM ANALYZE"],
     };
-    for step in steps {
+    for step in steps.into_iter().chain(["SELECT recount_resources()"]) {
         execute(&mut database, step).await;
     }
     execute(

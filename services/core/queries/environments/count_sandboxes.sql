@@ -1,5 +1,4 @@
 -- What counts against the environment's quota.
--- $1 id
-SELECT count(*) AS "count!" FROM resources
-WHERE indexed_by('resources_of_environment', id) AND environment_id = $1
-    AND kind = 'sandbox' AND state <= 'pending_cleanup';
+-- $1 tenant, $2 id
+SELECT coalesce(sum(count), 0)::bigint AS "count!" FROM counted_resources
+WHERE tenant = $1 AND environment_id = $2 AND kind = 'sandbox' AND state <= 'pending_cleanup';

@@ -24,10 +24,11 @@ WITH job AS MATERIALIZED (
 UPDATE leases l SET state = CASE WHEN awaits_files THEN l.state ELSE 'active' END, actor = 'system',
     max_expires_at = usable_until,
     expires_at = least(CASE WHEN awaits_files THEN l.expires_at ELSE now() + ttl END, usable_until)
-FROM r WHERE l.id = r.lease_id
+-- The sort puts the sandboxes' events first.
+FROM (SELECT * FROM r ORDER BY id) r WHERE l.id = r.lease_id
 RETURNING l.id, l.tenant, l.environment, l.origin, l.replace_reason, l.holder, l.labels, l.request_id,
     l.request_sha256, l.reuse_key, l.on_expiry, l.ttl, l.state, l.end_reason, l.end_detail, l.error_reason,
     l.created_at, l.expires_at, l.max_expires_at, l.recovered_at, l.ended_at, l.sandbox_id,
     r.handle, r.provider, r.account_id, r.revision_id, r.pinned_secrets, r.source_id AS template_id,
-    l.choices, r.settings, r.state_changed_at AS sandbox_changed_at, r.work_dir, r.shell, now() AS "read_at!",
-    (SELECT revision_id FROM environments WHERE id = l.environment_id) AS "current_revision_id: RevisionId";
+    l.choices, r.settings, r.state_changed_at AS sandbox_changed_at, r.work_dir, r.shell, r.claim, r.trace_parent,
+    now() AS "read_at!", (SELECT revision_id FROM environments WHERE id = l.environment_id) AS "current_revision_id: RevisionId";

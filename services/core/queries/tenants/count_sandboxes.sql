@@ -1,4 +1,4 @@
 -- What counts against the tenant's quota.
 -- $1 name
-SELECT count(*) AS "count!" FROM resources
-WHERE indexed_by('resources_of_tenant', id) AND tenant = $1 AND kind = 'sandbox' AND state <= 'pending_cleanup';
+SELECT coalesce(sum(count), 0)::bigint AS "count!" FROM counted_resources
+WHERE tenant = $1 AND kind = 'sandbox' AND state <= 'pending_cleanup';

@@ -1,15 +1,13 @@
 -- Prices the oldest new spans, adds them to the totals, and says whether more may wait.
 -- $1 the most spans, $2 about how many buckets they may touch, since a long span with many labels touches many
 WITH oldest AS (
-    SELECT id, date_part('epoch', ended_at - began_at) / 86400 AS days,
-        (SELECT count(*) FROM jsonb_object_keys(labels)) + 1 AS dimensions
-    FROM new_usage ORDER BY id LIMIT (SELECT $1::bigint)
+    SELECT id, 24 * days + (days + 1) * (1 + (SELECT count(*) FROM jsonb_object_keys(labels))) AS buckets
+    FROM new_usage, LATERAL (SELECT date_part('epoch', ended_at - began_at) / 86400 AS days) span
+    ORDER BY id LIMIT (SELECT $1::bigint)
 ), moved AS (
     DELETE FROM new_usage WHERE id = ANY(ARRAY(
-        SELECT id FROM (
-            SELECT id, sum(24 * days + (days + 1) * dimensions) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW) AS before
-            FROM oldest) counted
-        WHERE coalesce(before, 0) < $2::bigint))
+        SELECT id FROM (SELECT id, sum(buckets) OVER (ORDER BY id) - buckets AS before FROM oldest) counted
+        WHERE before < $2::bigint))
     RETURNING *
 ), spans AS (
     INSERT INTO usage_spans (sandbox_id, tenant, environment, holder, labels, phase, cpu, gib, cost_per_hour, during)

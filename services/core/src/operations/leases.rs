@@ -190,10 +190,15 @@ impl Leases {
         let selection = Selection::Ids { ids: &[id], tenant };
         let ended = match cause {
             // Its outcome depends on nothing in the lease, so it can skip the read and join a batch.
-            Cause::Released(None) => self.store.release_and_clean_up(actor, tenant, id).await?,
+            Cause::Released(None) => {
+                self.store.release_and_clean_up(actor, tenant, id, self.scheduler.clone()).await?
+            }
             _ => self.store.end_leases(selection, cause.by(actor)).await?.pop(),
         };
-        Ok(ended.inspect(|lease| self.scheduler.wake_cleanup(lease.sandbox())))
+        Ok(ended.inspect(|lease| match lease.claim {
+            Some(_) => self.watcher.notify(lease.sandbox_id),
+            None => self.scheduler.wake_cleanup(lease.sandbox()),
+        }))
     }
 
     async fn prepare_to_keep(

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use self::lane::Lane;
-use crate::error::{Reason, Result};
+use self::lane::{Lane, Turn};
+use crate::error::{Error, Reason, Result};
 use crate::ids::AccountId;
 use crate::settings::MAX_CAPTURE_TIMEOUT;
 use crate::shutdown::Shutdown;
@@ -22,6 +22,7 @@ use crate::states::ResourceKind;
 use crate::steps::{Context, Next, Step};
 use crate::store::claims::{Claim, Claimed, Queue};
 use crate::store::cleanups::PendingCleanup;
+use crate::store::lease_ends::{Cleaner, Demand};
 use crate::store::locator::Locator;
 
 const CLOSE_LANE_AFTER: Duration = Duration::from_secs(60);
@@ -90,6 +91,7 @@ impl Scheduler {
         let mut was_ready = true;
         loop {
             let outcome = self.start_due_steps(&lane).await;
+            lane.set_caught_up(outcome.is_ok());
             let is_ready = !outcome.as_ref().is_err_and(|it| it.reason == Reason::WorkerNotReady);
             match outcome {
                 Err(error) if was_ready && !is_ready => tracing::warn!(%error, "work waits"),
@@ -106,21 +108,48 @@ impl Scheduler {
         }
     }
 
-    /// Claims only as many rows as the lane has room for, until none is due.
-    async fn start_due_steps(self: &Arc<Self>, lane: &Lane) -> Result<()> {
+    /// Claims only as many rows as the lane will soon have room for, until none is due.
+    async fn start_due_steps(self: &Arc<Self>, lane: &Arc<Lane>) -> Result<()> {
         let Context { store, workers, settings, .. } = &self.context;
         loop {
-            let permits = lane.permits().await?;
+            let turns = lane.turns().await;
             // Readiness comes before the claim, so that a worker that is away costs no attempt.
             workers.readiness(&lane.provider).await?;
-            let room = permits.len() as i64;
-            let rows = store.claim_due(lane.queue, lane.account, room, settings.claim_ttl).await?;
-            let is_last = rows.len() < permits.len();
-            for (row, [step, account, provider]) in rows.into_iter().zip(permits) {
-                self.spawn_step(row, step, [account, provider]);
-            }
+            let room = turns.len() + lane.ahead();
+            let rows =
+                store.claim_due(lane.queue, lane.account, room as i64, settings.claim_ttl).await?;
+            let is_last = rows.len() < room;
+            // Spawned, so that a drain, which ends the lane, strands no claim.
+            let starting = self.clone().start_in_turn(lane.clone(), rows, turns);
+            self.steps.spawn(starting).await.map_err(Error::internal)?;
             if is_last {
                 return Ok(());
+            }
+            lane.set_caught_up(false);
+        }
+    }
+
+    /// Starts the steps of rows that have just been claimed, and gives back those that get no turn.
+    async fn start_in_turn(
+        self: Arc<Self>,
+        lane: Arc<Lane>,
+        rows: Vec<Claimed>,
+        mut turns: Vec<Turn>,
+    ) {
+        let deadline = Instant::now() + lane.max_wait;
+        for row in rows {
+            let turn = match turns.pop() {
+                None => timeout_at(deadline, lane.turn()).await.ok(),
+                free => free,
+            };
+            if let Some((step, call)) = turn.map(|it| lane.begin(it)) {
+                self.spawn_step(row, step, call);
+            } else {
+                let store = self.context.store.clone();
+                // If this fails, the claim lapses.
+                self.spawn(
+                    async move { _ = timeout(HAND_BACK_TIMEOUT, store.undo_claim(&row)).await },
+                );
             }
         }
     }
@@ -198,5 +227,27 @@ impl Scheduler {
             self.context.store.extend_claims(&claims, ttl).await?;
         }
         Ok(())
+    }
+}
+
+impl Cleaner for Scheduler {
+    fn demand(&self) -> Demand {
+        let (lanes, is_serving) = (self.lanes.lock(), !self.shutdown.draining.is_cancelled());
+        let is_waiting = |lane: &&Arc<Lane>| {
+            lane.queue == Queue::Cleanup && is_serving && lane.is_waiting_for_work()
+        };
+        let accounts = lanes.values().filter(is_waiting).map(|lane| lane.account).collect();
+        Demand { accounts, claim_ttl: self.context.settings.claim_ttl }
+    }
+
+    fn start(self: Arc<Self>, rows: Vec<Claimed>) {
+        let mut by_account = HashMap::<_, Vec<_>>::new();
+        rows.into_iter().for_each(|row| by_account.entry(row.account_id).or_default().push(row));
+        for (account, rows) in by_account {
+            // A lane closes only a minute after it was last caught up.
+            if let Some(lane) = self.lanes.lock().get(&(Queue::Cleanup, account)) {
+                self.steps.spawn(self.clone().start_in_turn(lane.clone(), rows, Vec::new()));
+            }
+        }
     }
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use leasehold_settings::Settings;
 use sqlx::types::Json;
-use sqlx::{PgConnection, query_file, query_file_as, query_file_scalar};
+use sqlx::{Connection, PgConnection, query_file, query_file_as, query_file_scalar};
 use time::OffsetDateTime;
 
-use super::batch::column;
-use super::connections::with_timeout;
+use super::batch::{Job, Outcomes, column};
+use super::connections::{BEGIN_BRIEF, with_timeout};
 use super::locator::impl_locator;
 use super::{Result, Store, Written};
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId, RevisionId};
@@ -109,6 +109,45 @@ pub(super) async fn claim(
     ttl: Duration,
 ) -> Result<Option<Claimed>> {
     Ok(query_file_as!(Claimed, "queries/claims/claim.sql", id.0, ttl).fetch_optional(tx).await?)
+}
+
+/// A keep-alive that the provider has answered.
+pub(super) struct KeptAlive(Claim);
+
+impl Job for KeptAlive {
+    type Kind = ();
+    type Id = Claim;
+    type Outcome = ();
+    const LINGERS: bool = true;
+
+    fn kind(&self) {}
+
+    fn id(&self) -> Claim {
+        self.0
+    }
+
+    async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
+        let (ids, tokens) = (column(jobs, |it| it.0.id.0), column(jobs, |it| it.0.token.0));
+        let query = query_file_as!(Claim, "queries/claims/finish_keep_alive.sql", &ids, &tokens);
+        Ok(query.fetch_all(connection).await?.into_iter().map(|claim| (claim, ())).collect())
+    }
+
+    async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
+        run_with_row(connection, self.0.id, self).await
+    }
+}
+
+/// Waits for a row's lock, and runs a job that would skip it.
+pub(super) async fn run_with_row<J: Job>(
+    connection: &mut PgConnection,
+    id: ResourceId,
+    job: J,
+) -> Result<Outcomes<J>> {
+    let mut tx = connection.begin_with(BEGIN_BRIEF).await?;
+    query_file!("queries/resources/lock.sql", id.0).execute(&mut *tx).await?;
+    let outcomes = J::run(&mut tx, &[job]).await?;
+    tx.commit().await?;
+    Ok(outcomes)
 }
 
 impl Store {
@@ -209,8 +248,7 @@ impl Store {
     }
 
     pub(crate) async fn finish_keep_alive(&self, row: &Claimed) -> Result<Written> {
-        let query = query_file!("queries/claims/finish_keep_alive.sql", row.id.0, row.token.0);
-        Ok(query.execute(&self.reserve).await?.into())
+        Ok(self.batchers.keep_alives.write(KeptAlive(row.claim())).await?.into())
     }
 
     /// Makes a PARKING sandbox IDLE, once no stop can take effect on it any more.

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use sqlx::{Connection, PgConnection, query_file, query_file_as, query_file_scalar};
+use sqlx::{PgConnection, query_file, query_file_as, query_file_scalar};
 use time::OffsetDateTime;
 
 use super::batch::{Job, Outcomes, column};
-use super::claims::{Claim, Claimed};
-use super::connections::BEGIN_BRIEF;
+use super::claims::{Claim, Claimed, run_with_row};
 use super::{BATCH, Result, Store, Written};
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId};
 use crate::timestamps::whole_millis;
@@ -70,11 +69,7 @@ impl Job for Gone {
     }
 
     async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
-        let mut tx = connection.begin_with(BEGIN_BRIEF).await?;
-        query_file!("queries/resources/lock.sql", self.claim.id.0).execute(&mut *tx).await?;
-        let outcomes = Self::run(&mut tx, &[self]).await?;
-        tx.commit().await?;
-        Ok(outcomes)
+        run_with_row(connection, self.claim.id, self).await
     }
 }
 
@@ -87,7 +82,7 @@ impl Store {
     ) -> Result<Written> {
         let (claim, started_at) = (row.claim(), row.attempt_started_at);
         let gone = Gone { claim, started_at, recheck_in: recheck_in.map(whole_millis) };
-        Ok(self.batchers.cleanups.write(gone).await?.map_or(Written::Stale, |()| Written::Applied))
+        Ok(self.batchers.cleanups.write(gone).await?.into())
     }
 
     pub(crate) async fn fail_attempt(

@@ -1,16 +1,18 @@
 //! Ending leases. A lease's end and what becomes of its sandbox are always written together.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use sqlx::{Connection, PgConnection, query_file_as};
 
 use super::batch::{Job, Outcomes, column};
-use super::claims::Claim;
+use super::claims::{Claim, Claimed};
 use super::connections::{BEGIN_BRIEF, with_timeout};
 use super::leases::{EndingLease, Lease, lock};
 use super::{BATCH, Result, Store};
-use crate::ids::{LeaseId, ResourceId, RevisionId};
-use crate::states::{EndReason, KeepMode, ResourceState};
+use crate::ids::{AccountId, LeaseId, ResourceId, RevisionId};
+use crate::states::{EndReason, KeepMode, ResourceKind, ResourceState};
 
 /// Which unended leases to end.
 #[derive(Clone, Copy)]
@@ -46,6 +48,21 @@ pub(crate) enum Disposition {
     Keep(KeepMode),
 }
 
+/// Whoever runs cleanups. A release claims its own for it, which saves a statement and a commit.
+pub(crate) trait Cleaner: Send + Sync {
+    fn demand(&self) -> Demand;
+
+    /// The store calls this, so that a caller who leaves strands no claim.
+    fn start(self: Arc<Self>, rows: Vec<Claimed>);
+}
+
+/// Which cleanups could start at once.
+#[derive(Default)]
+pub(crate) struct Demand {
+    pub(crate) accounts: Vec<AccountId>,
+    pub(crate) claim_ttl: Duration,
+}
+
 /// Locks the selected leases, and ends each as `decide` says.
 pub(super) async fn end_leases<'a>(
     tx: &mut PgConnection,
@@ -68,7 +85,7 @@ pub(super) async fn end_leases<'a>(
         groups.entry(decide(&lease)).or_default().push(lease.id);
     }
     for (end, ids) in groups {
-        ended.extend(write_end(tx, &ids, None, end).await?);
+        ended.extend(write_end(tx, &ids, None, end, &Demand::default()).await?);
     }
     Ok(ended)
 }
@@ -90,6 +107,7 @@ async fn write_end(
     ids: &[LeaseId],
     tenant: Option<&str>,
     LeaseEnd { actor, reason, detail, error, sandbox }: LeaseEnd<'_>,
+    demand: &Demand,
 ) -> Result<Vec<Lease>> {
     let (state, mode) = match sandbox {
         Disposition::Park(mode) => (ResourceState::Parking, mode),
@@ -104,6 +122,8 @@ async fn write_end(
                 detail,
                 error,
                 tenant,
+                &demand.accounts as _,
+                demand.claim_ttl,
             );
             return Ok(query.fetch_all(tx).await?);
         }
@@ -127,6 +147,55 @@ pub(super) struct Release {
     actor: String,
     tenant: Option<String>,
     id: LeaseId,
+    cleaner: Arc<dyn Cleaner>,
+}
+
+impl Release {
+    async fn write(
+        connection: &mut PgConnection,
+        jobs: &[Self],
+        demand: &Demand,
+    ) -> Result<Outcomes<Self>> {
+        let Self { actor, tenant, .. } = &jobs[0];
+        let (reason, sandbox) = (EndReason::Released, Disposition::CleanUp);
+        let end = LeaseEnd { actor, reason, detail: None, error: None, sandbox };
+        let ended =
+            write_end(connection, &column(jobs, Self::id), tenant.as_deref(), end, demand).await?;
+        Ok(ended.into_iter().map(|it| (it.id, it)).collect())
+    }
+}
+
+/// The cleanup that the end of a lease has just claimed, if it did.
+fn claimed_cleanup(lease: &Lease) -> Option<Claimed> {
+    Some(Claimed {
+        id: lease.sandbox_id,
+        token: lease.claim?,
+        kind: ResourceKind::Sandbox,
+        handle: lease.handle.clone(),
+        provider: lease.provider.clone(),
+        account_id: lease.account_id,
+        revision_id: lease.revision_id,
+        pinned_secrets: lease.pinned_secrets.clone(),
+        claimed_at: lease.read_at,
+        state: ResourceState::PendingCleanup,
+        tries: 0,
+        trace_parent: lease.trace_parent.clone(),
+        attempt_started_at: Some(lease.read_at),
+        create_settles_at: None,
+        // A destroy needs none of the rest.
+        environment_id: None,
+        lease_id: Some(lease.id),
+        lease_state: Some(lease.state),
+        source_id: None,
+        source_handle: None,
+        settings: Default::default(),
+        label: None,
+        requested_deadline: None,
+        usable_until: None,
+        stop_settles_at: None,
+        keep_mode: None,
+        not_after: None,
+    })
 }
 
 impl Job for Release {
@@ -145,17 +214,16 @@ impl Job for Release {
     }
 
     async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
-        let Self { actor, tenant, .. } = &jobs[0];
-        let (reason, sandbox) = (EndReason::Released, Disposition::CleanUp);
-        let end = LeaseEnd { actor, reason, detail: None, error: None, sandbox };
-        let ended = write_end(connection, &column(jobs, Self::id), tenant.as_deref(), end).await?;
-        Ok(ended.into_iter().map(|it| (it.id, it)).collect())
+        let cleaner = jobs[0].cleaner.clone();
+        let ended = Self::write(connection, jobs, &cleaner.demand()).await?;
+        cleaner.start(ended.values().filter_map(claimed_cleanup).collect());
+        Ok(ended)
     }
 
     async fn run_alone(self, connection: &mut PgConnection) -> Result<Outcomes<Self>> {
         let mut tx = connection.begin_with(BEGIN_BRIEF).await?;
         lock(&mut tx, &[self.id], self.tenant.as_deref()).await?;
-        let outcomes = Self::run(&mut tx, &[self]).await?;
+        let outcomes = Self::write(&mut tx, &[self], &Demand::default()).await?;
         tx.commit().await?;
         Ok(outcomes)
     }
@@ -184,8 +252,9 @@ impl Store {
         actor: &str,
         tenant: Option<&str>,
         id: LeaseId,
+        cleaner: Arc<dyn Cleaner>,
     ) -> Result<Option<Lease>> {
-        let release = Release { actor: actor.into(), tenant: tenant.map(Into::into), id };
+        let release = Release { actor: actor.into(), tenant: tenant.map(Into::into), id, cleaner };
         self.batchers.releases.write(release).await
     }
 }

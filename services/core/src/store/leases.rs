@@ -1,5 +1,5 @@
-//! Reading, activating and renewing leases. Adding one is in `placement`, and ending one in
-//! `lease_ends`.
+//! Reading and activating leases. Adding one is in `placement`, renewing one in `renewals`, and ending
+//! one in `lease_ends`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -15,7 +15,7 @@ use super::locator::Locator;
 use super::paging::{Listing, Page};
 use super::placement::Choices;
 use super::{BATCH, Result, Store, Written};
-use crate::ids::{AccountId, LeaseId, ResourceId, RevisionId};
+use crate::ids::{AccountId, ClaimToken, LeaseId, ResourceId, RevisionId};
 use crate::states::{EndReason, KeepMode, LeaseState, Origin, ResourceKind, ResourceState};
 
 #[derive(Clone, Debug)]
@@ -58,6 +58,8 @@ pub(crate) struct Lease {
     pub(crate) sandbox_changed_at: OffsetDateTime,
     pub(crate) work_dir: String,
     pub(crate) shell: String,
+    pub(crate) claim: Option<ClaimToken>,
+    pub(crate) trace_parent: Option<String>,
 }
 
 impl Lease {
@@ -244,23 +246,6 @@ impl Store {
         let Claimed { lease_id, create_settles_at, .. } = *row;
         let activation = Activation { claim, lease_id, create_settles_at, created };
         self.batchers.activations.write(activation).await
-    }
-
-    /// `None` if the lease has ended, is at its end of life, or is another tenant's.
-    pub(crate) async fn renew_lease(
-        &self,
-        tenant: Option<&str>,
-        id: LeaseId,
-        ttl: Option<Duration>,
-    ) -> Result<Option<Lease>> {
-        let query = query_file_as!(Lease, "queries/leases/renew.sql", id.0, tenant, ttl);
-        Ok(query.fetch_optional(&self.reserve).await?)
-    }
-
-    /// Gives a fresh TTL to a batch of the due leases that an outage touched, and says how many.
-    pub(crate) async fn extend_leases_after_outage(&self) -> Result<u64> {
-        let query = query_file!("queries/leases/extend_after_outage.sql", BATCH);
-        Ok(with_timeout(query.execute(&self.reserve)).await?.rows_affected())
     }
 
     pub(crate) async fn set_reuse_key(&self, id: LeaseId, key: &str) -> Result<()> {

@@ -33,6 +33,7 @@ pub(crate) mod providers;
 mod pruning;
 mod queue;
 mod quotas;
+mod renewals;
 pub(crate) mod resources;
 pub(crate) mod revisions;
 mod schema;
@@ -91,6 +92,8 @@ struct Batchers {
     placements: Batcher<placement::Placement>,
     activations: Batcher<leases::Activation>,
     leases: Batcher<LeaseId>,
+    renewals: Batcher<renewals::Renewal>,
+    keep_alives: Batcher<claims::KeptAlive>,
     releases: Batcher<lease_ends::Release>,
     resources: Batcher<ResourceId>,
     cleanups: Batcher<cleanups::Gone>,
@@ -122,6 +125,8 @@ impl Store {
             placements: Batcher::new(&pool),
             activations: Batcher::new(&reserve),
             leases: Batcher::new(&reserve),
+            renewals: Batcher::new(&reserve),
+            keep_alives: Batcher::new(&reserve),
             releases: Batcher::new(&reserve),
             resources: Batcher::new(&reserve),
             cleanups: Batcher::new(&reserve),
@@ -142,5 +147,12 @@ pub(crate) enum Written {
 impl From<sqlx::postgres::PgQueryResult> for Written {
     fn from(result: sqlx::postgres::PgQueryResult) -> Self {
         if result.rows_affected() > 0 { Self::Applied } else { Self::Stale }
+    }
+}
+
+/// From the outcome of a batched write.
+impl From<Option<()>> for Written {
+    fn from(outcome: Option<()>) -> Self {
+        outcome.map_or(Self::Stale, |()| Self::Applied)
     }
 }

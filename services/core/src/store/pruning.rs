@@ -20,6 +20,7 @@ impl Store {
             query_file!("queries/pruning/event_marks.sql", retention, BATCH),
             query_file!("queries/pruning/usage_spans.sql", retention, BATCH),
             query_file!("queries/pruning/sessions.sql", BATCH),
+            query_file!("queries/pruning/counts.sql"),
         ];
         let mut largest = 0;
         for query in queries {

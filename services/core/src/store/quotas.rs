@@ -40,7 +40,8 @@ impl Quotas {
         let ahead = query_file!("queries/queue/count_ahead.sql", tenant, it.name, position);
         let ahead = ahead.fetch_one(&mut *tx).await?;
         if let Some(max) = it.revision.spec.max_sandboxes.map(i64::from) {
-            let count = query_file_scalar!("queries/environments/count_sandboxes.sql", it.id.0);
+            let count =
+                query_file_scalar!("queries/environments/count_sandboxes.sql", tenant, it.id.0);
             let (used, queued) = (count.fetch_one(&mut *tx).await?, ahead.at_environment);
             quotas.push(Quota { kind: "environment", name: it.name.clone(), max, used, queued });
         }

@@ -1,6 +1,6 @@
 //! Counts of what is unfinished.
 
-use sqlx::query_file_as;
+use sqlx::{query_file, query_file_as};
 use time::OffsetDateTime;
 
 use super::{Result, Store};
@@ -22,6 +22,12 @@ pub(crate) struct ProviderCounts {
 }
 
 impl Store {
+    /// Counts are right without this. It keeps them quick to read.
+    pub(crate) async fn add_up_counts(&self) -> Result<()> {
+        query_file!("queries/deployment/add_up_counts.sql").execute(&self.pool).await?;
+        Ok(())
+    }
+
     /// One row for each provider that is registered or has unfinished rows. Orphans and the
     /// inventory belong to no tenant, so they show only without one.
     pub(crate) async fn counts_by_provider(

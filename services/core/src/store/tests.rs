@@ -8,7 +8,7 @@ use sqlx::{Connection, Executor, PgConnection};
 
 use super::claims::{Claimed, Created, Queue, RecordedCall};
 use super::environments::{Environment, Prices, Spec, Validation};
-use super::lease_ends::{Disposition, LeaseEnd, Selection};
+use super::lease_ends::{Cleaner, Demand, Disposition, LeaseEnd, Selection};
 use super::leases::{EndingLease, Lease};
 use super::paging::Page;
 use super::placement::{NewLease, Placed, Placement, Reuse};
@@ -26,7 +26,21 @@ const HOUR: Duration = Duration::from_hours(1);
 struct Fixture {
     store: Store,
     environment: Arc<Environment>,
+    cleaner: Arc<Collector>,
     postgres: Postgres,
+}
+
+/// Takes every cleanup of one account.
+struct Collector(crate::ids::AccountId, parking_lot::Mutex<Vec<Claimed>>);
+
+impl Cleaner for Collector {
+    fn demand(&self) -> Demand {
+        Demand { accounts: vec![self.0], claim_ttl: HOUR }
+    }
+
+    fn start(self: Arc<Self>, rows: Vec<Claimed>) {
+        self.1.lock().extend(rows);
+    }
 }
 
 fn revision(spec: Spec, validation: Validation) -> NewRevision {
@@ -53,7 +67,8 @@ impl Fixture {
         let spec = Spec { max_sandboxes, keep_duration: HOUR, ..Spec::default() };
         let revision = revision(spec, Validation::default());
         let environment = store.insert_environment("test", "t", "e", &revision).await.unwrap();
-        Self { store, environment: environment.into(), postgres }
+        let cleaner = Collector(environment.revision.account_id, Default::default()).into();
+        Self { store, environment: environment.into(), cleaner, postgres }
     }
 
     async fn place(
@@ -109,6 +124,10 @@ impl Fixture {
         let selection = Selection::Ids { ids: &[lease.id], tenant: None };
         assert_eq!(self.store.end_leases(selection, ending(sandbox)).await.unwrap().len(), 1);
         self.row(lease.sandbox_id).await
+    }
+
+    async fn release(&self, lease: &Lease) -> Option<Lease> {
+        self.store.release_and_clean_up("test", None, lease.id, self.cleaner.clone()).await.unwrap()
     }
 
     async fn row(&self, id: ResourceId) -> Resource {
@@ -243,7 +262,7 @@ async fn a_release_waits_for_its_locked_row_and_holds_up_no_other() {
     let (locked, free) = (it.active(keyed("a")).await, it.active(keyed("b")).await);
     let mut other = PgConnection::connect(it.postgres.url()).await.unwrap();
     other.execute("BEGIN; SELECT FROM leases WHERE reuse_key = 'a' FOR UPDATE").await.unwrap();
-    let release = async |lease: &Lease| it.store.release_and_clean_up("test", None, lease.id).await;
+    let release = async |lease: &Lease| it.release(lease).await;
     let (first, second) = tokio::join!(release(&locked), async {
         let second = release(&free).await;
         let waits = "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted)";
@@ -251,8 +270,41 @@ async fn a_release_waits_for_its_locked_row_and_holds_up_no_other() {
         other.execute("COMMIT").await.unwrap();
         second
     });
-    assert!(first.unwrap().is_some() && second.unwrap().is_some());
-    assert!(release(&locked).await.unwrap().is_none());
+    assert!(first.is_some() && second.is_some());
+    assert!(release(&locked).await.is_none());
+}
+
+#[tokio::test]
+async fn a_release_claims_its_cleanup_unless_a_create_may_land_or_a_template_is_being_made() {
+    let it = Fixture::new(None).await;
+    let (plain, source) = (it.active(keyed("a")).await, it.active(keyed("b")).await);
+    let new = NewTemplate { label: String::new(), timeout: HOUR, purpose: Purpose::Environment };
+    it.store.place_template("test", &source, &new, HOUR).await.unwrap();
+    let creating = it.creating(keyed("c")).await;
+    let acquiring = it.store.lease(creating.lease_id.unwrap()).await.unwrap().unwrap();
+    for lease in [&plain, &source, &acquiring] {
+        it.release(lease).await.unwrap();
+    }
+    let [claimed] = it.cleaner.1.lock().clone().try_into().unwrap();
+    assert_eq!(
+        Vec::from_iter(it.claim(Queue::Cleanup).await.iter().map(|it| it.id)),
+        [creating.id]
+    );
+    assert_eq!(it.store.finish_attempt(&claimed, None).await, Ok(Written::Applied));
+    assert_eq!(it.store.attempts(plain.sandbox_id).await.unwrap()[0].number, 1);
+}
+
+#[tokio::test]
+async fn renewals_of_one_lease_at_once_each_get_their_own_answer() {
+    let it = Fixture::new(None).await;
+    let id = it.active(NewLease::default()).await.id;
+    let asked = [("t", 1), ("other", 2), ("t", 3), ("other", 3)];
+    let renew = async |(tenant, minutes)| {
+        let renewed =
+            it.store.renew_lease(Some(tenant), id, Some(Duration::from_mins(minutes))).await;
+        renewed.unwrap().map(|lease| lease.ttl.as_secs() / 60)
+    };
+    assert_eq!(futures::future::join_all(asked.map(renew)).await, [Some(1), None, Some(3), None]);
 }
 
 #[tokio::test]

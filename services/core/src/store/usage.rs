@@ -1,4 +1,4 @@
-//! Adding up and reading usage. A trigger writes the spans: see the migration that has `new_usage`.
+//! Adding up and reading usage. A trigger writes the spans: see `record_transitions` in the migrations.
 
 use std::ops::Range;
 

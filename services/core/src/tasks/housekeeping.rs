@@ -23,6 +23,7 @@ pub(super) async fn tidy(
     if settings.orphan_grace.is_some() {
         scheduler.wake_cleanups(&store.adopt_orphans(SYSTEM, None, settings.orphan_grace).await?);
     }
+    store.add_up_counts().await?;
     // Readers do this too. Doing it here keeps their share small.
     store.sequence_events().await?;
     Ok(())
