@@ -2,6 +2,7 @@
 //!
 //! A path's hash picks its bucket. A bucket's digest covers all of its entries, in any order.
 
+use foldhash::HashSet;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
@@ -15,7 +16,11 @@ const MAX_BUCKETS: usize = 65_536;
 
 /// One digest for each bucket.
 #[derive(Debug, Default)]
-pub struct Buckets(Vec<[u8; DIGEST_BYTES]>);
+pub struct Buckets {
+    digests: Vec<[u8; DIGEST_BYTES]>,
+    /// The bucket of each entry of the listing, if that is known and there are any.
+    of_entries: Vec<u32>,
+}
 
 impl Buckets {
     /// The digests of a listing. A short one gets none.
@@ -24,49 +29,56 @@ impl Buckets {
     }
 
     fn with_count(tree: &Tree, count: usize) -> Self {
-        let mut buckets = Self(vec![[0; DIGEST_BYTES]; count]);
-        for (path, node) in tree {
-            let Some(index) = buckets.index(path) else { break };
-            let hash = Sha256::digest(Entry::new(path, node).encode_to_vec());
-            buckets.0[index as usize].iter_mut().zip(hash).for_each(|(sum, byte)| *sum ^= byte);
-        }
-        buckets
+        let (mut digests, mut entry, mut encoded) =
+            (vec![[0; DIGEST_BYTES]; count], Entry::default(), Vec::new());
+        let add = |(path, node): (&RelPath, _)| {
+            let index = u32::from_be_bytes(*Sha256::digest(path.as_bytes()).first_chunk()?)
+                .checked_rem(count as u32)?;
+            encoded.clear();
+            entry.set(path, node).encode(&mut encoded).ok()?;
+            digests[index as usize]
+                .iter_mut()
+                .zip(Sha256::digest(&encoded))
+                .for_each(|(sum, byte)| *sum ^= byte);
+            Some(index)
+        };
+        let of_entries = tree.iter().map_while(add).collect();
+        Self { digests, of_entries }
     }
 
     /// Reads what [`as_bytes`](Self::as_bytes) gave.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         match bytes.as_chunks() {
-            (digests, []) => Ok(Self(digests.to_vec())),
+            (digests, []) => Ok(Self { digests: digests.to_vec(), of_entries: Vec::new() }),
             _ => Err(Error::Invalid(format!("each digest must have {DIGEST_BYTES} bytes"))),
         }
     }
 
     /// The digests, one after another.
     pub fn as_bytes(&self) -> &[u8] {
-        self.0.as_flattened()
-    }
-
-    /// The bucket of a path, unless there are none.
-    fn index(&self, path: &RelPath) -> Option<u32> {
-        let hash = Sha256::digest(path.as_bytes());
-        u32::from_be_bytes(*hash.first_chunk()?).checked_rem(self.0.len() as u32)
+        self.digests.as_flattened()
     }
 
     /// Removes from `tree` the buckets in which it has these digests, and returns those buckets.
     pub fn remove_unchanged(&self, tree: &mut Tree) -> Vec<u32> {
-        let theirs = Self::with_count(tree, self.0.len());
-        let is_same = |index: &u32| self.0[*index as usize] == theirs.0[*index as usize];
-        tree.retain(|path, _| !self.index(path).is_some_and(|index| is_same(&index)));
-        (0..self.0.len() as u32).filter(is_same).collect()
+        let theirs = Self::with_count(tree, self.digests.len());
+        let is_same =
+            |index: &u32| self.digests[*index as usize] == theirs.digests[*index as usize];
+        let mut indexes = theirs.of_entries.iter();
+        *tree = std::mem::take(tree)
+            .into_iter()
+            .filter(|_| !indexes.next().is_some_and(is_same))
+            .collect();
+        (0..self.digests.len() as u32).filter(is_same).collect()
     }
 
     /// Undoes [`remove_unchanged`](Self::remove_unchanged), given the listing that these are of.
-    pub fn restore_unchanged(&self, mut unchanged: Vec<u32>, expected: &Tree, tree: &mut Tree) {
-        unchanged.sort_unstable();
-        let is_kept =
-            |path| self.index(path).is_some_and(|it| unchanged.binary_search(&it).is_ok());
-        let kept = expected.iter().filter(|(path, _)| is_kept(path));
-        tree.append(&mut kept.map(|(path, node)| (path.clone(), node.clone())).collect());
+    pub fn restore_unchanged(&self, unchanged: Vec<u32>, expected: &Tree, tree: &mut Tree) {
+        let unchanged = HashSet::from_iter(unchanged);
+        let kept =
+            expected.iter().zip(&self.of_entries).filter(|(_, index)| unchanged.contains(index));
+        let kept = kept.map(|((path, node), _)| (path.clone(), node.clone()));
+        *tree = std::mem::take(tree).into_iter().chain(kept).collect();
     }
 }
 

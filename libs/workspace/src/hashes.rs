@@ -1,10 +1,11 @@
 //! Hashes files, and remembers the hashes of those that have not been touched since.
 
-use std::collections::HashMap;
+use std::array;
 use std::fs::File;
 use std::io::{self, Read};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use foldhash::HashMap;
 use rustix::fs::Stat;
 use sha2::{Digest, Sha256};
 
@@ -86,10 +87,11 @@ impl HashCache {
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let entry = |stored: &[u8; STORED_BYTES]| {
-            let numbers = stored.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
-            Some((Stamp(numbers), *stored.last_chunk()?))
+            let (numbers, hash) = stored.split_at(size_of::<Stamp>());
+            let numbers = array::from_fn(|n| u64::from_le_bytes(numbers.as_chunks().0[n]));
+            (Stamp(numbers), array::from_fn(|n| hash[n]))
         };
-        Self(bytes.as_chunks().0.iter().filter_map(entry).collect())
+        Self(bytes.as_chunks().0.iter().map(entry).collect())
     }
 
     pub(crate) fn get(&self, stamp: Stamp) -> Option<Hash> {

@@ -46,5 +46,5 @@ pub use path::RelPath;
 pub use scan::{hash_ahead, scan};
 pub use stage::{STAGE_PREFIX, Stage};
 pub use staging::{Change, Staging};
-pub use tree::{Entry, Hash, Node, Skip, Tree, is_excluded};
+pub use tree::{Entry, Hash, Node, Skip, Tree, beside, is_excluded};
 pub use workspace::Workspace;

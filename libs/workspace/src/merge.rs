@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::mem::discriminant;
 use std::ops::Bound;
 
-use crate::{Node, RelPath, Tree};
+use crate::{Node, RelPath, Tree, beside};
 
 /// What to do about one path that the source has changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,18 +83,6 @@ pub fn merge(base: &Tree, source: &Tree, dest: &Tree) -> Vec<Step> {
         }
     }
     plan.steps
-}
-
-/// Each node of `tree`, with what `other` has at its path. Both are sorted, so one pass does it.
-fn beside<'a>(
-    tree: &'a Tree,
-    other: &'a Tree,
-) -> impl Iterator<Item = (&'a RelPath, &'a Node, Option<&'a Node>)> {
-    let mut others = other.iter().peekable();
-    tree.iter().map(move |(path, node)| {
-        while others.next_if(|(other, _)| *other < path).is_some() {}
-        (path, node, others.next_if(|(other, _)| *other == path).map(|(_, node)| node))
-    })
 }
 
 struct Plan<'a> {

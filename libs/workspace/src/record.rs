@@ -5,12 +5,13 @@
 
 use std::io::{self, BufWriter, Read, Write};
 
+use foldhash::HashMap;
 use prost::Message;
 
 use crate::dir::Cursor;
 use crate::error::Context;
 use crate::limits::MAX_NAME_BYTES;
-use crate::{Change, Dir, Entry, RelPath, Result, Tree};
+use crate::{Change, Dir, Entry, Node, RelPath, Result, Tree};
 
 const FOLDER: &[u8] = b".leasehold";
 const NAME: &[u8] = b"pushed";
@@ -52,31 +53,51 @@ pub fn update<'a>(
     if let Ok(mut ignore_file) = folder.create_file(crate::IGNORE_FILE, 0o644) {
         ignore_file.write_all(b"*\n").context("write", PATH)?;
     }
-    let mut tree = load(&folder).unwrap_or_default();
-    for Change { path, after, .. } in changes {
-        let path = directory.join(path.as_bytes())?;
-        match after {
-            Some(node) => tree.insert(path, node.clone()),
-            None => tree.remove(&path),
-        };
-    }
+    let within = |it: &'a Change| Ok((directory.join(it.path.as_bytes())?, it.after.as_ref()));
+    let changes = changes.map(within).collect::<Result<_>>()?;
     // An outdated record would let a later push undo these changes unseen.
-    save(&folder, &tree).inspect_err(|_| _ = folder.remove(NAME)).context("write", PATH)
+    save(&folder, &changes).inspect_err(|_| _ = folder.remove(NAME)).context("write", PATH)
+}
+
+fn read_file(folder: &Dir) -> Option<Vec<u8>> {
+    let (file, stat) = folder.open_file(NAME).ok()?;
+    let mut bytes = Vec::with_capacity(MAX_BYTES.min(stat.st_size as u64) as usize);
+    file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// Shows `visit` each entry, and its bytes. `None` if the file is damaged, or `visit` says so.
+fn walk<'a>(file: &'a [u8], mut visit: impl FnMut(&Entry, &'a [u8]) -> Option<()>) -> Option<()> {
+    let (mut rest, mut entry) = (file.strip_prefix(MAGIC)?, Entry::default());
+    while !rest.is_empty() {
+        let from = rest;
+        entry.clear();
+        entry.merge_length_delimited(&mut rest).ok()?;
+        visit(&entry, &from[..from.len() - rest.len()])?;
+    }
+    Some(())
 }
 
 fn load(folder: &Dir) -> Option<Tree> {
-    let mut bytes = Vec::new();
-    folder.open_file(NAME).ok()?.0.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
-    let mut rest = bytes.strip_prefix(MAGIC)?;
-    let next = || (!rest.is_empty()).then(|| Entry::decode_length_delimited(&mut rest).ok());
-    std::iter::from_fn(next).map(|entry| entry?.parse().ok()).collect()
+    let mut nodes = Vec::new();
+    walk(&read_file(folder)?, |entry, _| entry.clone().parse().ok().map(|it| nodes.push(it)))?;
+    Some(Tree::from_iter(nodes))
 }
 
-fn save(folder: &Dir, tree: &Tree) -> io::Result<()> {
+/// The other entries are copied as they are, since most pushes change few of them.
+fn save(folder: &Dir, changes: &HashMap<RelPath, Option<&Node>>) -> io::Result<()> {
+    let (old, mut kept) = (read_file(folder).unwrap_or_default(), Vec::new());
+    let keep = |entry: &Entry, bytes| {
+        kept.extend((!changes.contains_key(&entry.path[..])).then_some(bytes));
+        Some(())
+    };
+    if walk(&old, keep).is_none() {
+        kept.clear();
+    }
     folder.remove(DRAFT)?;
     let mut file = BufWriter::with_capacity(256 << 10, folder.create_file(DRAFT, 0o644)?);
-    file.write_all(MAGIC)?;
-    for (path, node) in tree {
+    [MAGIC].into_iter().chain(kept).try_for_each(|bytes| file.write_all(bytes))?;
+    for (path, node) in changes.iter().filter_map(|(path, node)| Some((path, (*node)?))) {
         file.write_all(&Entry::new(path, node).encode_length_delimited_to_vec())?;
     }
     file.flush()?;

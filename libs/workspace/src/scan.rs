@@ -31,6 +31,7 @@ pub fn scan(root: &Dir, rules: &Rules, cache: &mut HashCache) -> Result<Tree> {
     let Listing { mut nodes, files, .. } = list_all(root, rules, &Overlay::new())?;
     let (mut unknown, mut fresh) = (Vec::new(), HashCache::default());
     fresh.0.reserve(files.len());
+    nodes.reserve(files.len());
     for (path, mode, stamp) in files {
         let Some(hash) = cache.get(stamp) else {
             unknown.push(path);
@@ -137,7 +138,7 @@ impl Lister<'_> {
 
         for name in names {
             let name = name.context("list", at)?;
-            let path = at.join(&name)?;
+            let path = at.child(&name)?;
             let Some(stat) = dir.stat(&name).context("examine", &path)? else { continue };
             let node =
                 match (self.matcher.admit(&scope, &path, dir::is_dir(&stat)), dir::kind(&stat)) {
@@ -162,6 +163,9 @@ impl Lister<'_> {
             self.spend(&path, 0, if let Node::Symlink { target } = &node { target } else { &[] })?;
             listing.nodes.push((path, node));
         }
+        // Here it is done on several threads, and leaves little for the sort of the whole tree.
+        listing.files.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        listing.dirs.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         Ok(listing)
     }
 

@@ -1,5 +1,6 @@
 //! What a tree holds, as a value: no content, times or owners.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use crate::limits::MAX_PATH_BYTES;
@@ -83,6 +84,23 @@ pub fn is_excluded(tree: &Tree, path: &RelPath) -> bool {
     }
 }
 
+/// Each node of `tree`, with what `other` has at its path. Both are sorted, so one pass does it.
+pub fn beside<'a>(
+    tree: &'a Tree,
+    other: &'a Tree,
+) -> impl Iterator<Item = (&'a RelPath, &'a Node, Option<&'a Node>)> {
+    let mut others = other.iter().peekable();
+    tree.iter().map(move |(path, node)| {
+        loop {
+            match others.peek().map(|(other, _)| other.cmp(&path)) {
+                Some(Ordering::Less) => drop(others.next()),
+                Some(Ordering::Equal) => return (path, node, others.next().map(|(_, node)| node)),
+                Some(Ordering::Greater) | None => return (path, node, None),
+            }
+        }
+    })
+}
+
 /// The directories of `tree` that hold a `.git`.
 pub(crate) fn repositories(tree: &Tree) -> impl Iterator<Item = RelPath> {
     tree.keys().filter(|path| path.name() == b".git").map(RelPath::parent)
@@ -114,6 +132,13 @@ pub struct Entry {
 impl Entry {
     /// Flattens a node.
     pub fn new(path: &RelPath, node: &Node) -> Self {
+        let mut entry = Self::default();
+        entry.set(path, node);
+        entry
+    }
+
+    /// The same in place, which spares a loop its allocations.
+    pub(crate) fn set(&mut self, path: &RelPath, node: &Node) -> &Self {
         let (kind, sha256, target): (_, &[u8], &[u8]) = match node {
             Node::File { hash, .. } => (1, hash, &[]),
             Node::Dir { .. } => (2, &[], &[]),
@@ -122,14 +147,11 @@ impl Entry {
             Node::Skipped(Skip::Special) => (5, &[], &[]),
             Node::Skipped(Skip::Unreadable) => (6, &[], &[]),
         };
-        Self {
-            path: path.as_bytes().into(),
-            kind,
-            mode: node.mode().unwrap_or(0),
-            size: node.size(),
-            sha256: sha256.into(),
-            target: target.into(),
-        }
+        (self.kind, self.mode, self.size) = (kind, node.mode().unwrap_or(0), node.size());
+        path.as_bytes().clone_into(&mut self.path);
+        sha256.clone_into(&mut self.sha256);
+        target.clone_into(&mut self.target);
+        self
     }
 
     /// Checks an entry from outside. A kind from a later release counts as unreadable.

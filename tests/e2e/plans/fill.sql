@@ -36,9 +36,9 @@ $$;
 
 CREATE FUNCTION pg_temp.add_live(count int) RETURNS void LANGUAGE sql AS $$
     SELECT pg_temp.add(3000, 'leased', '{}',
-        '{"state": "active", "end_reason": null, "ended_at": null, "expires_at": "2001-01-01"}');
+        '{"state": "active", "end_reason": null, "ended_at": null, "expires_at": "2001-01-01", "expiry_check_at": "2001-01-01"}');
     SELECT pg_temp.add(count * 2 / 5 - 3000, 'leased', '{"due_at": "2999-01-01"}',
-        '{"state": "active", "end_reason": null, "ended_at": null, "expires_at": "2999-01-01"}');
+        '{"state": "active", "end_reason": null, "ended_at": null, "expires_at": "2999-01-01", "expiry_check_at": "2001-01-02"}');
     SELECT pg_temp.add(count / 5, 'idle', '{"expires_at": "2999-01-01"}', '{}');
     SELECT pg_temp.add(count / 5, 'pending_cleanup', '{"due_at": "2999-01-01", "state_changed_at": "2999-01-01"}', '{}');
     SELECT pg_temp.add(count / 5, 'creating', '{"due_at": "2999-01-01"}', NULL);

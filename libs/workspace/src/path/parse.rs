@@ -36,6 +36,14 @@ impl RelPath {
         Ok(path)
     }
 
+    /// This path followed by a name that a directory has listed, and that so needs no check.
+    pub(crate) fn child(&self, name: &[u8]) -> Result<Self> {
+        match self.is_root() || self.0.len() + name.len() >= MAX_PATH_BYTES {
+            true => self.join(name),
+            false => Ok(Self([&self.0, name].join(&b'/').into())),
+        }
+    }
+
     /// This path followed by `rest`.
     pub fn join(&self, rest: &[u8]) -> Result<Self> {
         if self.is_root() { Self::parse(rest) } else { Self::parse(&[&self.0, rest].join(&b'/')) }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use leasehold_proto::v1::ErrorReason;
+use leasehold_proto::v1::{ErrorReason, Lease};
 use leasehold_workspace::git::{self, Received, SandboxRepos};
 use leasehold_workspace::{
     Action, Applied, Baseline, Guard, Node, RelPath, Rules, Stage, Step, Tree, Workspace, apply,
@@ -77,7 +77,7 @@ fn attempt(
         baseline.begin_pull(&host, pushed);
     }
     let guard = Guard::new(&workspace, &host);
-    let sandbox = complete_sandbox_scan(sandbox, &mut repos, &workspace, &baseline)?;
+    let (sandbox, since_scan) = complete_sandbox_scan(sandbox, &mut repos, &workspace, &baseline)?;
     let host = complete_host_scan(host, &sandbox, &workspace, &mut baseline)?;
 
     let mut changes = Changes::default();
@@ -90,7 +90,7 @@ fn attempt(
     )?;
     outside.retain(|path, node| baseline.preexisting_outside.get(path) != Some(node));
     changes.notices.extend(outside.into_keys().map(Notice::Outside));
-    if sides::note_recovery(&mut baseline, &remote.lease()?) {
+    if sides::note_recovery(&mut baseline, &since_scan) {
         changes.notices.push(Notice::Recovered);
     }
     let mut steps = baseline.plan_pull(&host, &sandbox);
@@ -132,13 +132,13 @@ fn attempt(
 }
 
 /// Completes the sandbox's scan with the paths that its ignore files hid, but that were pushed or
-/// that one of its repositories keeps.
+/// that one of its repositories keeps. It also returns the lease as it was after that.
 fn complete_sandbox_scan(
     mut scan: SandboxScan,
     repos: &mut SandboxRepos<Remote>,
     workspace: &Workspace,
     baseline: &Baseline,
-) -> Result<Tree> {
+) -> Result<(Tree, Lease)> {
     scan.rescan_hidden(sides::synced_paths(baseline.files()))?;
     // Each round can uncover a repository that was hidden inside another.
     while let Some(tree) = &scan.tree {
@@ -148,7 +148,7 @@ fn complete_sandbox_scan(
         }
     }
     let gone = format!("the sandbox no longer has the directory `{}`", baseline.directory);
-    Ok(scan.tree.ok_or(TreeError::Failed(gone))?)
+    Ok((scan.tree.ok_or(TreeError::Failed(gone))?, scan.lease))
 }
 
 /// Scans the host again if it ignores a path that the sandbox has, since the merge must see both

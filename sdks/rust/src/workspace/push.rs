@@ -7,6 +7,7 @@ use leasehold_proto::v1::Lease;
 use leasehold_workspace::git::{self, Sent};
 use leasehold_workspace::{
     Action, Baseline, BaselineFile, Matcher, Node, Past, RelPath, Rules, Step, Tree, Workspace,
+    beside,
 };
 
 use super::error::Result;
@@ -81,9 +82,9 @@ impl WorkspacePush {
                 break (is_first, scans);
             }
         };
-        let (lease, is_missing) = (remote.lease()?, sandbox.tree.is_none());
+        let is_missing = sandbox.tree.is_none();
         let mut past = match is_first && !is_missing {
-            true => sides::past(remote, &lease, &directory)?,
+            true => sides::past(remote, &sandbox.lease, &directory)?,
             false => Past::default(),
         };
         if !past.pushed.is_empty() && !past.is_inherited {
@@ -94,7 +95,7 @@ impl WorkspacePush {
         )?;
         let mut changes = Changes::default();
         changes.note_skipped(&host);
-        if sides::note_recovery(&mut baseline, &lease) {
+        if sides::note_recovery(&mut baseline, &sandbox.lease) {
             changes.notices.push(Notice::Recovered);
         }
         past.pristine = sandbox.pristine.unwrap_or_default();
@@ -176,11 +177,16 @@ fn unsynced(host: &Tree, sandbox: &Tree, steps: &[Step]) -> HashSet<RelPath> {
         action => *action == Action::Delete,
     };
     let fixed: HashSet<_> = steps.iter().filter(is_exact).map(|step| &step.path).collect();
-    let differs = |path: &&RelPath| match (host.get(*path), sandbox.get(*path)) {
-        (Some(Node::Dir { .. }), Some(Node::Dir { .. })) => false,
-        (ours, theirs) => ours != theirs && !fixed.contains(path),
+    let differs = |&(path, ours, theirs): &(_, &Node, Option<&Node>)| {
+        theirs != Some(ours)
+            && !(ours.is_dir() && theirs.is_some_and(Node::is_dir))
+            && !fixed.contains(path)
     };
-    host.keys().chain(sandbox.keys()).filter(differs).cloned().collect()
+    beside(host, sandbox)
+        .chain(beside(sandbox, host))
+        .filter(differs)
+        .map(|it| it.0.clone())
+        .collect()
 }
 
 fn notice(sent: Sent) -> Option<Notice> {

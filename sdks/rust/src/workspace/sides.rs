@@ -5,10 +5,11 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::{env, thread};
 
+use bytes::Bytes;
 use leasehold_proto::v1::Lease;
 use leasehold_workspace::{
     Baseline, BaselineFile, DEPENDENCY_FOLDERS, Matcher, Node, Past, RelPath, Rules, Skip, Tree,
-    Workspace, is_excluded,
+    Workspace,
 };
 
 use super::error::Result;
@@ -37,8 +38,7 @@ pub(super) fn default_folders(off: bool) -> &'static [&'static str] {
     if off { &[] } else { DEPENDENCY_FOLDERS }
 }
 
-/// Resets the baseline if the sandbox was recovered, and returns whether it did. Call it after the
-/// scan, which can itself trigger a recovery.
+/// Resets the baseline if the sandbox was recovered, and returns whether it did.
 pub(super) fn note_recovery(baseline: &mut Baseline, lease: &Lease) -> bool {
     let nanos = |time: prost_types::Timestamp| {
         (time.seconds as u64).wrapping_mul(1_000_000_000).wrapping_add(time.nanos as u64)
@@ -61,15 +61,16 @@ pub(super) fn scan<'a>(
         rules
     };
     let (directory, rules) = (baseline.directory.clone(), rules_of(workspace));
-    let pristine = notes_pristine.then(HashSet::new);
-    let mut sandbox = SandboxScan { remote, directory, rules, tree: None, pristine };
+    let (pristine, (lease, takeover)) = (notes_pristine.then(HashSet::new), Default::default());
+    let mut sandbox =
+        SandboxScan { remote, directory, rules, tree: None, pristine, lease, takeover };
     let mut hashes = std::mem::take(&mut baseline.hashes);
-    // The mark is written before the files, so it is read after them.
-    let scan_sandbox = || sandbox.run(&baseline.expected()).and_then(|()| remote.takeover());
-    let (host, takeover) = join(|| workspace.scan(&mut hashes), scan_sandbox);
+    let (host, scanned) =
+        join(|| workspace.scan(&mut hashes), || sandbox.run(&baseline.expected()));
     baseline.hashes = hashes;
     let host = host?;
-    if baseline.note_takeover(&takeover?) {
+    scanned?;
+    if baseline.note_takeover(&sandbox.takeover) {
         return Ok(None);
     }
     let first = std::mem::replace(&mut sandbox.rules, rules_of(workspace));
@@ -88,12 +89,17 @@ pub(super) struct SandboxScan<'a> {
     pub(super) tree: Option<Tree>,
     /// If it was asked for: what came with the sandbox, and has not been touched since.
     pub(super) pristine: Option<HashSet<RelPath>>,
+    /// These two are read after the files: a scan can cause a recovery, and the mark is written first.
+    pub(super) lease: Lease,
+    takeover: Bytes,
 }
 
 impl SandboxScan<'_> {
     fn run(&mut self, expected: &Tree) -> Result<()> {
         let how = self.pristine.as_mut().map_or(Scan::Expecting(expected), Scan::NotingPristine);
         self.tree = self.remote.scan(&self.directory, &self.rules, how)?;
+        let (lease, takeover) = join(|| self.remote.lease(), || self.remote.takeover());
+        (self.lease, self.takeover) = (lease?, takeover?);
         Ok(())
     }
 
@@ -124,9 +130,14 @@ pub(super) fn include_hidden(
     wanted: impl Iterator<Item = (impl Borrow<RelPath>, bool)>,
 ) -> Result<bool> {
     let (matcher, before) = (Matcher::new(rules)?, rules.includes.len());
+    // They are few, so this is quicker than to ask the tree about each path.
+    let excluded = tree.iter().filter(|(_, node)| **node == Node::Skipped(Skip::Excluded));
+    let excluded = BTreeSet::from_iter(excluded.map(|(path, _)| path.as_bytes()));
     for (path, is_dir) in wanted {
-        if is_excluded(tree, path.borrow()) && !matcher.forbids(path.borrow(), is_dir) {
-            rules.include(path.borrow(), is_dir);
+        let path = path.borrow();
+        let is_hidden = path.ancestors().chain([path.as_bytes()]).any(|it| excluded.contains(it));
+        if is_hidden && !matcher.forbids(path, is_dir) {
+            rules.include(path, is_dir);
         }
     }
     let added = rules.includes.split_off(before);

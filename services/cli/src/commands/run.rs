@@ -119,8 +119,8 @@ impl Run {
             stack.keep().await?;
             return outcome.map_err(|error| anyhow::anyhow!("{error:#}\n{advice}"));
         }
-        let stopped = stack.stop().await;
-        outcome.and_then(|code| stopped.map(|()| code))
+        stack.stop().await;
+        outcome
     }
 }
 

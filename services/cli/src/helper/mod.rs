@@ -99,7 +99,7 @@ impl Helper {
         drop(session);
         match has_work {
             true => stack.keep().await.map(|()| output::note(restart))?,
-            false => stack.stop().await?,
+            false => stack.stop().await,
         }
         Ok(ExitCode::SUCCESS)
     }

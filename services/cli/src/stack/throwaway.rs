@@ -124,16 +124,15 @@ impl Throwaway {
         std::mem::forget(self._dir);
         let keep = async {
             self.stack.state.write(KEPT, "")?;
-            let Stack { core, worker, postgres, .. } = self.stack;
-            core.stop().await;
-            worker.stop().await;
+            let (postgres, _state) = self.stack.stop_all_but_postgres().await;
             anyhow::Ok(postgres.persist(&dir.join(POSTGRES)).await?)
         };
         keep.await.with_context(|| format!("the sandbox's files are still in {}", dir.display()))
     }
 
-    pub(crate) async fn stop(self) -> Result<()> {
-        self.stack.stop().await
+    /// Postgres is only dropped, since nobody will read its last checkpoint.
+    pub(crate) async fn stop(self) {
+        drop(self.stack.stop_all_but_postgres().await);
     }
 }
 

@@ -23,8 +23,8 @@ WITH deployed AS MATERIALIZED (
 )
 SELECT deployment_id, is_unconfirmed AS "is_unconfirmed!", EXISTS (SELECT FROM outage) AS "ends_outage!",
     coalesce(least(
-        (SELECT expires_at FROM leases
-         WHERE indexed_by('expiring_leases', id) AND state <> 'ended' ORDER BY expires_at LIMIT 1),
+        (SELECT expiry_check_at FROM leases
+         WHERE indexed_by('expiry_checks', id) AND state <> 'ended' ORDER BY expiry_check_at LIMIT 1),
         (SELECT expires_at FROM resources
          WHERE indexed_by('expiring_resources', id) AND expires_at IS NOT NULL ORDER BY expires_at LIMIT 1)
     ) <= now(), false) AS "has_overdue!"

@@ -22,7 +22,7 @@ WITH job AS MATERIALIZED (
     RETURNING r.*, awaits_files
 )
 UPDATE leases l SET state = CASE WHEN awaits_files THEN l.state ELSE 'active' END, actor = 'system',
-    max_expires_at = usable_until,
+    max_expires_at = usable_until, expiry_check_at = least(now() + ttl, usable_until),
     expires_at = least(CASE WHEN awaits_files THEN l.expires_at ELSE now() + ttl END, usable_until)
 -- The sort puts the sandboxes' events first.
 FROM (SELECT * FROM r ORDER BY id) r WHERE l.id = r.lease_id

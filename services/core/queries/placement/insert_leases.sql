@@ -4,17 +4,17 @@
 WITH l AS (
     INSERT INTO leases (id, sandbox_id, holder, labels, request_id, request_sha256, on_expiry, ttl,
         origin, replace_reason, tenant, environment_id, environment, reuse_key, actor, state,
-        expires_at, max_expires_at, choices)
+        expires_at, expiry_check_at, max_expires_at, choices)
     SELECT new.id, r.id, holder, labels, request_id, request_sha256, on_expiry, ttl,
         CASE WHEN $10::text IS NULL THEN origin ELSE 'replaced' END, $10,
         tenant, environment_id, environment, reuse_key, actor,
         CASE origin WHEN 'pool' THEN 'active' ELSE 'acquiring' END::lease_state,
-        least(now() + CASE origin WHEN 'pool' THEN ttl ELSE $11::interval END, usable_until), usable_until,
-        choices
+        expiry, expiry, usable_until, choices
     FROM unnest($1::uuid[], $2::uuid[], $3::text[], $4::jsonb[], $5::text[], $6::bytea[], $7::keep_mode[],
             $8::interval[], $9::lease_origin[], $12::jsonb[]
         ) AS new (id, sandbox_id, holder, labels, request_id, request_sha256, on_expiry, ttl, origin, choices)
-        JOIN resources r ON r.id = new.sandbox_id
+        JOIN resources r ON r.id = new.sandbox_id,
+        LATERAL (SELECT least(now() + CASE origin WHEN 'pool' THEN ttl ELSE $11::interval END, usable_until)) due (expiry)
     RETURNING *
 )
 SELECT l.id, l.tenant, l.environment, l.origin, l.replace_reason, l.holder, l.labels, l.request_id,

@@ -124,10 +124,10 @@ impl Store {
         Ok(())
     }
 
-    /// Marks a batch of the cleanups that have been pending for longer than `limit`.
-    pub(crate) async fn mark_stuck(&self, limit: Duration) -> Result<()> {
-        query_file!("queries/cleanups/mark_stuck.sql", limit, BATCH).execute(&self.pool).await?;
-        Ok(())
+    /// Marks a batch of the cleanups that have been pending for longer than `limit`, and says how many.
+    pub(crate) async fn mark_stuck(&self, limit: Duration) -> Result<u64> {
+        let query = query_file!("queries/cleanups/mark_stuck.sql", limit, BATCH);
+        Ok(query.execute(&self.pool).await?.rows_affected())
     }
 
     pub(crate) async fn attempts(&self, id: ResourceId) -> Result<Vec<Attempt>> {

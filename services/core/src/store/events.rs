@@ -68,6 +68,11 @@ impl EventFilter {
 }
 
 impl Store {
+    /// Much quicker than to find nothing to do.
+    pub(crate) async fn has_new_events_or_counts(&self) -> Result<bool> {
+        Ok(query_file_scalar!("queries/events/has_new.sql").fetch_one(&self.pool).await?)
+    }
+
     /// Moves committed events to the log, and returns its last position.
     pub(crate) async fn sequence_events(&self) -> Result<i64> {
         let mut connection = self.pool.acquire().await?;

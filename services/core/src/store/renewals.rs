@@ -65,9 +65,9 @@ impl Store {
         self.batchers.renewals.write(Renewal { lease, tenant: tenant.map(Into::into), ttl }).await
     }
 
-    /// Gives a fresh TTL to a batch of the due leases that an outage touched, and says how many.
-    pub(crate) async fn extend_leases_after_outage(&self) -> Result<u64> {
-        let query = query_file!("queries/leases/extend_after_outage.sql", BATCH);
+    /// Puts off a batch of the due leases that were renewed or that an outage touched, and says how many.
+    pub(crate) async fn postpone_expiry(&self) -> Result<u64> {
+        let query = query_file!("queries/leases/postpone_expiry.sql", BATCH);
         Ok(with_timeout(query.execute(&self.reserve)).await?.rows_affected())
     }
 }

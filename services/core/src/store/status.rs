@@ -22,7 +22,6 @@ pub(crate) struct ProviderCounts {
 }
 
 impl Store {
-    /// Counts are right without this. It keeps them quick to read.
     pub(crate) async fn add_up_counts(&self) -> Result<()> {
         query_file!("queries/deployment/add_up_counts.sql").execute(&self.pool).await?;
         Ok(())

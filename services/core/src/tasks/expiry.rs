@@ -40,12 +40,12 @@ pub(super) async fn expire(
         if !heartbeat.has_overdue {
             break;
         }
-        let extended = store.extend_leases_after_outage().await? as usize;
+        let postponed = store.postpone_expiry().await? as usize;
         let leases = store.end_leases(Selection::Expired, Cause::Expired.by(SYSTEM)).await?;
         leases.iter().for_each(|lease| scheduler.wake_cleanup(lease.sandbox()));
         let resources = store.send_expired_to_cleanup().await?;
         scheduler.wake_cleanups(&resources);
-        if (extended + leases.len()).max(resources.len()) < BATCH as usize {
+        if (postponed + leases.len()).max(resources.len()) < BATCH as usize {
             break;
         }
     }

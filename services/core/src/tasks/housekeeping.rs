@@ -18,14 +18,24 @@ pub(super) async fn tidy(
     store: &Store,
     scheduler: &Arc<Scheduler>,
 ) -> Result<()> {
-    store.mark_stuck(settings.stuck_after).await?;
+    for _ in 0..MAX_BATCHES {
+        if store.mark_stuck(settings.stuck_after).await? < BATCH as u64 {
+            break;
+        }
+    }
     store.finish_deletions(SYSTEM, None).await?;
     if settings.orphan_grace.is_some() {
         scheduler.wake_cleanups(&store.adopt_orphans(SYSTEM, None, settings.orphan_grace).await?);
     }
-    store.add_up_counts().await?;
-    // Readers do this too. Doing it here keeps their share small.
-    store.sequence_events().await?;
+    Ok(())
+}
+
+/// Readers of the log and of the counts are right without this. It keeps their share of the work small.
+pub(super) async fn catch_up(store: &Store) -> Result<()> {
+    if store.has_new_events_or_counts().await? {
+        store.add_up_counts().await?;
+        store.sequence_events().await?;
+    }
     Ok(())
 }
 

@@ -72,7 +72,8 @@ impl Tasks {
         self.every("pools", poll, |it| async move {
             pools::refill(&it.settings, &it.store, &it.workers, &it.scheduler).await
         });
-        self.every("housekeeping", poll * 2, |it| async move {
+        self.every("events", poll * 2, |it| async move { housekeeping::catch_up(&it.store).await });
+        self.every("housekeeping", poll * 10, |it| async move {
             housekeeping::tidy(&it.settings, &it.store, &it.scheduler).await
         });
         self.every(

@@ -38,11 +38,6 @@ BEGIN
     SELECT * FROM resource_counts UNION ALL SELECT * FROM new_counts WHERE indexed_by('new_counts_of_tenant', count);
 END $$;
 
--- Before any other step, which may take minutes.
-INSERT INTO migration_steps (position, subject, statement) OVERRIDING SYSTEM VALUE
-SELECT 0, 'resource_counts', 'SELECT recount_resources()' WHERE EXISTS (SELECT FROM resources);
-SELECT recount_resources() WHERE NOT EXISTS (SELECT FROM resources);
-
 -- Claims ----------------------------------------------------------------------------------------
 
 -- Whether something is being made from a row. It is volatile, and so sees what has committed since
@@ -140,3 +135,38 @@ CREATE TRIGGER record_transitions AFTER UPDATE ON resources REFERENCING OLD TABL
     FOR EACH STATEMENT EXECUTE FUNCTION record_transitions();
 CREATE TRIGGER record_stuck AFTER UPDATE OF stuck_at ON resources FOR EACH ROW
     WHEN (OLD.stuck_at IS NULL AND NEW.stuck_at IS NOT NULL) EXECUTE FUNCTION record_stuck_cleanup();
+
+-- Expiry, last, so that renewals wait for its lock only until the commit ---------------------------
+
+-- When expiry next looks at a lease, which is never after its `expires_at`. A renewal leaves this alone,
+-- and so writes to no index. The free space keeps the row's new version on its page.
+ALTER TABLE leases ADD expiry_check_at timestamptz NOT NULL DEFAULT '-infinity', SET (fillfactor = 90);
+
+CREATE FUNCTION advance_expiry_check() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    NEW.expiry_check_at := NEW.expires_at;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER advance_expiry_check BEFORE UPDATE OF expires_at ON leases FOR EACH ROW
+    WHEN (NEW.expires_at < NEW.expiry_check_at) EXECUTE FUNCTION advance_expiry_check();
+
+-- These go before any other steps, which may take minutes.
+DELETE FROM migration_steps WHERE subject = 'expiring_leases';
+INSERT INTO migration_steps (position, subject, statement) OVERRIDING SYSTEM VALUE VALUES
+    (-3, 'expiry_checks', $$CREATE INDEX CONCURRENTLY IF NOT EXISTS expiry_checks ON leases (expiry_check_at)
+        WHERE state <> 'ended' AND indexed_by('expiry_checks', id)$$),
+    (-2, 'resource_counts', 'SELECT recount_resources()'),
+    (-1, 'expiring_leases', 'DROP INDEX CONCURRENTLY IF EXISTS expiring_leases');
+
+-- An empty ledger takes them at once.
+DO $$
+DECLARE
+    step text;
+BEGIN
+    IF NOT EXISTS (SELECT FROM resources) THEN
+        FOR step IN SELECT statement FROM migration_steps WHERE position < 0 ORDER BY position LOOP
+            EXECUTE replace(step, ' CONCURRENTLY', '');
+        END LOOP;
+        DELETE FROM migration_steps WHERE position < 0;
+    END IF;
+END $$;
