@@ -297,6 +297,31 @@ async fn hung_and_stuck_cleanups_delay_no_other_provider_or_account_and_no_creat
 }
 
 #[tokio::test]
+async fn cleanups_that_were_claimed_ahead_are_given_back_when_the_backend_hangs() {
+    let (deployment, sim) = Deployment::with_sim("--account-concurrency 2 --call-timeout 1h").await;
+    let leases = join_all((0..9).map(|_| deployment.acquire("sim --holder all"))).await;
+    // A quick destroy makes the lane claim ahead.
+    deployment.ok(&format!("lease release {} --wait", leases[0].id)).await;
+    let gate = sim.gate(Op::Destroy, Behavior::HoldBefore);
+    sim.always(Op::Destroy, Behavior::HoldBefore(gate.clone()));
+    deployment.ok("lease release --holder all").await;
+    sim.until_calls(Op::Destroy, 3).await;
+    let rows = async || join_all(leases[1..].iter().map(|it| deployment.row(&it.sandbox_id))).await;
+    until("only the rows with a call are claimed", async || {
+        rows()
+            .await
+            .iter()
+            .filter(|it| (it.waiting_for(), it.attempts) == (WaitingFor::Turn, 0))
+            .count()
+            == 6
+    })
+    .await;
+    gate.open();
+    until("all are gone", async || deployment.sandboxes(&[]).await.is_empty()).await;
+    assert!(rows().await.iter().all(|it| it.attempts == 1));
+}
+
+#[tokio::test]
 async fn an_explicit_retry_makes_one_counted_attempt_at_each_row_in_its_scope_and_no_other() {
     let deployment = Deployment::with(LONG_COOLDOWN).await;
     let (a, b) = (deployment.simulated("a").await, deployment.simulated("b").await);

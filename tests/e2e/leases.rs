@@ -273,6 +273,21 @@ async fn of_many_renewals_around_the_deadline_each_holds_or_is_refused() {
 }
 
 #[tokio::test]
+async fn a_renewal_writes_to_no_index_and_a_shorter_ttl_takes_effect() {
+    let (deployment, _sim) = Deployment::with_sim("").await;
+    let (lease, mut database) = (deployment.acquire("sim").await, deployment.database().await);
+    let renew = "UPDATE leases SET ttl = '16min', expires_at = now() + '16min'";
+    let heap_only = "SELECT n_tup_hot_upd FROM pg_stat_xact_user_tables WHERE relname = 'leases'";
+    let mut tx = sqlx::Connection::begin(&mut database).await.unwrap();
+    sqlx::query(renew).execute(&mut *tx).await.unwrap();
+    assert_eq!(sqlx::query_scalar::<_, i64>(heap_only).fetch_one(&mut *tx).await.unwrap(), 1);
+    tx.commit().await.unwrap();
+
+    deployment.ok(&format!("lease renew {} --ttl 1s", lease.id)).await;
+    assert_eq!(deployment.until_ended(&lease).await.end_reason(), EndReason::Expired);
+}
+
+#[tokio::test]
 async fn no_renewal_passes_the_margin_before_the_hard_deadline() {
     let deployment = Deployment::start().await;
     let _sim = deployment

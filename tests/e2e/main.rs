@@ -11,6 +11,7 @@ mod bad_input;
 mod budgets;
 mod cleanup;
 mod conformance;
+mod counts;
 mod crash;
 mod databases;
 mod daytona;

@@ -100,6 +100,25 @@ async fn a_live_lease_a_key_a_secret_and_a_template_still_work_and_all_can_be_de
 }
 
 #[tokio::test]
+async fn the_releases_sandboxes_count_against_a_quota_and_its_lease_expires() {
+    let (deployment, _local) = upgraded().await;
+    let mut database = deployment.database().await;
+    let is_done = "SELECT NOT EXISTS (TABLE migration_steps)";
+    until("the migration is done", async || {
+        sqlx::query_scalar(is_done).fetch_one(&mut database).await.unwrap()
+    })
+    .await;
+    assert_eq!(crate::counts::miscounted(&mut database).await, [""; 0]);
+    deployment.ok("env update local --max-sandboxes 2").await;
+    deployment.fails("lease acquire local", &["QUOTA_EXCEEDED"]).await;
+
+    // As a replica of the release renews it, which knows nothing of when expiry looks.
+    let shorten = "UPDATE leases SET ttl = '1s', expires_at = now() + '1s' WHERE state = 'active'";
+    assert_eq!(sqlx::raw_sql(shorten).execute(&mut database).await.unwrap().rows_affected(), 1);
+    deployment.until_prints("events --type lease_ended", "expired").await;
+}
+
+#[tokio::test]
 async fn the_work_in_a_kept_sandbox_comes_home_by_the_releases_baseline() {
     let (deployment, _local) = upgraded().await;
     let lease = deployment.acquire("local --reuse-key kept").await;

@@ -37,12 +37,18 @@ fn is_stale(entry: &fs::DirEntry) -> bool {
 /// As [`Cluster::initialize`]. It keeps a fresh cluster in the cache, since a copy is several times
 /// quicker than initdb. A cache that cannot be used costs only time.
 pub(crate) async fn initialize(cluster: &Cluster) -> Result<String> {
-    let Some(cached) = cached_cluster(cluster) else { return cluster.initialize().await };
-    if let Err(error) = unpack(&cached, cluster) {
+    match cached_cluster(cluster) {
+        Some(cached) => initialize_by(cluster, &cached).await,
+        None => cluster.initialize().await,
+    }
+}
+
+async fn initialize_by(cluster: &Cluster, cached: &Path) -> Result<String> {
+    if let Err(error) = unpack(cached, cluster) {
         tracing::debug!(%error, "no cluster is cached");
         let _ = fs::remove_dir_all(cluster.data_dir());
         cluster.initialize().await?;
-        if let Err(error) = pack(cluster, &cached) {
+        if let Err(error) = pack(cluster, cached) {
             tracing::debug!(%error, "cannot cache the cluster");
         }
     }
@@ -88,4 +94,35 @@ fn unpack(from: &Path, cluster: &Cluster) -> io::Result<()> {
         chown_to(&path, cluster.user)?;
     }
     Err(io::ErrorKind::UnexpectedEof.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::binaries::Sources;
+    use crate::cluster::Durability;
+
+    #[tokio::test]
+    async fn a_cached_cluster_is_used_unless_it_is_cut_short_or_cannot_be_kept() {
+        let cache = tempfile::tempdir().unwrap();
+        let cached = cache.path().join("cluster.tar");
+        let password = async |cached: &Path| {
+            let dir = directory().unwrap();
+            let cluster = Cluster::open(&Sources::from_env(), dir.path(), Durability::Throwaway)
+                .await
+                .unwrap();
+            let password = initialize_by(&cluster, cached).await.unwrap();
+            drop(cluster.serve(&[]).await.unwrap());
+            password
+        };
+        let first = password(&cached).await;
+        assert_eq!(password(&cached).await, first);
+
+        let file = File::options().write(true).open(&cached).unwrap();
+        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
+        let second = password(&cached).await;
+        assert_ne!(second, first);
+        assert_eq!(password(&cached).await, second);
+        assert_ne!(password(Path::new("/dev/null/cluster.tar")).await, second);
+    }
 }

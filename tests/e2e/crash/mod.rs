@@ -155,6 +155,7 @@ async fn violations(plan: Plan) -> Vec<String> {
     violations.extend(audit::violations(&rig, &load).await);
     violations.extend(load.violations());
     violations.extend(usage::violations(&rig).await);
+    violations.extend(crate::counts::miscounted(&mut rig.database().await).await);
     println!("{fault_time:.0?} of faults: {summary}\n{}", load.summary());
     if !plan.is_local {
         println!("{}", audit::summary(&rig.backends));
