@@ -26,6 +26,8 @@ SELECT tenant, environment_id, provider, kind, state, 1::bigint AS count FROM re
 -- Makes the counts right, while the ledger changes. One snapshot sees a transition with its count, or neither.
 CREATE FUNCTION recount_resources() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    -- Two at once would each add the same difference.
+    PERFORM pg_advisory_xact_lock(hashtextextended('counts', 0));
     INSERT INTO new_counts
     SELECT tenant, environment_id, provider, kind, state, sum(count) FROM (
         SELECT coalesce(tenant, ''), coalesce(environment_id, '00000000-0000-0000-0000-000000000000'), provider, kind, state, 1
@@ -136,7 +138,7 @@ CREATE TRIGGER record_transitions AFTER UPDATE ON resources REFERENCING OLD TABL
 CREATE TRIGGER record_stuck AFTER UPDATE OF stuck_at ON resources FOR EACH ROW
     WHEN (OLD.stuck_at IS NULL AND NEW.stuck_at IS NOT NULL) EXECUTE FUNCTION record_stuck_cleanup();
 
--- Expiry, last, so that renewals wait for its lock only until the commit ---------------------------
+-- Expiry ----------------------------------------------------------------------------------------
 
 -- When expiry next looks at a lease, which is never after its `expires_at`. A renewal leaves this alone,
 -- and so writes to no index. The free space keeps the row's new version on its page.

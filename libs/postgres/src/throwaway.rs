@@ -14,6 +14,7 @@ use crate::error::{Context, Result};
 use crate::user::chown_to;
 
 const PREFIX: &str = "leasehold-postgres-";
+const CACHED: &str = "cluster-";
 
 /// A new directory. Those of processes that were killed are removed first.
 pub(crate) fn directory() -> Result<TempDir> {
@@ -60,13 +61,17 @@ fn cached_cluster(cluster: &Cluster) -> Option<PathBuf> {
     let program = fs::metadata(cluster.bin_dir.join("postgres")).ok()?;
     let (version, me) = (env!("CARGO_PKG_VERSION"), rustix::process::geteuid().as_raw());
     let key = format!("{version} {me} {:?} {} {}", cluster.bin_dir, program.len(), program.mtime());
-    Some(cache_dir()?.join(format!("cluster-{}.tar", hex::encode(&Sha256::digest(key)[..8]))))
+    Some(cache_dir()?.join(format!("{CACHED}{}.tar", hex::encode(&Sha256::digest(key)[..8]))))
 }
 
 /// The password goes last, so an archive that was cut short lacks it.
 fn pack(cluster: &Cluster, to: &Path) -> io::Result<()> {
     let cache = to.parent().unwrap_or(to);
     fs::DirBuilder::new().recursive(true).mode(0o755).create(cache)?;
+    // They are for other versions.
+    for old in fs::read_dir(cache)?.flatten().filter(|it| it.file_name().to_string_lossy().starts_with(CACHED)) {
+        let _ = fs::remove_file(old.path());
+    }
     let mut archive = tar::Builder::new(BufWriter::new(NamedTempFile::new_in(cache)?));
     archive.append_dir_all(DATA, cluster.data_dir())?;
     archive.append_path_with_name(cluster.dir.join(PASSWORD), PASSWORD)?;

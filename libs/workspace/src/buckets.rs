@@ -72,7 +72,7 @@ impl Buckets {
         (0..self.digests.len() as u32).filter(is_same).collect()
     }
 
-    /// Undoes [`remove_unchanged`](Self::remove_unchanged), given the listing that these are of.
+    /// Undoes [`remove_unchanged`](Self::remove_unchanged), given the listing that these were made [`of`](Self::of).
     pub fn restore_unchanged(&self, unchanged: Vec<u32>, expected: &Tree, tree: &mut Tree) {
         let unchanged = HashSet::from_iter(unchanged);
         let kept =

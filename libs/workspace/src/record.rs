@@ -66,34 +66,26 @@ fn read_file(folder: &Dir) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// Shows `visit` each entry, and its bytes. `None` if the file is damaged, or `visit` says so.
-fn walk<'a>(file: &'a [u8], mut visit: impl FnMut(&Entry, &'a [u8]) -> Option<()>) -> Option<()> {
-    let (mut rest, mut entry) = (file.strip_prefix(MAGIC)?, Entry::default());
-    while !rest.is_empty() {
-        let from = rest;
-        entry.clear();
-        entry.merge_length_delimited(&mut rest).ok()?;
-        visit(&entry, &from[..from.len() - rest.len()])?;
-    }
-    Some(())
+/// The entries of a record, each with its bytes. `None` if it is damaged.
+fn entries(file: &[u8]) -> Option<Vec<((RelPath, Node), &[u8])>> {
+    let mut rest = file.strip_prefix(MAGIC)?;
+    let next = || {
+        let from = Some(rest).filter(|it| !it.is_empty())?;
+        let entry = Entry::decode_length_delimited(&mut rest).ok().and_then(|it| it.parse().ok());
+        Some(entry.map(|entry| (entry, &from[..from.len() - rest.len()])))
+    };
+    std::iter::from_fn(next).collect()
 }
 
 fn load(folder: &Dir) -> Option<Tree> {
-    let mut nodes = Vec::new();
-    walk(&read_file(folder)?, |entry, _| entry.clone().parse().ok().map(|it| nodes.push(it)))?;
-    Some(Tree::from_iter(nodes))
+    Some(entries(&read_file(folder)?)?.into_iter().map(|(entry, _)| entry).collect())
 }
 
 /// The other entries are copied as they are, since most pushes change few of them.
 fn save(folder: &Dir, changes: &HashMap<RelPath, Option<&Node>>) -> io::Result<()> {
-    let (old, mut kept) = (read_file(folder).unwrap_or_default(), Vec::new());
-    let keep = |entry: &Entry, bytes| {
-        kept.extend((!changes.contains_key(&entry.path[..])).then_some(bytes));
-        Some(())
-    };
-    if walk(&old, keep).is_none() {
-        kept.clear();
-    }
+    let old = read_file(folder).unwrap_or_default();
+    let kept = entries(&old).into_iter().flatten().filter(|((path, _), _)| !changes.contains_key(path));
+    let kept = kept.map(|(_, bytes)| bytes);
     folder.remove(DRAFT)?;
     let mut file = BufWriter::with_capacity(256 << 10, folder.create_file(DRAFT, 0o644)?);
     [MAGIC].into_iter().chain(kept).try_for_each(|bytes| file.write_all(bytes))?;

@@ -1,7 +1,8 @@
 //! Acquires leases, renews them in the background, and releases them on drop.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use leasehold_proto::v1::{
@@ -89,13 +90,21 @@ impl Client {
         let timeout = CALL_TIMEOUT + queue.min(LONGEST_QUEUE);
         let mut unclaimed = Unclaimed(self.clone(), Some(request.clone()));
         // Most acquires are one call. If that is cut or slow, a repeat gets the lease's id, to wait by.
-        let is_repeat = AtomicBool::new(false);
+        // One with a reuse key gets the id first: its failure must not leave the key in doubt.
+        let has_key = !request.reuse_key.is_empty();
+        let (no_wait, is_in_doubt) = (AtomicBool::new(has_key), AtomicBool::new(false));
         let acquire = || async {
-            let no_wait = is_repeat.swap(true, Ordering::Relaxed);
-            let request = AcquireLeaseRequest { no_wait, ..request.clone() };
+            let request = AcquireLeaseRequest { no_wait: no_wait.swap(true, Relaxed), ..request.clone() };
             self.leases().acquire_lease(with_timeout(timeout, request)).await
         };
-        let recorded = self.retry(acquire).await.inspect_err(|_| unclaimed.1 = None)?;
+        let is_worth_retrying = |error: &Error| {
+            is_in_doubt.fetch_or(!error.had_no_effect(), Relaxed);
+            error.is_outage()
+        };
+        let recorded = self.retry_if(is_worth_retrying, acquire).await.inspect_err(|error| {
+            let is_refusal = !error.is_outage() && error.reason() != Some(ErrorReason::Internal);
+            unclaimed.1.take_if(|_| is_refusal || has_key || !is_in_doubt.load(Relaxed));
+        })?;
         let mut lease = required(recorded.lease)?;
         check_settings(&request, &lease)?;
         if lease.state() != LeaseState::Active {

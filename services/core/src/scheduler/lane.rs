@@ -127,9 +127,9 @@ impl Lane {
         *self.caught_up_at.lock() = is_caught_up.then(Instant::now);
     }
 
-    /// Whether a row that fell due now would start at once, and pass no other.
-    pub(super) fn is_waiting_for_work(&self) -> bool {
-        self.caught_up_at.lock().is_some_and(|it| it.elapsed() < CAUGHT_UP_FOR)
-            && self.semaphores().iter().all(|it| it.available_permits() > 0)
+    /// Whether that many rows would soon start if they fell due now, and would pass no other.
+    pub(super) fn can_take(&self, count: usize) -> bool {
+        let has_room = |it: &Arc<Semaphore>| it.available_permits() > count.saturating_sub(self.ahead() + 1);
+        self.caught_up_at.lock().is_some_and(|it| it.elapsed() < CAUGHT_UP_FOR) && self.semaphores().iter().all(has_room)
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use sqlx::{PgConnection, PgPool};
 use tokio::sync::{Notify, oneshot};
 
-use super::connections::{LastUsed, with_timeout};
+use super::connections::{LastUsed, SILENCE_TIMEOUT, within};
 use super::error::{Error, Result};
 
 const MAX_BATCH: usize = 256;
@@ -35,6 +35,8 @@ pub(super) trait Job: Sized + Send + Sync + 'static {
 
     /// Whether its statement costs enough to be worth waiting for more jobs.
     const LINGERS: bool = false;
+    /// How long a silent connection may hold up every job of a kind.
+    const TIMEOUT: Duration = SILENCE_TIMEOUT;
 
     fn kind(&self) -> Self::Kind;
 
@@ -123,7 +125,7 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
     while let Some((jobs, answers)) = take(&queues, &kind) {
         let (began, was_shared) = (Instant::now(), jobs.len() > 1);
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
-        let run = AssertUnwindSafe(with_timeout(run(&pool, &mut last, &jobs))).catch_unwind();
+        let run = AssertUnwindSafe(within(J::TIMEOUT, run(&pool, &mut last, &jobs))).catch_unwind();
         let outcomes =
             run.await.unwrap_or_else(|_| Err(Error::Internal("a statement panicked".into())));
         for (job, answer) in jobs.into_iter().zip(answers) {

@@ -11,6 +11,7 @@ use super::error::Error;
 use crate::start_error::StartError;
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that has been idle this long is checked before it is used.
 const CHECK_AFTER: Duration = Duration::from_millis(250);
 /// How often a migration gives way to the running replicas, and how long it leaves them each time.
@@ -94,7 +95,14 @@ pub(super) async fn begin(pool: &PgPool) -> sqlx::Result<Transaction<'static, Po
 pub(super) async fn with_timeout<T>(
     statement: impl Future<Output = Result<T, impl Into<Error>>>,
 ) -> Result<T, Error> {
-    let answer = tokio::time::timeout(CONNECT_TIMEOUT * 2, statement).await;
+    within(SILENCE_TIMEOUT, statement).await
+}
+
+pub(super) async fn within<T>(
+    limit: Duration,
+    statement: impl Future<Output = Result<T, impl Into<Error>>>,
+) -> Result<T, Error> {
+    let answer = tokio::time::timeout(limit, statement).await;
     answer.map_err(|silence| sqlx::Error::Io(silence.into()))?.map_err(Into::into)
 }
 

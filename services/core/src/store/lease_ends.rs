@@ -50,13 +50,14 @@ pub(crate) enum Disposition {
 
 /// Whoever runs cleanups. A release claims its own for it, which saves a statement and a commit.
 pub(crate) trait Cleaner: Send + Sync {
-    fn demand(&self) -> Demand;
+    /// Where it could soon start that many.
+    fn demand(&self, count: usize) -> Demand;
 
     /// The store calls this, so that a caller who leaves strands no claim.
     fn start(self: Arc<Self>, rows: Vec<Claimed>);
 }
 
-/// Which cleanups could start at once.
+/// Where a release is to claim its cleanup, and for how long.
 #[derive(Default)]
 pub(crate) struct Demand {
     pub(crate) accounts: Vec<AccountId>,
@@ -181,6 +182,7 @@ fn claimed_cleanup(lease: &Lease) -> Option<Claimed> {
         tries: 0,
         trace_parent: lease.trace_parent.clone(),
         attempt_started_at: Some(lease.read_at),
+        // The statement claims no other.
         create_settles_at: None,
         // A destroy needs none of the rest.
         environment_id: None,
@@ -215,7 +217,7 @@ impl Job for Release {
 
     async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
         let cleaner = jobs[0].cleaner.clone();
-        let ended = Self::write(connection, jobs, &cleaner.demand()).await?;
+        let ended = Self::write(connection, jobs, &cleaner.demand(jobs.len())).await?;
         cleaner.start(ended.values().filter_map(claimed_cleanup).collect());
         Ok(ended)
     }

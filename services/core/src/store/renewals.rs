@@ -8,7 +8,7 @@ use sqlx::{Connection, PgConnection, query_file, query_file_as};
 use super::batch::{Job, Outcomes, column};
 use super::connections::{BEGIN_BRIEF, with_timeout};
 use super::leases::Lease;
-use super::{BATCH, Result, Store};
+use super::{BATCH, Error, Result, Store};
 use crate::ids::{LeaseId, RevisionId};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -22,6 +22,8 @@ impl Job for Renewal {
     type Kind = ();
     type Id = Self;
     type Outcome = Lease;
+    /// Short, since leases expire meanwhile.
+    const TIMEOUT: Duration = Duration::from_secs(1);
 
     fn kind(&self) {}
 
@@ -62,7 +64,12 @@ impl Store {
         lease: LeaseId,
         ttl: Option<Duration>,
     ) -> Result<Option<Lease>> {
-        self.batchers.renewals.write(Renewal { lease, tenant: tenant.map(Into::into), ttl }).await
+        let renewal = Renewal { lease, tenant: tenant.map(Into::into), ttl };
+        match self.batchers.renewals.write(renewal.clone()).await {
+            // A second renewal does no harm, and by itself it can wait for a database that is only slow.
+            Err(Error::Unavailable(_)) => self.batchers.renewals.alone(renewal).await,
+            renewed => renewed,
+        }
     }
 
     /// Puts off a batch of the due leases that were renewed or that an outage touched, and says how many.

@@ -34,7 +34,7 @@ struct Fixture {
 struct Collector(crate::ids::AccountId, parking_lot::Mutex<Vec<Claimed>>);
 
 impl Cleaner for Collector {
-    fn demand(&self) -> Demand {
+    fn demand(&self, _: usize) -> Demand {
         Demand { accounts: vec![self.0], claim_ttl: HOUR }
     }
 

@@ -1,5 +1,6 @@
 //! A sandbox's life: create, list, connect, pause, fork and kill.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, stream};
@@ -127,12 +128,26 @@ impl Control {
         }
     }
 
+    /// Makes a call that answers `had_ended`, and says whether it did the work. A retry may find that
+    /// its own first try had.
+    async fn end<F>(&self, call: impl Fn() -> F) -> leasehold_client::Result<bool>
+    where
+        F: Future<Output = Result<tonic::Response<bool>, tonic::Status>>,
+    {
+        let tries = AtomicUsize::new(0);
+        let counted = || {
+            tries.fetch_add(1, Ordering::Relaxed);
+            call()
+        };
+        Ok(!self.client.retry(counted).await? || tries.into_inner() > 1)
+    }
+
     /// Says whether it was this call that ended the lease.
     async fn release(&self, lease: &Lease, keep: KeepMode) -> leasehold_client::Result<bool> {
         let (lease_id, wait) = (lease.id.clone(), keep != KeepMode::Unspecified);
         let request =
             ReleaseLeaseRequest { lease_id, keep: keep.into(), wait, ..Default::default() };
-        call!(self.client, leases.release_lease(request)).map(|it| !it.had_ended)
+        self.end(|| async { Ok(self.client.leases().release_lease(request.clone()).await?.map(|it| it.had_ended)) }).await
     }
 
     /// The sandbox's share, and its current or last lease.
@@ -206,9 +221,10 @@ impl Control {
     /// Says whether it was this call that ended the sandbox. It may have been resumed meanwhile.
     async fn destroy_paused(&self, Lease { sandbox_id, .. }: Lease) -> Result<bool> {
         let request = DestroySandboxRequest { sandbox_id, ..Default::default() };
-        match call!(self.client, sandboxes.destroy_sandbox(request)).map_err(Failure::from) {
+        let destroy = || async { Ok(self.client.sandboxes().destroy_sandbox(request.clone()).await?.map(|it| it.had_ended)) };
+        match self.end(destroy).await.map_err(Failure::from) {
             Err(failure) if matches!(failure.kind, Kind::Denied | Kind::Conflict) => Ok(false),
-            destroyed => Ok(!destroyed?.had_ended),
+            destroyed => destroyed,
         }
     }
 
