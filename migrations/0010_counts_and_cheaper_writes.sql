@@ -40,6 +40,15 @@ BEGIN
     SELECT * FROM resource_counts UNION ALL SELECT * FROM new_counts WHERE indexed_by('new_counts_of_tenant', count);
 END $$;
 
+-- Placement -------------------------------------------------------------------------------------
+
+-- What a new sandbox of a revision pins.
+CREATE VIEW recipes AS
+SELECT e.tenant, e.id AS environment_id, e.name AS environment, v.provider, v.account_id, v.id AS revision_id, ARRAY(
+    SELECT newest.id FROM secrets s JOIN secret_versions newest ON (newest.secret_id, newest.version) = (s.id, s.version)
+    WHERE s.tenant = e.tenant AND s.name = ANY(ARRAY(SELECT value FROM jsonb_each_text(v.secrets)))) AS pinned_secrets
+FROM revisions v JOIN environments e ON e.id = v.environment_id;
+
 -- Claims ----------------------------------------------------------------------------------------
 
 -- Whether something is being made from a row. It is volatile, and so sees what has committed since

@@ -69,7 +69,10 @@ fn pack(cluster: &Cluster, to: &Path) -> io::Result<()> {
     let cache = to.parent().unwrap_or(to);
     fs::DirBuilder::new().recursive(true).mode(0o755).create(cache)?;
     // They are for other versions.
-    for old in fs::read_dir(cache)?.flatten().filter(|it| it.file_name().to_string_lossy().starts_with(CACHED)) {
+    for old in fs::read_dir(cache)?
+        .flatten()
+        .filter(|it| it.file_name().to_string_lossy().starts_with(CACHED))
+    {
         let _ = fs::remove_file(old.path());
     }
     let mut archive = tar::Builder::new(BufWriter::new(NamedTempFile::new_in(cache)?));

@@ -67,25 +67,25 @@ fn read_file(folder: &Dir) -> Option<Vec<u8>> {
 }
 
 /// The entries of a record, each with its bytes. `None` if it is damaged.
-fn entries(file: &[u8]) -> Option<Vec<((RelPath, Node), &[u8])>> {
+fn entries(file: &[u8]) -> Option<Vec<(RelPath, Node, &[u8])>> {
     let mut rest = file.strip_prefix(MAGIC)?;
     let next = || {
         let from = Some(rest).filter(|it| !it.is_empty())?;
         let entry = Entry::decode_length_delimited(&mut rest).ok().and_then(|it| it.parse().ok());
-        Some(entry.map(|entry| (entry, &from[..from.len() - rest.len()])))
+        Some(entry.map(|(path, node)| (path, node, &from[..from.len() - rest.len()])))
     };
     std::iter::from_fn(next).collect()
 }
 
 fn load(folder: &Dir) -> Option<Tree> {
-    Some(entries(&read_file(folder)?)?.into_iter().map(|(entry, _)| entry).collect())
+    Some(entries(&read_file(folder)?)?.into_iter().map(|(path, node, _)| (path, node)).collect())
 }
 
 /// The other entries are copied as they are, since most pushes change few of them.
 fn save(folder: &Dir, changes: &HashMap<RelPath, Option<&Node>>) -> io::Result<()> {
     let old = read_file(folder).unwrap_or_default();
-    let kept = entries(&old).into_iter().flatten().filter(|((path, _), _)| !changes.contains_key(path));
-    let kept = kept.map(|(_, bytes)| bytes);
+    let kept = entries(&old).into_iter().flatten().filter(|(path, ..)| !changes.contains_key(path));
+    let kept = kept.map(|(.., bytes)| bytes);
     folder.remove(DRAFT)?;
     let mut file = BufWriter::with_capacity(256 << 10, folder.create_file(DRAFT, 0o644)?);
     [MAGIC].into_iter().chain(kept).try_for_each(|bytes| file.write_all(bytes))?;

@@ -94,7 +94,8 @@ impl Client {
         let has_key = !request.reuse_key.is_empty();
         let (no_wait, is_in_doubt) = (AtomicBool::new(has_key), AtomicBool::new(false));
         let acquire = || async {
-            let request = AcquireLeaseRequest { no_wait: no_wait.swap(true, Relaxed), ..request.clone() };
+            let request =
+                AcquireLeaseRequest { no_wait: no_wait.swap(true, Relaxed), ..request.clone() };
             self.leases().acquire_lease(with_timeout(timeout, request)).await
         };
         let is_worth_retrying = |error: &Error| {

@@ -6,5 +6,4 @@ RETURNING r.id, r.claim AS "token!", r.kind, r.handle, r.provider, r.account_id,
     r.state, r.environment_id, r.lease_id, r.source_id, r.label, r.trace_parent, r.requested_deadline,
     r.usable_until, r.stop_settles_at, r.keep_mode, r.attempt_started_at, r.tries, r.create_settles_at,
     now() AS "claimed_at!", NULL::timestamptz AS not_after,
-    (SELECT state FROM leases WHERE id = r.lease_id) AS lease_state,
-    r.settings, (SELECT handle FROM resources WHERE id = r.source_id) AS source_handle;
+    (SELECT state FROM leases WHERE id = r.lease_id) AS lease_state, r.settings;

@@ -129,7 +129,9 @@ impl Lane {
 
     /// Whether that many rows would soon start if they fell due now, and would pass no other.
     pub(super) fn can_take(&self, count: usize) -> bool {
-        let has_room = |it: &Arc<Semaphore>| it.available_permits() > count.saturating_sub(self.ahead() + 1);
-        self.caught_up_at.lock().is_some_and(|it| it.elapsed() < CAUGHT_UP_FOR) && self.semaphores().iter().all(has_room)
+        let has_room =
+            |it: &Arc<Semaphore>| it.available_permits() > count.saturating_sub(self.ahead() + 1);
+        self.caught_up_at.lock().is_some_and(|it| it.elapsed() < CAUGHT_UP_FOR)
+            && self.semaphores().iter().all(has_room)
     }
 }

@@ -233,9 +233,8 @@ impl Scheduler {
 impl Cleaner for Scheduler {
     fn demand(&self, count: usize) -> Demand {
         let (lanes, is_serving) = (self.lanes.lock(), !self.shutdown.draining.is_cancelled());
-        let is_waiting = |lane: &&Arc<Lane>| {
-            lane.queue == Queue::Cleanup && is_serving && lane.can_take(count)
-        };
+        let is_waiting =
+            |lane: &&Arc<Lane>| lane.queue == Queue::Cleanup && is_serving && lane.can_take(count);
         let accounts = lanes.values().filter(is_waiting).map(|lane| lane.account).collect();
         Demand { accounts, claim_ttl: self.context.settings.claim_ttl }
     }

@@ -12,6 +12,7 @@ use time::OffsetDateTime;
 
 use super::batch::{Job, Outcomes, column};
 use super::connections::{BEGIN_BRIEF, with_timeout};
+use super::leases::Lease;
 use super::locator::impl_locator;
 use super::{Result, Store, Written};
 use crate::ids::{AccountId, ClaimToken, EnvironmentId, LeaseId, ResourceId, RevisionId};
@@ -42,7 +43,6 @@ pub(crate) struct Claimed {
     pub(crate) lease_id: Option<LeaseId>,
     pub(crate) lease_state: Option<LeaseState>,
     pub(crate) source_id: Option<ResourceId>,
-    pub(crate) source_handle: Option<String>,
     pub(crate) settings: Json<Settings>,
     pub(crate) label: Option<String>,
     pub(crate) trace_parent: Option<String>,
@@ -60,6 +60,38 @@ pub(crate) struct Claimed {
 impl_locator!(Claimed);
 
 impl Claimed {
+    /// A lease's sandbox, if the statement that returned the lease has claimed it in this state. That
+    /// statement claims only a row with no call on record; what else it has set is for the caller to add.
+    pub(super) fn of(lease: &Lease, state: ResourceState) -> Option<Self> {
+        Some(Self {
+            id: lease.sandbox_id,
+            token: lease.claim?,
+            kind: ResourceKind::Sandbox,
+            handle: lease.handle.clone(),
+            provider: lease.provider.clone(),
+            account_id: lease.account_id,
+            revision_id: lease.revision_id,
+            pinned_secrets: lease.pinned_secrets.clone(),
+            claimed_at: lease.read_at,
+            state,
+            tries: 0,
+            environment_id: None,
+            lease_id: Some(lease.id),
+            lease_state: Some(lease.state),
+            source_id: lease.template_id,
+            settings: lease.settings.clone(),
+            label: None,
+            trace_parent: lease.trace_parent.clone(),
+            requested_deadline: None,
+            usable_until: Some(lease.max_expires_at),
+            create_settles_at: None,
+            stop_settles_at: None,
+            keep_mode: None,
+            attempt_started_at: None,
+            not_after: None,
+        })
+    }
+
     pub(crate) fn claim(&self) -> Claim {
         Claim { id: self.id, token: self.token }
     }

@@ -12,7 +12,7 @@ use super::connections::{BEGIN_BRIEF, with_timeout};
 use super::leases::{EndingLease, Lease, lock};
 use super::{BATCH, Result, Store};
 use crate::ids::{AccountId, LeaseId, ResourceId, RevisionId};
-use crate::states::{EndReason, KeepMode, ResourceKind, ResourceState};
+use crate::states::{EndReason, KeepMode, ResourceState};
 
 /// Which unended leases to end.
 #[derive(Clone, Copy)]
@@ -168,36 +168,8 @@ impl Release {
 
 /// The cleanup that the end of a lease has just claimed, if it did.
 fn claimed_cleanup(lease: &Lease) -> Option<Claimed> {
-    Some(Claimed {
-        id: lease.sandbox_id,
-        token: lease.claim?,
-        kind: ResourceKind::Sandbox,
-        handle: lease.handle.clone(),
-        provider: lease.provider.clone(),
-        account_id: lease.account_id,
-        revision_id: lease.revision_id,
-        pinned_secrets: lease.pinned_secrets.clone(),
-        claimed_at: lease.read_at,
-        state: ResourceState::PendingCleanup,
-        tries: 0,
-        trace_parent: lease.trace_parent.clone(),
-        attempt_started_at: Some(lease.read_at),
-        // The statement claims no other.
-        create_settles_at: None,
-        // A destroy needs none of the rest.
-        environment_id: None,
-        lease_id: Some(lease.id),
-        lease_state: Some(lease.state),
-        source_id: None,
-        source_handle: None,
-        settings: Default::default(),
-        label: None,
-        requested_deadline: None,
-        usable_until: None,
-        stop_settles_at: None,
-        keep_mode: None,
-        not_after: None,
-    })
+    let row = Claimed::of(lease, ResourceState::PendingCleanup)?;
+    Some(Claimed { attempt_started_at: Some(row.claimed_at), ..row })
 }
 
 impl Job for Release {

@@ -58,7 +58,7 @@ pub(crate) struct Lease {
     pub(crate) sandbox_changed_at: OffsetDateTime,
     pub(crate) work_dir: String,
     pub(crate) shell: String,
-    /// In the answer to a release, that release has made it.
+    /// From a release, or a placement in a new row, it is that statement's own.
     pub(crate) claim: Option<ClaimToken>,
     pub(crate) trace_parent: Option<String>,
 }

@@ -3,7 +3,7 @@
 //! Each keeps deletes and edits of its environment out between its check and its commit, and each
 //! commits before the provider hears of anything.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehold_settings::Settings;
@@ -18,13 +18,13 @@ use super::connections::{BEGIN, begin};
 use super::environments::lock_shared;
 use super::error::violated;
 use super::leases::Lease;
-use super::quotas::{Quotas, lock_quotas};
+use super::quotas::lock_quotas;
 use super::resources::send_to_cleanup;
 use super::shares::ShareOptions;
 use super::sourcing::{self, Kept, Recipe, Recipient, SandboxPlan};
 use super::{Error, Quota, Result, SYSTEM, Store, Written};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
-use crate::states::{KeepMode, Origin};
+use crate::states::{KeepMode, LeaseState, Origin, ResourceState};
 
 /// What an acquire asks for in place of its environment's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,26 +110,29 @@ pub(crate) enum Placed {
     Stale,
 }
 
-/// A placement, and the sandbox that has been found for it.
-struct Match<'a> {
-    job: &'a Placement,
-    sandbox: ResourceId,
-    origin: Origin,
-    on_expiry: Option<KeepMode>,
-}
-
+/// Where the sandboxes of a batch may come from.
 #[derive(Default)]
-struct Found<'a> {
-    matches: Vec<Match<'a>>,
-    claimed: Vec<Claimed>,
-    /// What refuses the placements that have no match.
-    quota: Option<Quota>,
+struct Supply {
+    /// The kept one that its only lease resumes, and that lease's `on_expiry`.
+    resumed: Option<(ResourceId, Option<KeepMode>)>,
+    /// Why the kept one has been sent to cleanup instead.
+    replace_reason: Option<&'static str>,
+    max_new: usize,
 }
 
 impl Placement {
     /// A fork's children are one batch, and are placed all or none.
     fn is_child(&self) -> bool {
         self.lease.choices.fork.is_some()
+    }
+
+    /// Whether nothing must be locked or decided before it is placed.
+    fn is_plain(&self) -> bool {
+        let SandboxPlan { environment, .. } = &self.plan;
+        !(environment.has_quota()
+            || self.plan.own_template().is_some()
+            || self.lease.reuse_key.is_some()
+            || self.is_child())
     }
 
     fn recipient(&self) -> Recipient<'_> {
@@ -167,75 +170,99 @@ impl Job for Placement {
     }
 
     async fn run(connection: &mut PgConnection, jobs: &[Self]) -> Result<Outcomes<Self>> {
-        let Self { plan, needed, .. } = &jobs[0];
         // A job stays stale unless something else is found for it.
         let mut outcomes: Outcomes<Self> =
             jobs.iter().map(|it| (it.id, Ok(Placed::Stale))).collect();
-        let mut tx = connection.begin_with(BEGIN).await?;
-        if lock_shared(&mut tx, &plan.environment).await? == Written::Stale {
-            return Ok(outcomes);
-        }
-        let jobs = without_repeats(&mut tx, jobs).await?;
-        let Some(&first) = jobs.first().filter(|it| !it.is_child() || jobs.len() == outcomes.len())
-        else {
-            return Ok(outcomes);
+        let placed = if jobs.iter().all(Self::is_plain) {
+            let supply = Supply { max_new: jobs.len(), ..Supply::default() };
+            insert_leases(connection, &Vec::from_iter(jobs), &supply).await?
+        } else {
+            place_with_locks(connection, jobs, &mut outcomes).await?
         };
-        let quotas = lock_quotas(&mut tx, &plan.environment).await?;
+        let Some(placed) = placed else { return Ok(Outcomes::<Self>::new()) };
 
-        let key = first.lease.reuse_key.as_deref();
-        let kept = sourcing::lock_kept(&mut tx, &plan.environment, key, *needed).await?;
-        let (mut resumed, mut replace_reason, last) = (None, None, first.lease.choices.resumes);
-        match kept.map(|kept| ((first.reuse)(&kept, first), kept)) {
-            Some((Reuse::Leave, kept)) => {
-                return Ok([(first.id, Ok(Placed::KeyTaken(kept.into())))].into());
-            }
-            Some((Reuse::Resume(on_expiry, settings), kept)) => {
-                sourcing::take_kept(&mut tx, kept.id, first.recipient(), &settings, last.is_some())
-                    .await?;
-                resumed = Some((kept.id, on_expiry));
-            }
-            Some((Reuse::Replace(why), kept)) => {
-                send_to_cleanup(&mut *tx, (kept.id, kept.version), &first.actor, why, None).await?;
-                replace_reason = Some(why);
-            }
-            None if let Some(last) = last => {
-                return Ok([(first.id, Err(Error::NotKept(last)))].into());
-            }
-            None => {}
+        let SandboxPlan { environment, recipe, .. } = &jobs[0].plan;
+        if jobs[0].plan.uses_pool()
+            && placed.iter().any(|(lease, _)| lease.origin == Origin::Created)
+        {
+            let retire = query_file!(
+                "queries/pools/retire_outdated.sql",
+                environment.id.0,
+                Json(&recipe.settings) as _
+            );
+            // The leases have committed, and the next to find the pool short tries again.
+            _ = retire.execute(connection).await;
         }
-        let Found { matches, mut claimed, quota } = match resumed {
-            Some((sandbox, on_expiry)) => {
-                let matches =
-                    vec![Match { job: first, sandbox, origin: Origin::Resumed, on_expiry }];
-                Found { matches, ..Found::default() }
-            }
-            None => find_sandboxes(&mut tx, &jobs, quotas).await?,
-        };
-        if let Some(quota) = quota {
-            outcomes
-                .extend(jobs.iter().map(|it| (it.id, Err(Error::QuotaExceeded(quota.clone())))));
-        }
-        if matches.is_empty() {
-            return Ok(outcomes);
-        }
-        let leases = match insert_leases(&mut tx, &matches, replace_reason, plan).await {
-            Err(error) if violated(&error) == Some("one_lease_for_a_request") => {
-                return Ok(Outcomes::<Self>::new());
-            }
-            leases => leases?,
-        };
-        if let Some((sandbox, _)) = resumed {
-            claimed.extend(claim(&mut tx, sandbox, plan.claim_ttl).await?);
-        }
-        tx.commit().await?;
-
-        let mut claimed: HashMap<_, _> = claimed.into_iter().map(|it| (it.id, it)).collect();
-        for lease in leases {
-            let row = claimed.remove(&lease.sandbox_id);
-            outcomes.insert(lease.id, Ok(Placed::Lease(Box::new((lease, row)))));
-        }
+        outcomes.extend(placed.into_iter().map(|it| (it.0.id, Ok(Placed::Lease(it.into())))));
         Ok(outcomes)
     }
+}
+
+/// New leases, each with its sandbox's claim if it has one. `None` if a request id has just been taken,
+/// and so none was placed.
+type Placements = Option<Vec<(Lease, Option<Claimed>)>>;
+
+/// For leases that a quota, a reuse key or a template has a say in. Refusals go to `outcomes`.
+async fn place_with_locks(
+    connection: &mut PgConnection,
+    all: &[Placement],
+    outcomes: &mut Outcomes<Placement>,
+) -> Result<Placements> {
+    let (Placement { plan, needed, position, .. }, none) = (&all[0], Ok(Some(Vec::new())));
+    let mut tx = connection.begin_with(BEGIN).await?;
+    if lock_shared(&mut tx, &plan.environment).await? == Written::Stale {
+        return none;
+    }
+    let jobs = without_repeats(&mut tx, all).await?;
+    let Some(&first) = jobs.first().filter(|it| !it.is_child() || jobs.len() == all.len()) else {
+        return none;
+    };
+    let quotas = lock_quotas(&mut tx, &plan.environment).await?;
+
+    let key = first.lease.reuse_key.as_deref();
+    let kept = sourcing::lock_kept(&mut tx, &plan.environment, key, *needed).await?;
+    let (mut supply, last) = (Supply::default(), first.lease.choices.resumes);
+    match kept.map(|kept| ((first.reuse)(&kept, first), kept)) {
+        Some((Reuse::Leave, kept)) => {
+            outcomes.insert(first.id, Ok(Placed::KeyTaken(kept.into())));
+            return none;
+        }
+        Some((Reuse::Resume(on_expiry, settings), kept)) => {
+            sourcing::take_kept(&mut tx, kept.id, first.recipient(), &settings, last.is_some())
+                .await?;
+            supply.resumed = Some((kept.id, on_expiry));
+        }
+        Some((Reuse::Replace(why), kept)) => {
+            send_to_cleanup(&mut *tx, (kept.id, kept.version), &first.actor, why, None).await?;
+            supply.replace_reason = Some(why);
+        }
+        None if let Some(last) = last => {
+            outcomes.insert(first.id, Err(Error::NotKept(last)));
+            return none;
+        }
+        None => {}
+    }
+    if supply.resumed.is_none() {
+        let quota = quotas.tightest(&mut tx, &plan.environment, *position).await?;
+        let room = quota.as_ref().map_or(usize::MAX, Quota::room);
+        supply.max_new =
+            if first.is_child() && room < jobs.len() { 0 } else { room.min(jobs.len()) };
+        if let Some(full) = quota.filter(|_| room < jobs.len()) {
+            outcomes.extend(jobs.iter().map(|it| (it.id, Err(Error::QuotaExceeded(full.clone())))));
+        }
+    }
+    if supply.max_new > 0 {
+        sourcing::lock_template(&mut tx, plan).await?;
+    }
+    let Some(mut placed) = insert_leases(&mut tx, &jobs, &supply).await? else { return Ok(None) };
+    if placed.is_empty() || first.is_child() && placed.len() < jobs.len() {
+        return none;
+    }
+    if let Some((sandbox, _)) = supply.resumed {
+        placed[0].1 = claim(&mut tx, sandbox, plan.claim_ttl).await?;
+    }
+    tx.commit().await?;
+    Ok(Some(placed))
 }
 
 /// The placements whose request ids are unused.
@@ -253,59 +280,58 @@ async fn without_repeats<'a>(
     Ok(jobs.iter().filter(is_new).collect())
 }
 
-/// From the pool, and then new rows.
-async fn find_sandboxes<'a>(
-    tx: &mut PgConnection,
-    jobs: &[&'a Placement],
-    quotas: Quotas,
-) -> Result<Found<'a>> {
-    let Placement { plan, needed, position, .. } = jobs[0];
-    let mut recipients = column(jobs, |it| it.recipient());
-    let pooled = sourcing::take_pooled(tx, plan, &recipients, *needed).await?;
-    recipients.retain(|it| it.lease.is_some_and(|lease| !pooled.contains_key(&lease)));
-    let quota = if recipients.is_empty() {
-        None
-    } else {
-        quotas.tightest(tx, &plan.environment, *position).await?
-    };
-    let room = quota.as_ref().map_or(usize::MAX, Quota::room);
-    recipients.truncate(if jobs[0].is_child() && room < jobs.len() { 0 } else { room });
-    let claimed = sourcing::insert_sandboxes(tx, plan, &recipients).await?;
-    let created: HashMap<_, _> = claimed.iter().map(|it| (it.lease_id, it.id)).collect();
-    let matches = jobs.iter().filter_map(|job| {
-        let (&sandbox, origin) = match pooled.get(&job.id) {
-            Some(sandbox) => (sandbox, Origin::Pool),
-            None => (created.get(&Some(job.id))?, Origin::Created),
-        };
-        Some(Match { job, sandbox, origin, on_expiry: job.lease.on_expiry })
-    });
-    Ok(Found { matches: matches.collect(), claimed, quota })
-}
-
 async fn insert_leases(
-    tx: &mut PgConnection,
-    matches: &[Match<'_>],
-    replace_reason: Option<&str>,
-    plan: &SandboxPlan,
-) -> sqlx::Result<Vec<Lease>> {
-    let new = column(matches, |it| &it.job.lease);
+    connection: &mut PgConnection,
+    jobs: &[&Placement],
+    supply: &Supply,
+) -> Result<Placements> {
+    let (Placement { plan, needed, .. }, new) = (jobs[0], column(jobs, |it| &it.lease));
     let query = query_file_as!(
         Lease,
-        "queries/placement/insert_leases.sql",
-        &column(matches, |it| it.job.id.0),
-        &column(matches, |it| it.sandbox.0),
+        "queries/placement/place.sql",
+        plan.environment.id.0,
+        plan.environment.revision.id.0,
+        plan.environment.tenant_has_quota,
+        plan.environment.is_over_budget,
+        &column(jobs, |it| it.id.0),
+        column(jobs, |it| &*it.actor) as _,
         column(&new, |it| it.holder.as_deref()) as _,
         column(&new, |it| Json(&it.labels)) as _,
         column(&new, |it| it.request_id.as_deref()) as _,
         column(&new, |it| it.request_id.as_ref().map(|_| &it.request_sha256[..])) as _,
-        column(matches, |it| it.on_expiry) as _,
-        column(matches, |it| it.job.ttl) as _,
-        column(matches, |it| it.origin) as _,
-        replace_reason,
-        plan.acquire_timeout,
+        column(&new, |it| it.reuse_key.as_deref()) as _,
+        column(&new, |it| supply.resumed.map_or(it.on_expiry, |(_, on_expiry)| on_expiry)) as _,
+        column(jobs, |it| it.ttl) as _,
         column(&new, |it| Json(&it.choices)) as _,
+        column(jobs, |it| it.trace_parent.as_deref()) as _,
+        &column(jobs, |_| ResourceId::generate().0),
+        supply.resumed.map(|(sandbox, _)| sandbox.0),
+        supply.replace_reason,
+        Json(&plan.recipe.settings) as _,
+        plan.acquire_timeout,
+        plan.uses_pool() && supply.resumed.is_none(),
+        *needed,
+        plan.max_use_without_key,
+        supply.max_new as i64,
+        plan.recipe.template_id as _,
+        plan.lifetime,
+        plan.margin,
+        plan.keep_alive_interval,
+        plan.claim_ttl,
+        plan.settle_window,
     );
-    query.fetch_all(tx).await
+    let leases = match query.fetch_all(connection).await {
+        Err(error) if violated(&error) == Some("one_lease_for_a_request") => return Ok(None),
+        leases => leases?,
+    };
+    let with_claim = |lease: Lease| {
+        let new_row = Claimed::of(&lease, ResourceState::Creating)
+            .filter(|_| lease.state == LeaseState::Acquiring);
+        let (requested_deadline, not_after) =
+            (Some(lease.created_at + plan.lifetime), Some(lease.read_at + plan.claim_ttl));
+        (lease, new_row.map(|row| Claimed { requested_deadline, not_after, ..row }))
+    };
+    Ok(Some(leases.into_iter().map(with_claim).collect()))
 }
 
 impl Store {
@@ -361,10 +387,10 @@ impl Store {
         let trace_parent = trace_parent();
         let (reuse_key, trace_parent) = (reuse_key.as_deref(), trace_parent.as_deref());
         let recipient = Recipient { actor: SYSTEM, lease: Some(lease), reuse_key, trace_parent };
-        let row = sourcing::insert_sandboxes(&mut tx, plan, &[recipient]).await?.pop();
-        let id = row.as_ref().map(|it| it.id.0);
-        let query = query_file!("queries/placement/replace_sandbox.sql", lease.0, id, reason);
+        let id = sourcing::insert_sandboxes(&mut tx, plan, recipient, 1).await?[0];
+        let query = query_file!("queries/placement/replace_sandbox.sql", lease.0, id.0, reason);
         query.execute(&mut *tx).await?;
+        let row = claim(&mut tx, id, plan.claim_ttl).await?;
         tx.commit().await?;
         Ok(row)
     }

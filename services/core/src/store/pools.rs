@@ -1,4 +1,4 @@
-//! Filling and emptying warm pools. Taking from one is in `sourcing`.
+//! Filling and emptying warm pools. Taking from one is in `placement`.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ impl Store {
         let quota = quotas.tightest(&mut tx, environment, UNQUEUED).await?;
         let count = wanted.min(quota.as_ref().map_or(usize::MAX, Quota::room));
         let recipient = Recipient { actor: SYSTEM, ..Recipient::default() };
-        insert_sandboxes(&mut tx, plan, &vec![recipient; count]).await?;
+        insert_sandboxes(&mut tx, plan, recipient, count).await?;
         Ok(tx.commit().await?)
     }
 

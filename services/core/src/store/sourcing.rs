@@ -1,7 +1,6 @@
-//! Where a sandbox comes from: a reuse key, the warm pool, or a new row. The transactions that lock
-//! the environment around these statements are in `placement` and `pools`.
+//! Where a sandbox comes from: the plan for a new one, and the one under a reuse key. The
+//! transactions that lock the environment around these statements are in `placement` and `pools`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +9,6 @@ use sqlx::types::Json;
 use sqlx::{PgConnection, query_file, query_file_as};
 
 use super::Result;
-use super::batch::column;
-use super::claims::Claimed;
 use super::environments::Environment;
 use super::templates::TemplateUser;
 use crate::ids::{LeaseId, ResourceId};
@@ -40,6 +37,17 @@ pub(crate) struct SandboxPlan {
     pub(crate) settle_window: Duration,
     pub(crate) acquire_timeout: Duration,
     pub(crate) claim_ttl: Duration,
+}
+
+impl SandboxPlan {
+    pub(super) fn uses_pool(&self) -> bool {
+        self.fits_pool && self.environment.revision.spec.warm_pool_size > 0
+    }
+
+    /// Its template, unless that is the environment's current one, which cannot be deleted.
+    pub(super) fn own_template(&self) -> Option<ResourceId> {
+        self.recipe.template_id.filter(|_| !self.fits_pool)
+    }
 }
 
 /// Whom a sandbox is for. A pool's has neither lease nor key.
@@ -97,67 +105,40 @@ pub(super) async fn take_kept(
     Ok(())
 }
 
-/// Gives as many of the leases as it can a sandbox that is usable for `needed`.
-pub(super) async fn take_pooled(
-    tx: &mut PgConnection,
-    plan: &SandboxPlan,
-    recipients: &[Recipient<'_>],
-    needed: Duration,
-) -> Result<HashMap<LeaseId, ResourceId>> {
-    if plan.environment.revision.spec.warm_pool_size == 0 || !plan.fits_pool {
-        return Ok(HashMap::new());
+/// Keeps the plan's template from being deleted before the transaction's new rows depend on it.
+pub(super) async fn lock_template(tx: &mut PgConnection, plan: &SandboxPlan) -> Result<()> {
+    if let Some(template) = plan.own_template() {
+        TemplateUser::of(&plan.environment).lock(tx, template).await?;
     }
-    let (environment, settings) = (plan.environment.id, &plan.recipe.settings);
-    let query = query_file!(
-        "queries/placement/take_pooled.sql",
-        column(recipients, |it| it.actor) as _,
-        column(recipients, |it| it.lease) as _,
-        column(recipients, |it| it.reuse_key) as _,
-        column(recipients, |it| it.trace_parent) as _,
-        environment.0,
-        needed,
-        plan.max_use_without_key,
-        Json(settings) as _,
-    );
-    let taken = query.fetch_all(&mut *tx).await?;
-    if taken.len() < recipients.len() {
-        query_file!("queries/pools/retire_outdated.sql", environment.0, Json(settings) as _)
-            .execute(tx)
-            .await?;
-    }
-    Ok(taken.into_iter().map(|row| (row.lease_id, row.id)).collect())
+    Ok(())
 }
 
-/// Adds a row for each recipient. Those for leases are returned, claimed.
+/// Adds rows that no new lease comes with, and returns their ids.
 pub(super) async fn insert_sandboxes(
     tx: &mut PgConnection,
     plan: &SandboxPlan,
-    recipients: &[Recipient<'_>],
-) -> Result<Vec<Claimed>> {
-    if recipients.is_empty() {
-        return Ok(Vec::new());
+    Recipient { actor, lease, reuse_key, trace_parent }: Recipient<'_>,
+    count: usize,
+) -> Result<Vec<ResourceId>> {
+    let ids = Vec::from_iter(std::iter::repeat_with(ResourceId::generate).take(count));
+    if count > 0 {
+        lock_template(tx, plan).await?;
+        let query = query_file!(
+            "queries/placement/insert_sandboxes.sql",
+            &ids as _,
+            actor,
+            lease as _,
+            reuse_key,
+            trace_parent,
+            plan.environment.revision.id.0,
+            plan.lifetime,
+            plan.margin,
+            plan.keep_alive_interval,
+            plan.acquire_timeout,
+            plan.recipe.template_id as _,
+            Json(&plan.recipe.settings) as _,
+        );
+        query.execute(tx).await?;
     }
-    // The environment's current one cannot be deleted.
-    if let Some(template) = plan.recipe.template_id.filter(|_| !plan.fits_pool) {
-        TemplateUser::of(&plan.environment).lock(tx, template).await?;
-    }
-    let query = query_file_as!(
-        Claimed,
-        "queries/placement/insert_sandboxes.sql",
-        &column(recipients, |_| ResourceId::generate().0),
-        column(recipients, |it| it.actor) as _,
-        column(recipients, |it| it.lease) as _,
-        column(recipients, |it| it.reuse_key) as _,
-        column(recipients, |it| it.trace_parent) as _,
-        plan.environment.revision.id.0,
-        plan.lifetime,
-        plan.margin,
-        plan.keep_alive_interval,
-        plan.acquire_timeout,
-        plan.claim_ttl,
-        plan.settle_window,
-        plan.recipe.template_id as _,
-        Json(&plan.recipe.settings) as _,
-    );
-    Ok(query.fetch_all(tx).await?)
+    Ok(ids)
 }

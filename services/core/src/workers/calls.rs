@@ -81,6 +81,13 @@ impl Workers {
         .await
     }
 
+    /// What a row is being made from, which is not destroyed meanwhile.
+    async fn source_of(&self, row: &Claimed) -> Result<Option<pb::Ref>, CallError> {
+        let Some(id) = row.source_id else { return Ok(None) };
+        let handle = self.store.resource(id).await?.map(|it| it.handle).unwrap_or_default();
+        Ok(Some(pb::Ref { id: id.to_string(), handle }))
+    }
+
     pub(crate) async fn create(
         &self,
         row: &Claimed,
@@ -88,13 +95,14 @@ impl Workers {
     ) -> Result<Created, CallError> {
         let revision = self.revision(row.revision_id).await?;
         let (owner, environment) = (&revision.tenant, &revision.environment);
+        let template = &self.source_of(row).await?;
         let send = |mut client: Client, scope| async move {
             let request = pb::CreateRequest {
                 scope,
                 sandbox_id: row.id.to_string(),
                 not_after: Some(timestamps::encode(not_after)),
                 hard_deadline: row.requested_deadline.map(timestamps::encode),
-                template: source_of(row),
+                template: template.clone(),
                 settings: Some(row.settings.0.clone().into()),
                 owner: owner.clone(),
                 labels: [("environment".into(), environment.clone())].into(),
@@ -144,11 +152,12 @@ impl Workers {
         row: &Claimed,
         not_after: OffsetDateTime,
     ) -> Result<Observed, CallError> {
+        let sandbox = &self.source_of(row).await?;
         let send = |mut client: Client, scope: Option<pb::Scope>| async move {
             let secrets = secrets_of(&scope);
             let request = pb::CaptureTemplateRequest {
                 scope,
-                sandbox: source_of(row),
+                sandbox: sandbox.clone(),
                 template_id: row.id.to_string(),
                 label: row.label.clone().unwrap_or_default(),
                 not_after: Some(timestamps::encode(not_after)),
@@ -344,11 +353,6 @@ impl Workers {
 fn not_enforced(sandbox: Locator<'_>, setting: &str) -> CallError {
     let message = format!("its worker did not enforce `{setting}`; upgrade it");
     CallError::new(ErrorReason::Unsupported, sandbox.provider, message)
-}
-
-fn source_of(row: &Claimed) -> Option<pb::Ref> {
-    let handle = row.source_handle.clone().unwrap_or_default();
-    row.source_id.map(|id| pb::Ref { id: id.to_string(), handle })
 }
 
 fn secrets_of(scope: &Option<pb::Scope>) -> Vec<String> {

@@ -147,7 +147,10 @@ impl Control {
         let (lease_id, wait) = (lease.id.clone(), keep != KeepMode::Unspecified);
         let request =
             ReleaseLeaseRequest { lease_id, keep: keep.into(), wait, ..Default::default() };
-        self.end(|| async { Ok(self.client.leases().release_lease(request.clone()).await?.map(|it| it.had_ended)) }).await
+        self.end(|| async {
+            Ok(self.client.leases().release_lease(request.clone()).await?.map(|it| it.had_ended))
+        })
+        .await
     }
 
     /// The sandbox's share, and its current or last lease.
@@ -221,7 +224,14 @@ impl Control {
     /// Says whether it was this call that ended the sandbox. It may have been resumed meanwhile.
     async fn destroy_paused(&self, Lease { sandbox_id, .. }: Lease) -> Result<bool> {
         let request = DestroySandboxRequest { sandbox_id, ..Default::default() };
-        let destroy = || async { Ok(self.client.sandboxes().destroy_sandbox(request.clone()).await?.map(|it| it.had_ended)) };
+        let destroy = || async {
+            Ok(self
+                .client
+                .sandboxes()
+                .destroy_sandbox(request.clone())
+                .await?
+                .map(|it| it.had_ended))
+        };
         match self.end(destroy).await.map_err(Failure::from) {
             Err(failure) if matches!(failure.kind, Kind::Denied | Kind::Conflict) => Ok(false),
             destroyed => destroyed,
