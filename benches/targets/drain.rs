@@ -74,7 +74,8 @@ async fn rate(rig: &Rig, pending: usize, accounts: usize, destroy_takes: Duratio
 /// Jobs a second, on the rig's own Postgres.
 async fn graphile_worker(rig: &Rig) -> Result<f64> {
     let mut node = tokio::process::Command::new("node");
-    node.args(["--eval", include_str!("graphile.cjs")]).env("JOBS", PENDING.to_string());
+    node.args(["--input-type=module", "--eval", include_str!("graphile.mjs")])
+        .env("JOBS", PENDING.to_string());
     Ok(output(node.env("DATABASE_URL", rig.postgres.url())).await?.trim().parse()?)
 }
 

@@ -125,7 +125,7 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
     while let Some((jobs, answers)) = take(&queues, &kind) {
         let (began, was_shared) = (Instant::now(), jobs.len() > 1);
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
-        let run = AssertUnwindSafe(within(J::TIMEOUT, run(&pool, &mut last, &jobs))).catch_unwind();
+        let run = AssertUnwindSafe(run(&pool, &mut last, &jobs)).catch_unwind();
         let outcomes =
             run.await.unwrap_or_else(|_| Err(Error::Internal("a statement panicked".into())));
         for (job, answer) in jobs.into_iter().zip(answers) {
@@ -149,7 +149,7 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
 
 async fn run<J: Job>(pool: &PgPool, last: &mut LastUsed, jobs: &[J]) -> Result<Outcomes<J>> {
     let mut connection = last.take(pool).await?;
-    let outcomes = J::run(&mut connection, jobs).await?;
+    let outcomes = within(J::TIMEOUT, J::run(&mut connection, jobs)).await?;
     last.keep(pool, connection);
     Ok(outcomes)
 }

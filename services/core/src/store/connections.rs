@@ -77,14 +77,31 @@ impl LastUsed {
     }
 
     pub(crate) fn give_back_if_idle(&mut self) {
-        self.0.take_if(|(_, since)| since.elapsed() >= CHECK_AFTER);
+        if let Some((connection, _)) = self.0.take_if(|(_, since)| since.elapsed() >= CHECK_AFTER) {
+            give_back(connection);
+        }
     }
 
     /// Keeps a connection, if the pool can spare it.
     pub(super) fn keep(&mut self, pool: &PgPool, connection: PoolConnection<Postgres>) {
         let can_spare = pool.num_idle() > 0 || pool.size() < pool.options().get_max_connections();
-        self.0 = can_spare.then(|| (connection, Instant::now()));
+        match can_spare {
+            true => self.0 = Some((connection, Instant::now())),
+            false => give_back(connection),
+        }
     }
+}
+
+impl Drop for LastUsed {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|(connection, _)| give_back(connection));
+    }
+}
+
+/// A drop would do the same with no time limit. It pings the connection, and so one that has just gone
+/// silent would keep its place in the pool for as long as it stays open.
+fn give_back(mut connection: PoolConnection<Postgres>) {
+    tokio::spawn(tokio::time::timeout(SILENCE_TIMEOUT, connection.return_to_pool()));
 }
 
 pub(super) async fn begin(pool: &PgPool) -> sqlx::Result<Transaction<'static, Postgres>> {

@@ -67,7 +67,7 @@ impl Store {
         let renewal = Renewal { lease, tenant: tenant.map(Into::into), ttl };
         match self.batchers.renewals.write(renewal.clone()).await {
             // A second renewal does no harm, and by itself it can wait for a database that is only slow.
-            Err(Error::Unavailable(_)) => self.batchers.renewals.alone(renewal).await,
+            Err(Error::Unavailable(_)) => with_timeout(self.batchers.renewals.alone(renewal)).await,
             renewed => renewed,
         }
     }
