@@ -42,12 +42,17 @@ END $$;
 
 -- Placement -------------------------------------------------------------------------------------
 
--- What a new sandbox of a revision pins.
-CREATE VIEW recipes AS
-SELECT e.tenant, e.id AS environment_id, e.name AS environment, v.provider, v.account_id, v.id AS revision_id, ARRAY(
-    SELECT newest.id FROM secrets s JOIN secret_versions newest ON (newest.secret_id, newest.version) = (s.id, s.version)
-    WHERE s.tenant = e.tenant AND s.name = ANY(ARRAY(SELECT value FROM jsonb_each_text(v.secrets)))) AS pinned_secrets
-FROM revisions v JOIN environments e ON e.id = v.environment_id;
+-- The versions that a new sandbox pins of a revision's `secrets`. It is volatile, and so sees a version that
+-- was added while its statement waited for a lock.
+CREATE FUNCTION newest_secret_versions(of_tenant text, named jsonb) RETURNS bigint[] LANGUAGE plpgsql VOLATILE AS $$
+BEGIN
+    IF named = '{}' THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(
+        SELECT newest.id FROM secrets s JOIN secret_versions newest ON (newest.secret_id, newest.version) = (s.id, s.version)
+        WHERE s.tenant = of_tenant AND s.name = ANY(ARRAY(SELECT value FROM jsonb_each_text(named))));
+END $$;
 
 -- Claims ----------------------------------------------------------------------------------------
 

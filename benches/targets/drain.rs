@@ -54,6 +54,12 @@ async fn rate(rig: &Rig, pending: usize, accounts: usize, destroy_takes: Duratio
     flush_events(rig).await?;
 
     let mut database = rig.database().await?;
+    until("the leases' usage is added up", async || {
+        Ok(sqlx::query_scalar("SELECT NOT EXISTS (TABLE new_usage)")
+            .fetch_one(&mut database)
+            .await?)
+    })
+    .await?;
     let before: String = sqlx::query_scalar("SELECT now()::text").fetch_one(&mut database).await?;
     let _worker = rig.start_instant(destroy_takes)?;
     let is_done = "SELECT sum(count) = 0 FROM counted_resources WHERE state = 'pending_cleanup'";

@@ -90,7 +90,8 @@ impl Client {
         let timeout = CALL_TIMEOUT + queue.min(LONGEST_QUEUE);
         let mut unclaimed = Unclaimed(self.clone(), Some(request.clone()));
         // Most acquires are one call. If that is cut or slow, a repeat gets the lease's id, to wait by.
-        // One with a reuse key gets the id first: its failure must not leave the key in doubt.
+        // One with a reuse key gets the id first. If that call fails, it is not repeated to release the lease:
+        // the repeat might resume the kept sandbox, which the release would then destroy.
         let has_key = !request.reuse_key.is_empty();
         let (no_wait, is_in_doubt) = (AtomicBool::new(has_key), AtomicBool::new(false));
         let acquire = || async {

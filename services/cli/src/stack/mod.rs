@@ -105,16 +105,10 @@ impl Stack {
 
     /// Stops the core, the worker and Postgres, in dependency order. Sandboxes keep running.
     pub(crate) async fn stop(self) -> Result<()> {
-        let (postgres, _state) = self.stop_all_but_postgres().await;
-        Ok(postgres.stop().await?)
-    }
-
-    /// The state directory stays locked until it is dropped.
-    async fn stop_all_but_postgres(self) -> (Postgres, StateDir) {
         drop(self.client);
         self.core.stop().await;
         self.worker.stop().await;
-        (self.postgres, self.state)
+        Ok(self.postgres.stop().await?)
     }
 }
 

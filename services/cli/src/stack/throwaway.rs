@@ -124,15 +124,23 @@ impl Throwaway {
         std::mem::forget(self._dir);
         let keep = async {
             self.stack.state.write(KEPT, "")?;
-            let (postgres, _state) = self.stack.stop_all_but_postgres().await;
+            let Stack { core, worker, postgres, .. } = self.stack;
+            core.stop().await;
+            worker.stop().await;
             anyhow::Ok(postgres.persist(&dir.join(POSTGRES)).await?)
         };
         keep.await.with_context(|| format!("the sandbox's files are still in {}", dir.display()))
     }
 
-    /// Postgres is only dropped, since nobody will read its last checkpoint.
     pub(crate) async fn stop(self) {
-        drop(self.stack.stop_all_but_postgres().await);
+        let Stack { client, core, worker, postgres, state: _locked, .. } = self.stack;
+        drop(client);
+        core.stop().await;
+        // Only dropped, since nobody will read its last checkpoint.
+        let removing = tokio::task::spawn_blocking(|| drop(postgres));
+        worker.stop().await;
+        drop(self._dir);
+        removing.await.ok();
     }
 }
 

@@ -1,7 +1,8 @@
 -- Adds leases, each with a sandbox: the resumed one, else one from the pool, else a new row. It adds none if the
 -- environment is not as it was read, and skips a lease whose request id is taken.
 -- A lease from the pool is active at once. A new row starts out claimed and with its create recorded, so that
--- the create can follow the commit. Its claim runs from `read_at`, which is after any wait for a lock.
+-- the create can follow the commit. Its claim runs from `locked_at`, which is returned as `read_at`.
+-- The snapshot is from before any wait for the environment's lock. Only the rows that it locks are read again.
 -- $1 to $4 as for `environments/lock_shared.sql`
 -- For each lease: $5 id, $6 actor, $7 holder, $8 labels, $9 request id, $10 the request's hash, $11 reuse key,
 -- $12 on_expiry, $13 TTL, $14 choices, $15 trace parent, $16 an id for a new row
@@ -11,20 +12,23 @@
 WITH queued AS MATERIALIZED (
     SELECT pg_advisory_xact_lock_shared(hashtextextended($1::uuid::text, 0))
 ), unchanged AS MATERIALIZED (
-    SELECT FROM environments, queued
+    SELECT id, tenant, name FROM environments, queued
     WHERE id = $1 AND revision_id = $2 AND state = 'active'
         AND $3 = (SELECT max_sandboxes IS NOT NULL FROM tenants WHERE name = tenant) AND $4 = is_over_budget(tenant, name)
     FOR SHARE OF environments
 ), recipe AS MATERIALIZED (
-    SELECT recipes.*, clock_timestamp() AS locked_at FROM unchanged, recipes WHERE revision_id = $2
+    SELECT e.tenant, e.id AS environment_id, e.name AS environment, v.provider, v.account_id, v.id AS revision_id,
+        newest_secret_versions(e.tenant, v.secrets) AS pinned_secrets, clock_timestamp() AS locked_at
+    FROM unchanged e, revisions v WHERE v.id = $2
 ), job AS MATERIALIZED (
     SELECT job.*, row_number() OVER () AS turn
     FROM recipe, unnest($5::uuid[], $6::text[], $7::text[], $8::jsonb[], $9::text[], $10::bytea[], $11::text[],
             $12::keep_mode[], $13::interval[], $14::jsonb[], $15::text[], $16::uuid[]
         ) AS job (id, actor, holder, labels, request_id, request_sha256, reuse_key, on_expiry, ttl, choices, trace_parent, new_id)
-    WHERE (SELECT true FROM leases WHERE tenant = recipe.tenant AND request_id = job.request_id) IS NULL
+    -- After a long wait, the core may be about to give up on this statement, which would commit all the same.
+    WHERE locked_at < statement_timestamp() + interval '5 seconds'
+        AND (SELECT true FROM leases WHERE tenant = recipe.tenant AND request_id = job.request_id) IS NULL
 ), pool AS MATERIALIZED (
-    -- An edit empties the pool in its own transaction, but a worker's defaults can change without one.
     SELECT ARRAY(
         SELECT id FROM resources
         WHERE indexed_by('pooled_sandboxes', id) AND environment_id = $1 AND state = 'idle'
@@ -36,6 +40,15 @@ WITH queued AS MATERIALIZED (
         usable_until = least(usable_until, CASE WHEN job.reuse_key IS NULL THEN now() + $23::interval END)
     FROM job, pool WHERE r.id = pool.ids[turn]
     RETURNING r.*
+), retired AS (
+    -- An edit empties the pool in its own transaction, but a worker's defaults can change without one.
+    UPDATE resources SET state = 'pending_cleanup', actor = 'system', reason = 'its provider''s defaults have changed',
+        due_at = now(), claim = NULL, tries = 0, last_error = NULL, expires_at = NULL, stuck_at = NULL
+    WHERE $21 AND (SELECT count(*) FROM job) > (SELECT cardinality(ids) FROM pool) AND id = ANY(ARRAY(
+        SELECT id FROM resources
+        WHERE indexed_by('pooled_sandboxes', id) AND environment_id = $1 AND state = 'idle' AND kind = 'sandbox'
+            AND lease_id IS NULL AND likely(settings <> $19)
+        FOR UPDATE SKIP LOCKED))
 ), created AS (
     INSERT INTO resources (
         id, actor, lease_id, reuse_key, trace_parent,

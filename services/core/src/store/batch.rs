@@ -1,7 +1,7 @@
 //! Lets calls that arrive together share a statement and a commit.
 //!
 //! A call runs at once, unless one of its kind is in flight, so a quiet replica pays nothing. On a
-//! busy one, calls queue up while the last batch runs and for as long again, since most of a small
+//! busy one, calls come in bursts, and a batch waits for the end of its burst: most of a small
 //! statement's cost is in starting it.
 
 use std::collections::HashMap;
@@ -9,18 +9,23 @@ use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
 use sqlx::{PgConnection, PgPool};
+use tokio::sync::futures::OwnedNotified;
 use tokio::sync::{Notify, oneshot};
 
 use super::connections::{LastUsed, SILENCE_TIMEOUT, within};
 use super::error::{Error, Result};
 
 const MAX_BATCH: usize = 256;
-const MAX_LINGER: Duration = Duration::from_millis(5);
+/// A busy kind's batch starts with this many jobs, or after a pause between them.
+const WORTHWHILE_BATCH: usize = 24;
+const PAUSE: Duration = Duration::from_millis(1);
+/// How long a kind stays busy after a shared batch.
+const BUSY_FOR: Duration = Duration::from_millis(30);
 /// How long the connection is kept for one more job. Giving it back takes two round trips, which would
 /// otherwise compete with the call that has just been answered.
 const HOLD: Duration = Duration::from_millis(3);
@@ -35,8 +40,6 @@ pub(super) trait Job: Sized + Send + Sync + 'static {
 
     /// Whether its statement costs enough to be worth waiting for more jobs.
     const LINGERS: bool = false;
-    /// How long a silent connection may hold up every job of a kind.
-    const TIMEOUT: Duration = SILENCE_TIMEOUT;
 
     fn kind(&self) -> Self::Kind;
 
@@ -72,12 +75,18 @@ struct Queue<J: Job> {
 
 pub(super) struct Batcher<J: Job> {
     pool: PgPool,
+    /// How long a silent connection may hold up every job of a kind.
+    timeout: Duration,
     queues: Arc<Queues<J>>,
 }
 
 impl<J: Job> Batcher<J> {
     pub(super) fn new(pool: &PgPool) -> Self {
-        Self { pool: pool.clone(), queues: Arc::default() }
+        Self::with_timeout(pool, SILENCE_TIMEOUT)
+    }
+
+    pub(super) fn with_timeout(pool: &PgPool, timeout: Duration) -> Self {
+        Self { pool: pool.clone(), timeout, queues: Arc::default() }
     }
 
     /// For a read, which skips nothing. It sees all that was committed before this call.
@@ -112,7 +121,12 @@ impl<J: Job> Batcher<J> {
                 queue.get().arrival.notify_waiters();
             }
             Entry::Vacant(queue) => {
-                tokio::spawn(drain(self.pool.clone(), self.queues.clone(), queue.key().clone()));
+                tokio::spawn(drain(
+                    self.pool.clone(),
+                    self.timeout,
+                    self.queues.clone(),
+                    queue.key().clone(),
+                ));
                 queue.insert(Queue { jobs: vec![(job, answer)], arrival: Arc::default() });
             }
         }
@@ -120,12 +134,12 @@ impl<J: Job> Batcher<J> {
     }
 }
 
-async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
+async fn drain<J: Job>(pool: PgPool, timeout: Duration, queues: Arc<Queues<J>>, kind: J::Kind) {
     let mut last = LastUsed::default();
     while let Some((jobs, answers)) = take(&queues, &kind) {
-        let (began, was_shared) = (Instant::now(), jobs.len() > 1);
+        let is_busy = J::LINGERS && jobs.len() > 1;
         // A panic must not end this loop, or the kind's later jobs would wait for ever.
-        let run = AssertUnwindSafe(run(&pool, &mut last, &jobs)).catch_unwind();
+        let run = AssertUnwindSafe(run(&pool, timeout, &mut last, &jobs)).catch_unwind();
         let outcomes =
             run.await.unwrap_or_else(|_| Err(Error::Internal("a statement panicked".into())));
         for (job, answer) in jobs.into_iter().zip(answers) {
@@ -133,23 +147,28 @@ async fn drain<J: Job>(pool: PgPool, queues: Arc<Queues<J>>, kind: J::Kind) {
                 outcomes.as_ref().map(|it| it.get(&job.id()).cloned()).map_err(Error::clone);
             answer.send((job, outcome)).ok();
         }
-        let is_short = |queue: &Queue<J>| queue.jobs.len() < MAX_BATCH;
-        if was_shared && J::LINGERS && queues.lock().get(&kind).is_some_and(is_short) {
-            tokio::time::sleep(began.elapsed().min(MAX_LINGER)).await;
-        }
-        let arrival = |queue: &Queue<J>| {
-            queue.jobs.is_empty().then(|| queue.arrival.clone().notified_owned())
-        };
-        let arrival = queues.lock().get(&kind).and_then(arrival);
-        if let Some(arrival) = arrival {
-            _ = tokio::time::timeout(HOLD, arrival).await;
+        let (hold, wanted) = if is_busy { (BUSY_FOR, WORTHWHILE_BATCH) } else { (HOLD, 1) };
+        while let Some((queued, arrival)) = watch(&queues, &kind)
+            && queued < wanted
+            && tokio::time::timeout(if queued == 0 { hold } else { PAUSE }, arrival).await.is_ok()
+        {
         }
     }
 }
 
-async fn run<J: Job>(pool: &PgPool, last: &mut LastUsed, jobs: &[J]) -> Result<Outcomes<J>> {
+/// How many jobs are queued, and the arrival of the next.
+fn watch<J: Job>(queues: &Queues<J>, kind: &J::Kind) -> Option<(usize, OwnedNotified)> {
+    queues.lock().get(kind).map(|queue| (queue.jobs.len(), queue.arrival.clone().notified_owned()))
+}
+
+async fn run<J: Job>(
+    pool: &PgPool,
+    timeout: Duration,
+    last: &mut LastUsed,
+    jobs: &[J],
+) -> Result<Outcomes<J>> {
     let mut connection = last.take(pool).await?;
-    let outcomes = within(J::TIMEOUT, J::run(&mut connection, jobs)).await?;
+    let outcomes = within(timeout, J::run(&mut connection, jobs)).await?;
     last.keep(pool, connection);
     Ok(outcomes)
 }

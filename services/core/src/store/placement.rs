@@ -24,7 +24,7 @@ use super::shares::ShareOptions;
 use super::sourcing::{self, Kept, Recipe, Recipient, SandboxPlan};
 use super::{Error, Quota, Result, SYSTEM, Store, Written};
 use crate::ids::{LeaseId, ResourceId, RevisionId};
-use crate::states::{KeepMode, LeaseState, Origin, ResourceState};
+use crate::states::{KeepMode, LeaseState, ResourceState};
 
 /// What an acquire asks for in place of its environment's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -180,19 +180,6 @@ impl Job for Placement {
             place_with_locks(connection, jobs, &mut outcomes).await?
         };
         let Some(placed) = placed else { return Ok(Outcomes::<Self>::new()) };
-
-        let SandboxPlan { environment, recipe, .. } = &jobs[0].plan;
-        if jobs[0].plan.uses_pool()
-            && placed.iter().any(|(lease, _)| lease.origin == Origin::Created)
-        {
-            let retire = query_file!(
-                "queries/pools/retire_outdated.sql",
-                environment.id.0,
-                Json(&recipe.settings) as _
-            );
-            // The leases have committed, and the next to find the pool short tries again.
-            _ = retire.execute(connection).await;
-        }
         outcomes.extend(placed.into_iter().map(|it| (it.0.id, Ok(Placed::Lease(it.into())))));
         Ok(outcomes)
     }
@@ -202,7 +189,7 @@ impl Job for Placement {
 /// and so none was placed.
 type Placements = Option<Vec<(Lease, Option<Claimed>)>>;
 
-/// For leases that a quota, a reuse key or a template has a say in. Refusals go to `outcomes`.
+/// For leases that a quota, a reuse key, a template or a fork has a say in. Refusals go to `outcomes`.
 async fn place_with_locks(
     connection: &mut PgConnection,
     all: &[Placement],
@@ -247,6 +234,7 @@ async fn place_with_locks(
         let room = quota.as_ref().map_or(usize::MAX, Quota::room);
         supply.max_new =
             if first.is_child() && room < jobs.len() { 0 } else { room.min(jobs.len()) };
+        // Those that are placed after all get another outcome.
         if let Some(full) = quota.filter(|_| room < jobs.len()) {
             outcomes.extend(jobs.iter().map(|it| (it.id, Err(Error::QuotaExceeded(full.clone())))));
         }

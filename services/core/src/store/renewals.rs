@@ -11,6 +11,9 @@ use super::leases::Lease;
 use super::{BATCH, Error, Result, Store};
 use crate::ids::{LeaseId, RevisionId};
 
+/// Of a renewal's first try. It is short, since leases expire while a silent connection holds it up.
+pub(super) const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Renewal {
     lease: LeaseId,
@@ -22,8 +25,6 @@ impl Job for Renewal {
     type Kind = ();
     type Id = Self;
     type Outcome = Lease;
-    /// Short, since leases expire meanwhile.
-    const TIMEOUT: Duration = Duration::from_secs(1);
 
     fn kind(&self) {}
 
@@ -66,8 +67,8 @@ impl Store {
     ) -> Result<Option<Lease>> {
         let renewal = Renewal { lease, tenant: tenant.map(Into::into), ttl };
         match self.batchers.renewals.write(renewal.clone()).await {
-            // A second renewal does no harm, and by itself it can wait for a database that is only slow.
-            Err(Error::Unavailable(_)) => with_timeout(self.batchers.renewals.alone(renewal)).await,
+            // A second renewal does no harm, and has time for a database that is only slow.
+            Err(Error::Unavailable(_)) => self.batchers.repeated_renewals.write(renewal).await,
             renewed => renewed,
         }
     }

@@ -1,6 +1,6 @@
 //! A sandbox's life: create, list, connect, pause, fork and kill.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, stream};
@@ -128,18 +128,18 @@ impl Control {
         }
     }
 
-    /// Makes a call that answers `had_ended`, and says whether it did the work. A retry may find that
-    /// its own first try had.
+    /// Makes a call that answers `had_ended`, and says whether it may have done the work. A retry
+    /// cannot tell another call's from that of its own first try.
     async fn end<F>(&self, call: impl Fn() -> F) -> leasehold_client::Result<bool>
     where
         F: Future<Output = Result<tonic::Response<bool>, tonic::Status>>,
     {
-        let tries = AtomicUsize::new(0);
-        let counted = || {
-            tries.fetch_add(1, Ordering::Relaxed);
-            call()
+        let is_in_doubt = AtomicBool::new(false);
+        let is_worth_retrying = |error: &leasehold_client::Error| {
+            is_in_doubt.fetch_or(!error.had_no_effect(), Ordering::Relaxed);
+            error.is_outage()
         };
-        Ok(!self.client.retry(counted).await? || tries.into_inner() > 1)
+        Ok(!self.client.retry_if(is_worth_retrying, call).await? || is_in_doubt.into_inner())
     }
 
     /// Says whether it was this call that ended the lease.
@@ -208,15 +208,14 @@ impl Control {
 
     /// Of several kills at once, one succeeds, and the others find the sandbox gone.
     pub(super) async fn kill(&self, id: &str) -> Result<Response> {
+        let mut was_first = false;
         for _ in 0..MAX_ROUNDS {
-            let (share, lease) = self.get(id).await?;
-            let was_first = match is_paused(&share) {
-                true => self.destroy_paused(lease).await?,
-                false => self.release(&lease, KeepMode::Unspecified).await?,
+            was_first |= match unless(Kind::Gone, self.get(id).await)? {
+                None if was_first => return Ok(json::empty(StatusCode::NO_CONTENT)),
+                None => return Err(Failure::gone()),
+                Some((share, lease)) if is_paused(&share) => self.destroy_paused(lease).await?,
+                Some((_, lease)) => self.release(&lease, KeepMode::Unspecified).await?,
             };
-            if was_first {
-                return Ok(json::empty(StatusCode::NO_CONTENT));
-            }
         }
         Err(Failure::restless())
     }
