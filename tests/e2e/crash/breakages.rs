@@ -36,9 +36,8 @@ async fn ending_leases_early_destroys_their_sandboxes() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "one more crash test: see docs/guarantees.md"]
-async fn metering_from_the_creates_answer_misses_usage() {
-    let breakage =
-        "IF NEW.state = 'leased' AND OLD.state = 'creating' THEN NEW.metered_at := now(); END IF";
+async fn metering_that_begins_late_misses_usage() {
+    let breakage = "IF TG_OP = 'INSERT' THEN NEW.metered_at := now() + interval '100 ms'; END IF";
     finds(breakage, &["usage has a gap", "usage misses a time"]).await;
 }
 
