@@ -150,6 +150,32 @@ async fn the_work_in_a_kept_sandbox_comes_home_by_the_releases_baseline() {
 }
 
 #[tokio::test]
+async fn a_command_outlasts_an_emptying_of_tmp_in_a_sandbox_of_the_release() {
+    let (deployment, local) = upgraded().await;
+    let detach = async |lease: &str| {
+        let script = "echo a; find /tmp -mindepth 1 -delete; echo b";
+        let id = deployment.ok(&format!("exec {lease} --detach -- sh -c '{script}'")).await;
+        assert_eq!(deployment.ok(&format!("attach {lease} {id}")).await, "a\nb");
+        id
+    };
+    detach(&deployment.acquire("local --reuse-key kept").await.id).await;
+
+    // One that has run since before the upgrade has no directory for the agent.
+    let lease = deployment.acquire("local --reuse-key running").await;
+    fs::remove_dir_all(local.dir.sandbox(&lease.sandbox_id).join("agent")).unwrap();
+    let id = detach(&lease.id).await;
+    let snapshot = deployment.ok(&format!("template capture {} --ttl 1h", lease.id)).await;
+    deployment.ok(&format!("lease release {} --keep=stopped --wait", lease.id)).await;
+    let resumed = deployment.acquire("local --reuse-key running").await;
+    assert_eq!(deployment.ok(&format!("attach {} {id}", resumed.id)).await, "a\nb");
+    let copy = deployment.acquire(&format!("local --template {snapshot}")).await;
+    for lease in [resumed, copy] {
+        let line = format!("exec {} -- find /home/sandbox -name '.leasehold-*'", lease.id);
+        assert_eq!(deployment.ok(&line).await, "");
+    }
+}
+
+#[tokio::test]
 async fn a_migration_that_waits_for_a_lock_lets_renewals_pass() {
     let (dir, postgres) = restored().await;
     let connect = async || PgConnection::connect(postgres.url()).await.unwrap();

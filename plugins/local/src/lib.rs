@@ -14,6 +14,7 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 mod agent;
+mod agent_home;
 mod cgroup;
 mod confinement;
 mod control;

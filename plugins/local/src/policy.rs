@@ -8,6 +8,7 @@ use leasehold_egress::Exit;
 use leasehold_sdk::settings::Egress;
 use leasehold_sdk::{Capability, Description, Settings};
 
+use crate::agent_home;
 use crate::cgroup::Limits;
 use crate::confinement::{Confinement, OWN_MOUNTS};
 use crate::control::Blueprint;
@@ -15,7 +16,7 @@ use crate::flags::SandboxFlags;
 use crate::record::{Base, Record};
 use crate::room::Room;
 use crate::starter::Starter;
-use crate::store::{AGENT, Entry, ROOT, Store};
+use crate::store::{Entry, ROOT, Store};
 use crate::users::Users;
 
 pub(crate) const USER_NAME: &str = "sandbox";
@@ -171,6 +172,7 @@ impl Policy {
     /// The whole environment of the sandbox in `dir`.
     pub(crate) fn environment(&self, dir: &Path, record: &Record) -> BTreeMap<String, String> {
         let [_, home, tmp, agent] = own_paths(dir, record.confined, record.user.as_deref());
+        let agent = if agent_home::exists(dir) { agent } else { home.clone() };
         let (home, user, programs) = match record.base.image {
             Some(_) => {
                 let home = if record.user.is_some() { home } else { "/root".into() };
@@ -193,9 +195,7 @@ impl Policy {
         variables.extend(record.base.image.iter().flat_map(|image| image.env.clone()));
         variables.extend(record.setup_env.clone());
         variables.insert("TMPDIR".into(), tmp);
-        if dir.join(AGENT).exists() {
-            variables.insert("LEASEHOLD_AGENT_HOME".into(), agent);
-        }
+        variables.insert("LEASEHOLD_AGENT_HOME".into(), agent);
         variables
     }
 }

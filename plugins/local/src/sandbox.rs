@@ -18,8 +18,8 @@ use crate::keeper::handle as keeper;
 use crate::lock::{self, Lock};
 use crate::policy::{Policy, own_paths};
 use crate::record::{Base, ImageLayers, Record};
-use crate::store::{AGENT, Contents, Entry, Kind, Store, TMP, WORK, WORKSPACE};
-use crate::{sweep, template, tree};
+use crate::store::{Contents, Entry, Kind, Store, TMP, WORK, WORKSPACE};
+use crate::{agent_home, sweep, template, tree};
 
 const INTERRUPTED: &str = "its creation or removal was cut short";
 
@@ -70,7 +70,7 @@ pub(crate) fn create(
     if !base.layers.is_empty() && policy.confinement.as_ref().is_none_or(|it| !it.has_layers) {
         return Err(Error::bad_config("the template has layers, and this worker cannot mount any"));
     }
-    for name in base.volumes().into_iter().chain([TMP, AGENT]) {
+    for name in base.volumes().into_iter().chain([TMP]) {
         let (dir, owner) = (entry.path.join(name), policy.owner(&base));
         let mode = if name == TMP && base.image.is_some() { 0o1777 } else { 0o755 };
         fs::create_dir_all(&dir)
@@ -196,6 +196,7 @@ fn run(entry: &Entry, record: &mut Record, policy: &Policy) -> Result<Started> {
 
 /// Returns the sandbox's shell.
 fn launch(entry: &Entry, record: &Record, policy: &Policy, is_from_image: bool) -> Result<String> {
+    agent_home::make(entry, policy.owner(&record.base)).or_fail("make the agent's directory")?;
     let (mut blueprint, exit) = policy.blueprint(entry, record).unzip();
     blueprint.iter_mut().for_each(|it| it.copies_workspace = is_from_image);
     let (id, dir, shell) = (entry.id, entry.path.clone(), record.shell.clone());

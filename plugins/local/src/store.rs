@@ -32,7 +32,6 @@ use crate::tree;
 pub(crate) const WORKSPACE: &str = "workspace";
 pub(crate) const HOME: &str = "home";
 pub(crate) const TMP: &str = "tmp";
-/// The agent's files, which must outlast an emptying of `/tmp`. Sandboxes of 0.1.0 have none.
 pub(crate) const AGENT: &str = "agent";
 /// What a sandbox has changed of its image.
 pub(crate) const ROOT: &str = "root";

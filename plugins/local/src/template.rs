@@ -16,7 +16,7 @@ use crate::lock::Lock;
 use crate::policy::Policy;
 use crate::record::{self, Base};
 use crate::store::{Contents, Entry, Store};
-use crate::sweep;
+use crate::{agent_home, sweep};
 use crate::tree::{self, Fidelity};
 
 /// Each layer slows the first look at a path. A template that would have more is merged into one.
@@ -82,7 +82,8 @@ fn copy(
     let (store, mut room) = (&policy.store, policy.room());
     let mut copy_to = |dir: &std::path::Path, fidelity| {
         let copy = |name| tree::copy(&source.path.join(name), &dir.join(name), fidelity, &mut room);
-        base.volumes().into_iter().try_for_each(copy)
+        base.volumes().into_iter().try_for_each(copy)?;
+        agent_home::leave_out(source, dir)
     };
     let Some(confinement) = policy.confinement.as_ref().filter(|it| it.has_layers) else {
         if !base.layers.is_empty() || base.image.is_some() {

@@ -32,4 +32,4 @@ mod user;
 pub mod wire;
 
 pub use listen::{connect, listen, serve_stdin, serve_worker};
-pub use state::PROFILE;
+pub use state::{PROFILE, dir_name};

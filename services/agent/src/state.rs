@@ -37,6 +37,11 @@ const CLOCK_TICK_NANOS: i128 = 10_000_000;
 pub const PROFILE: &str = r#"case :$PATH: in *:"$HOME/.local/bin":*) ;; *) PATH=$HOME/.local/bin:$PATH ;; esac
 "#;
 
+/// The name of the directory that has the agent's files.
+pub fn dir_name(sandbox_id: &str) -> String {
+    format!("{PREFIX}{sandbox_id}")
+}
+
 pub(crate) struct State {
     pub(crate) dir: PathBuf,
     pub(crate) work_dir: PathBuf,
@@ -83,7 +88,7 @@ impl State {
     pub(crate) fn new(hello: &Hello) -> Self {
         let base = variable("LEASEHOLD_AGENT_HOME").unwrap_or_else(temp_dir);
         Self {
-            dir: base.join(format!("{PREFIX}{}", hello.sandbox_id)),
+            dir: base.join(dir_name(&hello.sandbox_id)),
             work_dir: hello.work_dir.clone().into(),
             lease_id: hello.lease_id.clone(),
             epoch: hello.epoch,

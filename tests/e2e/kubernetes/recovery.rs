@@ -102,3 +102,20 @@ async fn the_hard_deadline_ends_a_sandbox_with_no_worker_running() {
     assert_refused(namespace.start(&id).await, ErrorReason::Unrecoverable, "hard deadline");
     namespace.destroy_all().await;
 }
+
+#[tokio::test]
+#[ignore = "needs a cluster: set LEASEHOLD_TEST_KUBECONFIG and LEASEHOLD_TEST_IMAGES"]
+async fn a_command_outlasts_an_emptying_of_tmp_on_a_claim_of_the_first_release() {
+    let namespace = Namespace::new("").await;
+    let deployment = namespace.deployment(json!({})).await;
+    let lease = deployment.acquire("pods --reuse-key k").await;
+    deployment.ok(&format!("lease release {} --keep=stopped --wait", lease.id)).await;
+    namespace
+        .kubectl(&format!("annotate pvc leasehold-{} leasehold/subpaths-", lease.sandbox_id))
+        .await;
+    let lease = deployment.acquire("pods --reuse-key k").await;
+    let script = "echo a; rm -rf /tmp/.leasehold-* /var/tmp/.leasehold-*; echo b";
+    let id = deployment.ok(&format!("exec {} --detach -- sh -c '{script}'", lease.id)).await;
+    assert_eq!(deployment.ok(&format!("attach {} {id}", lease.id)).await, "a\nb");
+    deployment.release(&lease).await;
+}

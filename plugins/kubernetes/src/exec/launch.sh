@@ -37,6 +37,8 @@ lh_become() {
     { ulimit -x "$lh_mark" || ulimit -w "$lh_mark"; } 2>/dev/null
     read -r lh_pid lh_rest </proc/self/stat
     cd "$lh_cwd" || lh_refuse no-cwd
+    # A pod of version 0.1.0 names none, and its image may leave the agent only /tmp.
+    export LEASEHOLD_AGENT_HOME="${LEASEHOLD_AGENT_HOME:-$HOME}"
     lh_export
     export LEASEHOLD_COMMAND="$lh_mark"
     lh_is_program "$1" || lh_refuse no-program

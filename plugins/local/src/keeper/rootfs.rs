@@ -19,7 +19,7 @@ use crate::confinement::{MOUNT_POINTS, OWN_MOUNTS, View, network_files};
 use crate::control::{Blueprint, KeeperConfig};
 use crate::error::{Context, if_present};
 use crate::policy::{USER_NAME, own_paths};
-use crate::store::{AGENT, HOME, ROOT, WORK, WORKSPACE};
+use crate::store::{HOME, ROOT, WORK, WORKSPACE};
 use crate::tree::{self, Fidelity};
 use crate::users::{UserNamespace, Users};
 use crate::{cgroup, watcher};
@@ -110,7 +110,6 @@ impl NewRoot<'_> {
         let [_, home, ..] = self.own_paths();
         let place = |(name, at): (_, &str)| match name {
             HOME => (!self.blueprint.has_image()).then(|| (name, home.clone())),
-            AGENT if !Path::new(AGENT).exists() => None,
             _ => Some((name, at.into())),
         };
         OWN_MOUNTS.into_iter().filter_map(place).collect()
