@@ -3,12 +3,16 @@
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
+use leasehold_client::Client;
 use leasehold_client::v1::*;
 use leasehold_proto::provider::v1::{Capability, ErrorReason as Refusal};
+use leasehold_transport::Address;
 use rustix::process::Signal;
 use sqlx::Executor;
 
-use crate::harness::{Behavior, Deployment, Op, reason, request, time, until};
+use crate::harness::{
+    Behavior, Deployment, Gate, Link, Op, WAIT_TIMEOUT, reason, request, time, until,
+};
 
 #[tokio::test]
 async fn the_row_is_committed_before_the_provider_hears_of_it() {
@@ -91,6 +95,35 @@ async fn an_acquire_that_takes_too_long_fails() {
         Deployment::with_sim("--acquire-timeout 500ms --acquire-attempts 1000").await;
     sim.always(Op::Create, Behavior::Fail(Refusal::Transient));
     deployment.fails("lease acquire sim", &["not ready in time", "PROVIDER_TIMEOUT"]).await;
+}
+
+#[tokio::test]
+async fn an_acquire_that_is_cut_ends_as_its_create_did_meanwhile() {
+    let (deployment, sim) = Deployment::with_sim("").await;
+    let (near, far) = (deployment.path("link"), deployment.path("core-0"));
+    let link = Link::new(&near, far.clone(), Duration::MAX);
+    let client = Client::new(Address::Unix(near), &deployment.token).unwrap();
+    let client = client.with_patience(WAIT_TIMEOUT);
+    let mut outcomes = Vec::new();
+    for (creates, behavior) in [(1, Behavior::Normal), (2, Behavior::Fail(Refusal::Quota))] {
+        let gate = Gate::default();
+        sim.once(Op::Create, Behavior::After(gate.clone(), behavior.into()));
+        let cut = async {
+            sim.until_calls(Op::Create, creates).await;
+            link.redirect(deployment.path("nowhere"));
+            link.cut();
+            gate.open();
+            until("the create has ended", async || {
+                !deployment.ok("lease list").await.contains("ACQUIRING")
+            })
+            .await;
+            link.redirect(far.clone());
+        };
+        outcomes.push(tokio::join!(client.acquire(request("sim")), cut).0);
+    }
+    assert_eq!(outcomes[0].as_ref().unwrap().state(), LeaseState::Active);
+    assert_eq!(outcomes[1].as_ref().unwrap_err().reason(), Some(ErrorReason::ProviderQuota));
+    assert_eq!(sim.calls(Op::Create), 2);
 }
 
 #[tokio::test]

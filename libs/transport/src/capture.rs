@@ -42,11 +42,6 @@ impl Capture {
         self.end.drain(..self.end.len().saturating_sub(self.tail_limit() + MARGIN));
     }
 
-    /// The exact bytes, unless there were more than the limit.
-    pub fn into_whole(self) -> Option<Vec<u8>> {
-        (self.start.len() <= self.limit).then_some(self.start)
-    }
-
     /// The limits apply to the text, in which a replaced byte takes three.
     pub fn into_excerpt(mut self) -> Excerpt {
         let (mut head, mut gap) = (String::new(), self.size);

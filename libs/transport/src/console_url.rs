@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use http::uri::Authority;
 
-use crate::PreviewUrl;
+use crate::{PreviewUrl, origin};
 
 /// An origin such as `https://leasehold.example`.
 #[derive(Clone, Debug)]
@@ -17,17 +17,9 @@ impl FromStr for ConsoleUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
-        let parse = |scheme| {
-            let rest = text.strip_prefix(scheme)?.strip_prefix("://")?;
-            Some(Self {
-                scheme,
-                authority: rest.parse().ok().filter(|_| !rest.contains(['*', '@']))?,
-            })
-        };
-        parse("https")
-            .or_else(|| parse("http"))
-            .ok_or("write it like https://leasehold.example, with no path")
+        let (scheme, authority) = origin::parse(text, "://")
+            .ok_or("write it like https://leasehold.example, with no path")?;
+        Ok(Self { scheme, authority })
     }
 }
 

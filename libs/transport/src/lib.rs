@@ -12,6 +12,7 @@ mod exclusive;
 pub mod heartbeat;
 pub mod json;
 mod listen;
+mod origin;
 mod preview_url;
 mod tls;
 

@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use http::uri::Authority;
 
+use crate::origin;
+
 /// A pattern such as `https://*.preview.example`, whose `*` is a preview's token.
 #[derive(Clone, Debug)]
 pub struct PreviewUrl {
@@ -15,17 +17,9 @@ impl FromStr for PreviewUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
-        let parse = |scheme| {
-            let domain = text.strip_prefix(scheme)?.strip_prefix("://*.")?;
-            Some(Self {
-                scheme,
-                domain: domain.parse().ok().filter(|_| !domain.contains(['*', '@']))?,
-            })
-        };
-        parse("https")
-            .or_else(|| parse("http"))
-            .ok_or("write it like https://*.preview.example, with no path")
+        let (scheme, domain) = origin::parse(text, "://*.")
+            .ok_or("write it like https://*.preview.example, with no path")?;
+        Ok(Self { scheme, domain })
     }
 }
 

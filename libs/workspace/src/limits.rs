@@ -11,6 +11,8 @@ pub const MAX_BYTES: u64 = 20 << 30;
 pub const MAX_NAME_BYTES: u64 = 128 << 20;
 /// The length of one path or link target.
 pub(crate) const MAX_PATH_BYTES: usize = 4000;
+/// With the longest paths and targets, this many entries are still under 1 MiB.
+pub const ENTRIES_PER_MESSAGE: usize = 128;
 /// The length of one ignore file.
 pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 /// The patterns of all ignore files and rules.

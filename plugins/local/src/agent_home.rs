@@ -8,7 +8,6 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use crate::error::if_present;
 use crate::store::{AGENT, Entry, HOME};
 use crate::tree;
 
@@ -27,13 +26,14 @@ pub(crate) fn make(entry: &Entry, owner: Option<u32>) -> io::Result<()> {
     fs::create_dir_all(&draft)?;
     fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
     chown(&draft, owner, owner)?;
-    if_present(fs::rename(files(entry, &entry.path.join(HOME)), files(entry, &draft)))?;
+    // There may be none, and a home that a command has closed must not keep the sandbox from starting.
+    _ = fs::rename(files(entry, &entry.path.join(HOME)), files(entry, &draft));
     fs::rename(draft, entry.path.join(AGENT))
 }
 
 /// Keeps the output of `source`'s commands out of the template that is being made in `copy`.
 pub(crate) fn leave_out(source: &Entry, copy: &Path) -> io::Result<()> {
-    if exists(&source.path) { Ok(()) } else { tree::remove(&files(source, &copy.join(HOME))) }
+    tree::remove(&files(source, &copy.join(HOME)))
 }
 
 fn files(entry: &Entry, parent: &Path) -> PathBuf {

@@ -16,8 +16,8 @@ use crate::lock::Lock;
 use crate::policy::Policy;
 use crate::record::{self, Base};
 use crate::store::{Contents, Entry, Store};
-use crate::{agent_home, sweep};
 use crate::tree::{self, Fidelity};
+use crate::{agent_home, sweep};
 
 /// Each layer slows the first look at a path. A template that would have more is merged into one.
 const MAX_LAYERS: usize = 8;

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use leasehold_proto::provider::v1::sync_in_response::Progress;
 use leasehold_proto::provider::v1::{self as wire, sync_in_request, sync_out_response};
-use leasehold_workspace::limits::Budget;
+use leasehold_workspace::limits::{Budget, ENTRIES_PER_MESSAGE};
 use leasehold_workspace::{self as workspace, Entry, RelPath, Rules, Tree};
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
@@ -12,8 +12,6 @@ use tonic::{Status, Streaming};
 use crate::{Disconnected, Error, ErrorReason, Ref, Result};
 
 const MAX_CHUNK_BYTES: usize = 1 << 20;
-/// With the longest paths and targets, this many entries are still under 1 MiB.
-const ENTRIES_PER_MESSAGE: usize = 128;
 
 pub(crate) type Sender<T> = mpsc::Sender<Result<T, Status>>;
 

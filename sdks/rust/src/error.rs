@@ -47,7 +47,10 @@ impl Error {
         use ErrorReason::{
             Conflict, DatabaseUnavailable, DeadlineExceeded, Overloaded, ShuttingDown,
         };
+        // What a server or a proxy answers if it is the first to see the call's deadline pass.
+        let is_cut = matches!(self.0.code(), Code::Cancelled | Code::DeadlineExceeded);
         self.is_disconnect()
+            || is_cut && self.info().is_none()
             || matches!(
                 self.reason(),
                 Some(DatabaseUnavailable | ShuttingDown | Conflict | Overloaded | DeadlineExceeded)
@@ -96,3 +99,18 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_that_the_far_side_timed_out_is_in_doubt_and_worth_repeating() {
+        for status in [Status::cancelled("Timeout expired"), Status::deadline_exceeded("upstream")]
+        {
+            let error = Error::from(status);
+            assert!(error.is_outage() && !error.had_no_effect(), "{error}");
+        }
+        assert!(!Error::from(Status::unimplemented("")).is_outage());
+    }
+}

@@ -106,16 +106,28 @@ impl Client {
         let recorded = self.retry_if(is_worth_retrying, acquire).await.inspect_err(|error| {
             let is_refusal = !error.is_outage() && error.reason() != Some(ErrorReason::Internal);
             unclaimed.1.take_if(|_| is_refusal || has_key || !is_in_doubt.load(Relaxed));
-        })?;
-        let mut lease = required(recorded.lease)?;
+        });
+        let mut lease = match recorded {
+            // It ended between two tries, and a wait says why.
+            Err(error)
+                if error.reason() == Some(ErrorReason::LeaseEnded) && is_in_doubt.load(Relaxed) =>
+            {
+                self.wait_until_active(error.metadata("lease_id").ok_or(error)?).await?
+            }
+            recorded => required(recorded?.lease)?,
+        };
         check_settings(&request, &lease)?;
         if lease.state() != LeaseState::Active {
-            let request = WaitLeaseRequest { lease_id: lease.id.clone() };
-            let wait = || async { self.leases().wait_lease(request.clone()).await };
-            lease = required(self.retry(wait).await?.lease)?;
+            lease = self.wait_until_active(lease.id).await?;
         }
         unclaimed.1 = None;
         Ok(self.guard(lease))
+    }
+
+    async fn wait_until_active(&self, lease_id: String) -> Result<Lease> {
+        let request = WaitLeaseRequest { lease_id };
+        let wait = || async { self.leases().wait_lease(request.clone()).await };
+        required(self.retry(wait).await?.lease)
     }
 
     /// Forks a lease, and takes charge of its children. A request without a `request_id` is given one.

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use leasehold_proto::agent::v1 as agent;
 use leasehold_proto::v1::sync_in_request::Part;
 use leasehold_proto::v1::*;
-use leasehold_workspace::limits::Budget;
+use leasehold_workspace::limits::{Budget, ENTRIES_PER_MESSAGE};
 use leasehold_workspace::{
     self as workspace, Buckets, Change, Dir, Entry, HashCache, Node, Packer, RelPath, Rules, Stage,
     Staging, Tree, record,
@@ -20,9 +20,6 @@ use crate::error::{Context, Result};
 use crate::files::make_dirs;
 use crate::os::processes;
 use crate::session::Session;
-
-/// With the longest paths and targets, this many entries are still under 1 MiB.
-const ENTRIES_PER_MESSAGE: usize = 128;
 
 fn open_root(session: &Session, root: &str) -> Result<Dir> {
     let path = session.resolve(root);

@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::fake::{Capture, Effect, Fake, ORGANIZATION};
 use super::rig::{Rig, fails, named};
-use crate::harness::plugin::new_id;
+use crate::harness::plugin::{by_id, new_id};
 use crate::harness::{Deployment, until};
 
 impl Rig {
@@ -26,10 +26,6 @@ impl Rig {
         let verdict = self.configure(config).await.unwrap();
         verdict.withheld_capabilities().all(|it| it != Capability::Templates)
     }
-}
-
-fn by_id(id: &str) -> Option<Ref> {
-    Some(Ref { id: id.into(), handle: String::new() })
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ use tonic::transport::Channel;
 use tonic_types::StatusExt;
 use uuid::Uuid;
 
+use crate::harness::plugin::by_id;
 use crate::harness::{Deployment, Outcome, Process, Worker, dial, leasehold, scratch, until};
 
 pub(super) const KINDS: [&str; 3] = ["pod", "pvc", "networkpolicy"];
@@ -177,10 +178,6 @@ fn config(keys: Value) -> serde_json::Map<String, Value> {
     let mut keys = keys.as_object().unwrap().clone();
     keys.entry("image").or_insert_with(|| images().remove(0).into());
     keys
-}
-
-fn by_id(id: &str) -> Option<Ref> {
-    Some(Ref { id: id.into(), handle: String::new() })
 }
 
 /// Asserts a typed error that has these words.

@@ -127,7 +127,8 @@ impl Store {
     /// Sends a template to cleanup, unless it is an environment's current one.
     pub(crate) async fn delete_template(&self, actor: &str, template: &Resource) -> Result<()> {
         let (mut tx, id) = (begin(&self.pool).await?, template.id);
-        query_file!("queries/templates/lock.sql", id.0).execute(&mut *tx).await?;
+        // So that it is not made current meanwhile.
+        query_file!("queries/resources/lock.sql", id.0).execute(&mut *tx).await?;
         let user = query_file_scalar!("queries/templates/find_user.sql", id.0, template.tenant);
         if let Some(environment) = user.fetch_optional(&mut *tx).await? {
             return Err(Error::TemplateIsCurrent(id, environment));

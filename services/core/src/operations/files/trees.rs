@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use leasehold_proto::provider::v1::Capability;
 use leasehold_proto::v1::sync_out_response::Part;
 use leasehold_proto::v1::*;
-use leasehold_workspace::limits::{MAX_BYTES, MAX_ENTRIES};
+use leasehold_workspace::limits::{ENTRIES_PER_MESSAGE, MAX_BYTES, MAX_ENTRIES};
 use leasehold_workspace::{Entry, Matcher, RelPath, Rules};
 
 use super::{Files, Outbound, script};
@@ -18,8 +18,6 @@ use crate::operations::sandbox_calls::Items;
 use crate::store::leases::Lease;
 use crate::workers::CallError;
 
-/// With the longest paths and targets, this many entries are still under 1 MiB.
-const ENTRIES_PER_MESSAGE: usize = 128;
 /// Room for the messages that have no entry.
 pub(super) const MAX_LISTED: u64 = MAX_ENTRIES + 100;
 /// Room for the headers of the largest tree.
