@@ -150,6 +150,11 @@ async fn dev_is_found_by_the_cli_stops_cleanly_and_keeps_its_state_even_through_
     assert_eq!(token_file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert!(!dev.log().contains(token.trim()));
 
+    home.cli("run --hide /etc/hosts -- true").await.fails_with(&["--hide", "has its own"]);
+    let mut by_variable = home.command("run -- true");
+    by_variable.env("LEASEHOLD_MAX_PROCESSES", "100");
+    Outcome::of(by_variable, b"").await.ok();
+
     let lease = home.cli("lease acquire local").await.ok();
     Outcome::of(home.command("secret set word"), b"kept").await.ok();
     home.cli(&format!("exec {lease} -- sh -c 'echo work > file'")).await.ok();

@@ -140,8 +140,8 @@ impl Rescue {
             " --keep"
         };
         format!(
-            "The sandbox is kept {place} until {until}. To get the work, and once it is all home to \
-             let the sandbox go:\n{resume}  leasehold pull {lease} {}\n  leasehold lease release {lease}{keep}",
+            "The sandbox is kept {place} until {until}. This gets the work, and lets the sandbox go \
+             if all of it came:\n{resume}  leasehold pull {lease} {} &&\n  leasehold lease release {lease}{keep}",
             quote(pull)
         )
     }

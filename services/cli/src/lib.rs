@@ -21,6 +21,7 @@ mod stats;
 mod telemetry;
 mod terminal;
 mod transfer;
+mod typed_flags;
 mod variables;
 
 use std::process::ExitCode;

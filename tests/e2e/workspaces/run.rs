@@ -62,7 +62,9 @@ async fn work_that_cannot_come_back_is_kept_and_the_printed_commands_recover_it(
     until("dev is found", async || cli(home.path(), &["lease", "list"]).await.code == Some(0))
         .await;
     let [resume, pull, release, _] = printed(&ran)[..] else { panic!("{ran:?}") };
-    let script = format!("{resume}\n{pull} --exclude=huge\n{release}");
+    // As printed, the pull fails again, and must not cost the sandbox.
+    let mended = pull.replace(" &&", " --exclude=huge &&");
+    let script = [resume, pull, release, &mended, release].join("\n");
     Outcome::of(in_shell(leasehold(home.path()), &script), b"").await.ok();
     assert_eq!(sh(home.path(), "cat project/work"), "precious\n");
     dev.signal(rustix::process::Signal::INT);

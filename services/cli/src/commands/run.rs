@@ -19,6 +19,7 @@ use crate::session::{Options, Session};
 use crate::settings::SettingFlags;
 use crate::stack::throwaway::Throwaway;
 use crate::stack::{self, LOCAL};
+use crate::typed_flags::Typed;
 use crate::{flags, output, stats};
 
 #[derive(clap::Args)]
@@ -47,7 +48,7 @@ pub(crate) struct Run {
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
-    sandbox_flags: SandboxFlags,
+    sandbox_flags: Typed<SandboxFlags>,
 }
 
 /// What `run` does once it has a server.
@@ -88,6 +89,13 @@ impl Run {
         };
         let mut interrupts = Interrupts::catch()?;
         if let Some(client) = options.find_server()? {
+            if let Some(flag) = sandbox_flags.typed {
+                anyhow::bail!(
+                    "--{flag} is for a worker that `run` starts itself, and the server at {} has its \
+                     own; leave the flag out here, and give it to that worker or to `dev`",
+                    client.address()
+                );
+            }
             let session = options.session(client);
             return job
                 .run(&session, &mut interrupts)
@@ -100,7 +108,7 @@ impl Run {
             "--reuse-key needs a server that lasts; start `leasehold dev`"
         );
         let stack = tokio::select! {
-            stack = Throwaway::start(&sandbox_flags, job.settings.image.is_some(), None) => stack?,
+            stack = Throwaway::start(&sandbox_flags.flags, job.settings.image.is_some(), None) => stack?,
             signal = interrupts.next() => return Ok(killed_by(signal.into()).into()),
         };
         let outcome = async {
