@@ -114,6 +114,7 @@ async fn a_fault_anywhere_in_the_file_is_named_and_changes_nothing() {
         ("environments: {a: {provider: sim, cpu: 2}}", "CPU_LIMIT"),
         ("environments: {/a: {provider: sim}}", "no tenant"),
         ("environments: {a: {provider: sim, egress: []}}", "write `none`"),
+        ("environments: {a: {provider: sim, secret_env: {X: unset}}}", "no secret unset"),
         ("environments: {a: {provider: nowhere}}", "nowhere"),
         ("environments: {a: {provider: sim}, default/a: {provider: sim}}", "twice"),
     ] {

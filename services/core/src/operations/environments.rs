@@ -39,6 +39,11 @@ impl Environments {
 
     /// Checks and normalizes the spec of a new environment.
     pub(crate) async fn check_new(&self, tenant: &str, spec: &mut Spec) -> Result<Validation> {
+        let names = Vec::from_iter(spec.secret_env.values().cloned());
+        let stored = self.store.secrets(tenant, &names).await?;
+        if let Some(missing) = names.iter().find(|name| stored.iter().all(|it| it.name != **name)) {
+            return Err(Error::not_found("secret", missing));
+        }
         let validation = self.validate(tenant, spec).await?;
         self.check_settings(&Spec::default(), spec, &validation).await.map(|()| validation)
     }
