@@ -144,7 +144,9 @@ async fn a_copy_touches_nothing_and_once_declared_is_a_deployment_of_its_own() {
     let staging = async |line: &str| {
         deployment.cli(&format!("{line} --addr {}", deployment.core_address(1))).await
     };
-    assert!(staging("status").await.ok().contains("restored backup or a copy"));
+    let status = staging("status").await.ok();
+    assert!(status.starts_with("This database is a restored backup or a copy"), "{status}");
+    assert!(status.contains("not asked") && !status.contains("DOWN"), "{status}");
     assert!(staging("lease list").await.ok().contains("ACTIVE"));
     for line in
         ["lease acquire sim", "sandbox reconcile", &format!("lease release {} --wait", lease.id)]

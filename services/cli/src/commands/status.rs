@@ -31,7 +31,7 @@ fn show(status: &GetStatusResponse) -> String {
         "ABANDONED",
         "ORPHANS",
     ];
-    let counts = table(header, status.providers.iter().map(row));
+    let counts = table(header, status.providers.iter().map(|it| row(status, it)));
     let problems: Vec<_> = status.providers.iter().flat_map(problems).collect();
     let leaking = status.providers.iter().filter(|it| may_leak(it)).map(|it| &*it.provider);
     let verdict = match leaking.collect::<Vec<_>>().join(", ") {
@@ -53,7 +53,12 @@ fn may_leak(it: &ProviderStatus) -> bool {
     is_cleanup_blocked(it) || it.abandoned > 0 || it.orphans > 0
 }
 
-fn row(it: &ProviderStatus) -> [String; 10] {
+fn row(status: &GetStatusResponse, it: &ProviderStatus) -> [String; 10] {
+    let worker = match it.ready {
+        _ if status.database_unconfirmed => "not asked",
+        true => "ready",
+        false => "DOWN",
+    };
     let counts = [
         it.creating,
         it.leased,
@@ -65,7 +70,7 @@ fn row(it: &ProviderStatus) -> [String; 10] {
         it.orphans,
     ];
     let [a, b, c, d, e, f, g, h] = counts.map(|count| count.to_string());
-    [it.provider.clone(), if it.ready { "ready" } else { "DOWN" }.into(), a, b, c, d, e, f, g, h]
+    [it.provider.clone(), worker.into(), a, b, c, d, e, f, g, h]
 }
 
 /// What is wrong at a provider, each with the command that shows more.
