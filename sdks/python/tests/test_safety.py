@@ -64,10 +64,14 @@ signal.raise_signal(signal.SIGSTOP)"""
 
 @pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_lease_is_released_however_the_program_ends(client, end):
-    program = f"import leasehold; leasehold.Client().lease(holder='{end}').run('sleep 600')"
+    # A shell's background job, which these tests may be, inherits an ignored SIGINT.
+    program = f"""import leasehold, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+leasehold.Client().lease(holder='{end}').run('sleep 600')"""
     with subprocess.Popen([sys.executable, "-c", program], start_new_session=True) as child:
         until(lambda: any(it.work_dir for it in client.leases(holder=f"{end}")))
         os.killpg(child.pid, end)
+    assert child.returncode == -end
     until(lambda: not client.leases(holder=f"{end}"))
 
 
