@@ -68,8 +68,10 @@ impl Containers {
                 _ = self.engine.untag(&tag).await;
             }
         }
-        // Of two workers that load one image at once, the later takes the tag.
-        let filters = [("dangling", "true"), ("label", LOADED), ("until", "1h")];
+        // An image loses its tag to a second load or commit, or to an engine that dies as it removes it.
+        // A young one may be about to get its tag.
+        let age = format!("{}ms", self.options.settle_window.as_millis());
+        let filters = [("dangling", "true"), ("label", LOADED), ("until", &age)];
         let filters = Some(filters.map(|(name, value)| (name.into(), vec![value.into()])).into());
         let pruned = self.engine.api.prune_images(Some(PruneImagesOptions { filters })).await;
         // 409 is another prune.

@@ -172,6 +172,26 @@ async fn a_late_create_makes_nothing_and_a_deadline_needs_no_worker() {
 
 #[tokio::test]
 #[ignore = "needs root, and what .ci/machine installs"]
+async fn an_image_without_a_tag_goes_after_the_settle_window() {
+    for kind in ["docker", "podman"] {
+        let engine = Engine::start(kind).await;
+        let worker = engine.worker("").await;
+        let mut client = WorkerServiceClient::new(dial(&worker.address));
+        let (scope, id) = (Some(Scope { deployment_id: new_id(), ..Default::default() }), new_id());
+        let request =
+            CreateRequest { scope: scope.clone(), sandbox_id: id.clone(), ..Default::default() };
+        client.create(request).await.unwrap();
+        engine.curl(&format!("'commit?container=leasehold-{id}&pause=0' --json {{}}")).await.ok();
+        client.destroy(DestroyRequest { scope, sandbox: by_id(&id) }).await.unwrap();
+        assert_eq!(engine.leftovers().await.len(), 1);
+
+        let _sweeper = engine.worker("--settle-window 1s").await;
+        engine.until_empty().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root, and what .ci/machine installs"]
 async fn workers_that_share_a_podman_lose_no_tag() {
     let engine = Engine::start("podman").await;
     let stacks = [engine.stack("").await, engine.stack("").await, engine.stack("").await];

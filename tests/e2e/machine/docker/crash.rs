@@ -87,6 +87,9 @@ async fn nothing_leaks_when_the_worker_the_core_or_the_engine_is_killed() {
         deployment.cli("env get local").await.code != Some(0)
     })
     .await;
-    assert_eq!(engine.leftovers().await, [""; 0]);
+    // The engine may have died between an image's tag and the image. Only that is left to the sweep.
+    let leftovers = engine.leftovers().await;
+    assert!(leftovers.iter().all(|it| it.contains(r#"["<none>:<none>"]"#)), "{leftovers:#?}");
+    engine.until_empty().await;
     println!("{FAULTS} faults, and {} whole jobs", jobs.get());
 }
