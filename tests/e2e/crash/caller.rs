@@ -72,9 +72,10 @@ impl Caller {
         let (began, granted) = (SystemTime::now(), self.records.grants.lock().len());
         loop {
             let client = self.any_client();
-            // The timeout grows, since on a busy machine a call that is always cancelled never
-            // commits.
-            let timeout = CALL_TIMEOUT + began.elapsed().unwrap_or_default() / 4;
+            // The timeout doubles. On a busy machine, a call that is always cancelled never commits, and
+            // each repeat of an unfinished fork takes a snapshot of its own.
+            let spent = began.elapsed().unwrap_or_default();
+            let timeout = (CALL_TIMEOUT + spent).min(WAIT_TIMEOUT.saturating_sub(spent));
             let answer = tokio::time::timeout(timeout, send(client)).await;
             let error = match answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")))
             {
