@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use leasehold_client::v1::*;
 use leasehold_gateway::usage_amounts;
+use leasehold_proto::provider::v1::Capability;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -72,10 +73,12 @@ async fn until_added_up(deployment: &Deployment) {
 #[tokio::test]
 async fn a_sandbox_counts_from_its_create_to_its_confirmed_end_and_its_totals_outlive_the_retention()
  {
-    let (mut deployment, _local) = Deployment::with_local("").await;
-    deployment.ok("env update local --price-per-hour 3600 --price-per-cpu-hour 7200 --price-per-gib-hour 14400").await;
+    let mut deployment = Deployment::start().await;
+    let limits = [Capability::CpuLimit, Capability::MemoryLimit];
+    let _sim = deployment.simulated_with("sim", |world| world.capabilities.extend(limits)).await;
+    deployment.ok("env update sim --cpu 1 --memory 1GiB --price-per-hour 3600 --price-per-cpu-hour 7200 --price-per-gib-hour 14400").await;
     let lease = deployment
-        .acquire("local --cpu 0.5 --memory 256MiB --reuse-key k --holder h --label team=a")
+        .acquire("sim --cpu 0.5 --memory 256MiB --reuse-key k --holder h --label team=a")
         .await;
     deployment.ok(&format!("lease release {} --keep=stopped --wait", lease.id)).await;
     deployment.ok(&format!("sandbox destroy {} --wait", lease.sandbox_id)).await;
@@ -90,7 +93,7 @@ async fn a_sandbox_counts_from_its_create_to_its_confirmed_end_and_its_totals_ou
     let expected = [running(creating + leased), idle, running(owed)];
     let check = async |deployment: &Deployment| {
         for (group_by, name) in
-            [("tenant", ""), ("environment", "local"), ("holder", "h"), ("label:team", "a")]
+            [("tenant", ""), ("environment", "sim"), ("holder", "h"), ("label:team", "a")]
         {
             let GetUsageResponse { rows, rest, total, .. } = by(deployment, group_by).await;
             assert_eq!(

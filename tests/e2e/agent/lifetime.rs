@@ -228,7 +228,7 @@ async fn only_a_sandbox_whose_user_is_root_can_name_another() {
     let (deployment, _local) = Deployment::with_local("").await;
     let sandbox = Leased::acquire(&deployment, "local", "k").await;
     assert_eq!(sandbox.ok("exec", "--user sandbox -- id -un").await, "sandbox");
-    sandbox.cli("exec", "--user nobody -- id").await.fails_with(&["not root", "PERMISSION_DENIED"]);
+    sandbox.cli("exec", "--user root -- id").await.fails_with(&["not root", "PERMISSION_DENIED"]);
     sandbox.cli("exec", "--user stranger -- id").await.fails_with(&["no user", "stranger"]);
 }
 

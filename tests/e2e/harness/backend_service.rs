@@ -260,6 +260,8 @@ impl WorkerService for Backend {
 
     async fn create(&self, request: Request<CreateRequest>) -> Reply<CreateResponse> {
         let request = request.into_inner();
+        // It takes any size, and forgets the egress.
+        let settings = request.settings.map(|it| Settings { egress: Default::default(), ..it });
         let call = (Op::Create, request.scope, by_id(&request.sandbox_id), request.not_after);
         self.perform(call, |world, target| {
             if world.capabilities.contains(&Capability::IdempotentCreate)
@@ -275,7 +277,8 @@ impl WorkerService for Backend {
             }
             let (handle, resource) =
                 target.make(world, Op::Create, State::Sandbox(SandboxState::Running), template);
-            Ok(CreateResponse { sandbox: reported(world, sandbox((handle, &resource))) })
+            let made = sandbox((handle, &resource)).map(|it| Sandbox { settings, ..it });
+            Ok(CreateResponse { sandbox: reported(world, made) })
         })
         .await
     }
