@@ -16,6 +16,9 @@ use tonic::{Response, Status};
 use crate::harness::WAIT_TIMEOUT;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// Callers start nothing new while a call is older than this, and so the faults pause too. On a busy
+/// machine, the load alone can make each step outlast its short claim, and a fork the gap between faults.
+const OVERDUE: Duration = Duration::from_secs(15);
 
 /// A time for which a caller was promised a sandbox.
 #[derive(Clone, Debug)]
@@ -40,6 +43,8 @@ pub(super) struct Records {
     pub(super) syncs: AtomicUsize,
     pub(super) captures: AtomicUsize,
     pub(super) children: AtomicUsize,
+    /// Each overdue call holds a clone.
+    pub(super) overdue: Arc<()>,
 }
 
 pub(super) struct Caller {
@@ -66,6 +71,19 @@ pub(super) use call;
 impl Caller {
     /// Retries a call through random cores, until one gives a definite answer.
     pub(super) async fn call<T, F>(&mut self, send: impl Fn(Client) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let records = self.records.clone();
+        let hold_others = async {
+            tokio::time::sleep(OVERDUE).await;
+            let _held = records.overdue.clone();
+            std::future::pending().await
+        };
+        tokio::select! { answer = self.retry(send) => answer, never = hold_others => never }
+    }
+
+    async fn retry<T, F>(&mut self, send: impl Fn(Client) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {

@@ -68,7 +68,9 @@ impl Load {
             tasks.spawn(async move {
                 while !load.is_stopped.load(Ordering::Relaxed) {
                     let provider = *load.providers.choose(&mut caller.rng).unwrap();
-                    if number < callers {
+                    if Arc::strong_count(&load.records.overdue) > 1 {
+                        caller.pause(50..100).await
+                    } else if number < callers {
                         caller.run_lease(provider, false).await
                     } else {
                         caller.use_and_delete(provider).await
