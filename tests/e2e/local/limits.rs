@@ -48,7 +48,12 @@ pub(crate) async fn check_limits(deployment: &Deployment, flags: &str) {
     deployment.fails(&sh(hog), &["ran out of memory"]).await;
 
     // Without a cgroup, only a look while the sandbox is full can tell.
-    let forks = "for (1..100) { $p = fork; unless ($p) { sleep 2; exit !defined $p } } exit 0";
+    let forks = "pipe $ended, $alive;
+for (1..100) {
+    if (defined($child = fork)) { $child or close($alive), <$ended>, exit }
+    else { $refused = 1; select undef, undef, undef, 0.05 }
+}
+exit $refused";
     deployment
         .fails(&format!("exec {lease} -- perl -e '{forks}'"), &["ran out of processes"])
         .await;
@@ -96,6 +101,27 @@ async fn whoever_hits_a_limit_suffers_alone_and_is_told_which() {
         deployment.register("local", &local.worker.address).await;
         check_limits(&deployment, "").await;
     }
+}
+
+/// The agent compares this count before and after a command, so one wrong reading misleads.
+#[tokio::test]
+async fn without_a_cgroup_the_count_of_hits_never_falls_while_it_is_rewritten() {
+    let deployment = Deployment::start().await;
+    let local = Local::with(&["--max-processes=64", "--cgroup=none"]).await;
+    deployment.register("local", &local.worker.address).await;
+    let lease = deployment.ok("lease acquire local --memory 64MiB").await;
+    let watch = r#"pipe $ended, $alive;
+while ($hits < 20) {
+    if ($children < 100 && defined($child = fork)) {
+        $child or close($alive), <$ended>, exit;
+        $children++;
+    }
+    open $file, "/sys/fs/cgroup/pids.events" or next;
+    ($read) = <$file> =~ /(\d+)/;
+    $read >= $hits or die "it fell from $hits";
+    $hits = $read;
+}"#;
+    deployment.ok(&format!("exec {lease} --timeout 50s -- perl -e '{watch}'")).await;
 }
 
 #[tokio::test]

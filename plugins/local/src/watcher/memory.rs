@@ -39,7 +39,7 @@ impl Memory {
         }
         if count >= most {
             self.times_full += 1;
-            _ = fs::write(format!("{EVENTS}/pids.events"), format!("max {}\n", self.times_full));
+            publish("pids.events", "max", self.times_full);
         }
         let limit = self.limits.memory.map_or(u64::MAX, |it| it.0);
         let total = |sizes: &[(u64, Pid)]| sizes.iter().map(|(bytes, _)| bytes).sum::<u64>();
@@ -56,7 +56,7 @@ impl Memory {
             && let Some((bytes, largest)) = sizes.pop()
         {
             self.kills += 1;
-            _ = fs::write(format!("{EVENTS}/memory.events"), format!("oom_kill {}\n", self.kills));
+            publish("memory.events", "oom_kill", self.kills);
             _ = kill_process(largest, Signal::KILL);
             excess = excess.saturating_sub(bytes);
         }
@@ -82,6 +82,13 @@ impl Memory {
         let hit = ["memory", "processes"].into_iter().zip(hits).filter(|(_, is_hit)| *is_hit);
         stats.limits_hit.extend(hit.map(|(name, _)| name.into()));
     }
+}
+
+/// Replaces the file in one step, since the agent may be reading it.
+fn publish(file: &str, key: &str, count: u64) {
+    let draft = format!("{EVENTS}.new");
+    _ = fs::write(&draft, format!("{key} {count}\n"))
+        .and_then(|()| fs::rename(draft, format!("{EVENTS}/{file}")));
 }
 
 fn threads(all: &[Pid]) -> u64 {
