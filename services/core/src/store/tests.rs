@@ -76,6 +76,10 @@ impl Fixture {
         lease: NewLease,
         reuse: fn(&Kept, &Placement) -> Reuse,
     ) -> Result<Placed> {
+        self.store.place_lease(self.placement(lease, reuse)).await
+    }
+
+    fn placement(&self, lease: NewLease, reuse: fn(&Kept, &Placement) -> Reuse) -> Placement {
         let plan = SandboxPlan {
             environment: self.environment.clone(),
             recipe: Default::default(),
@@ -89,7 +93,7 @@ impl Fixture {
             claim_ttl: HOUR,
         };
         let (id, actor, ttl, needed) = (LeaseId::generate(), "test".into(), HOUR, HOUR);
-        let placement = Placement {
+        Placement {
             id,
             actor,
             trace_parent: None,
@@ -99,8 +103,7 @@ impl Fixture {
             needed,
             position: super::UNQUEUED,
             reuse,
-        };
-        self.store.place_lease(placement).await
+        }
     }
 
     async fn creating(&self, lease: NewLease) -> Claimed {
@@ -305,6 +308,44 @@ async fn renewals_of_one_lease_at_once_each_get_their_own_answer() {
         renewed.unwrap().map(|lease| lease.ttl.as_secs() / 60)
     };
     assert_eq!(futures::future::join_all(asked.map(renew)).await, [Some(1), None, Some(3), None]);
+}
+
+#[tokio::test]
+async fn a_renewal_that_gets_no_answer_is_sent_again_before_other_statements_would_give_up() {
+    let it = Fixture::new(None).await;
+    let id = it.active(NewLease::default()).await.id;
+    let mut other = PgConnection::connect(it.postgres.url()).await.unwrap();
+    let stall_the_first = "SELECT pg_advisory_lock(1);
+        CREATE SEQUENCE tries;
+        CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN PERFORM pg_advisory_xact_lock(nextval('tries')); RETURN NULL; END $$;
+        CREATE TRIGGER stall BEFORE UPDATE ON leases EXECUTE FUNCTION stall()";
+    other.execute(stall_the_first).await.unwrap();
+
+    let renewal = it.store.renew_lease(None, id, Some(2 * HOUR));
+    let renewed = connections::with_timeout(renewal).await.unwrap();
+    assert_eq!(renewed.unwrap().ttl, 2 * HOUR);
+    let stalled = "SELECT FROM pg_locks WHERE objid = 1 AND NOT granted";
+    assert_eq!(other.fetch_all(stalled).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_placement_that_has_waited_long_for_its_environment_adds_no_lease() {
+    let it = Fixture::new(None).await;
+    let mut other = PgConnection::connect(it.postgres.url()).await.unwrap();
+    other.execute("BEGIN; SELECT FROM environments FOR UPDATE").await.unwrap();
+    let placements = [it.placement(NewLease::default(), |_, _| Reuse::Leave)];
+    let (late, ()) = tokio::join!(it.store.place_children(&placements), async {
+        let waited =
+            "SELECT FROM pg_locks WHERE waitstart < clock_timestamp() - interval '5 seconds'";
+        while other.fetch_all(waited).await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        other.execute("COMMIT").await.unwrap();
+    });
+    assert!(late.unwrap().is_none());
+    assert!(other.fetch_all("SELECT FROM leases").await.unwrap().is_empty());
+    assert!(it.store.place_children(&placements).await.unwrap().is_some());
 }
 
 #[tokio::test]
