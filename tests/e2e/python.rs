@@ -145,6 +145,9 @@ async fn the_agent_gives_it_processes_files_and_sync() {
     let example = Example::start(Version::Released).await;
     let (deployment, environment) = (&example.leased().await.0, "python");
     agent::check(Subject { deployment, environment, has_tools: true, has_templates: false }).await;
+    // The last cleanups may still be due, and an agent would outlive the test.
+    deployment.ok("env delete python --revoke-leases --destroy-sandboxes").await;
+    until("the sandboxes are gone", async || example.sandboxes().is_empty()).await;
 }
 
 #[tokio::test]
